@@ -1,0 +1,64 @@
+"""Tiny models with random weights and a byte tokenizer, for trying things out without a download."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+from kvpop.errors import KvpopError
+
+PREFIX = "tiny:"
+_SPECIAL_TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+_SHAPE = {
+    "vocab_size": 256 + len(_SPECIAL_TOKENS),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2**21,
+    # Wide enough for attention to be uneven, so that eviction changes the output.
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 96},
+    "phi3": {"original_max_position_embeddings": 64},
+    "gemma3_text": {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
+
+def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> PreTrainedModel:
+    """A two-layer model of `family`; the same arguments give the same weights."""
+    if family not in FAMILIES:
+        raise KvpopError(f"There is no tiny model {family!r}. Choose from: {', '.join(FAMILIES)}.")
+    config = AutoConfig.for_model(family, **{**_SHAPE, **FAMILIES[family], **overrides})
+    config.name_or_path = PREFIX + family
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
+    """One token a byte, with a ChatML template."""
+    symbols = _SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    pad, bos, eos = _SPECIAL_TOKENS
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=pad, bos_token=bos, eos_token=eos, chat_template=_CHAT_TEMPLATE
+    )
