@@ -1,0 +1,23 @@
+"""Text and conversations as tokens: reading, chat templates, cutting, splitting and batching."""
+
+from kvpop.data.batches import Batch, Batches, Span, collate
+from kvpop.data.chat import render_chat
+from kvpop.data.corpus import Corpus, Document
+from kvpop.data.load import load_corpus
+from kvpop.data.prompts import Prompt, read_prompts
+from kvpop.data.readers import read_records, read_text
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "Corpus",
+    "Document",
+    "Prompt",
+    "Span",
+    "collate",
+    "load_corpus",
+    "read_prompts",
+    "read_records",
+    "read_text",
+    "render_chat",
+]

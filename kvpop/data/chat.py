@@ -1,0 +1,116 @@
+"""A conversation as text: the model's chat template, without the losses that templates cause."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any
+
+from kvpop.data.records import Message, checked_text, clean_messages, clean_tools
+from kvpop.errors import KvpopError
+
+_END_OF_REASONING = "</think>"
+# Noncharacters, which Unicode keeps for internal use, hide the tags from templates that cut at them.
+_DISGUISES = {"<think>": "\ufdd0think\ufdd0", _END_OF_REASONING: "\ufdd0/think\ufdd0"}
+
+
+def render_chat(
+    tokenizer: Any,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[dict[str, Any]] | None = None,
+    add_generation_prompt: bool = False,
+    now: datetime | None = None,
+) -> str:
+    """The text of a conversation, special tokens included: tokenize it with `add_special_tokens=False`.
+
+    Reasoning, tool calls and tool results take the template's own form where it has one, and are written
+    into the messages where it would drop them. `now` replaces the clock for templates that print the date.
+    """
+    from jinja2 import TemplateError
+
+    if not tokenizer.chat_template:
+        raise KvpopError(
+            f"The tokenizer {tokenizer.name_or_path!r} has no chat template, so it cannot render `messages`. "
+            "Use an instruction-tuned model, or give plain `text`."
+        )
+    options = {"tools": clean_tools(tools), "add_generation_prompt": add_generation_prompt}
+    clock = {"strftime_now": now.strftime} if now else {}
+
+    def render(conversation: list[Message]) -> str:
+        try:
+            return tokenizer.apply_chat_template(conversation, tokenize=False, **options, **clock)
+        except (TemplateError, TypeError) as error:
+            raise KvpopError(
+                f"The model's chat template refuses this conversation ({error}). "
+                "Change the messages to a form that the model takes, or give plain `text`."
+            ) from error
+
+    turns = clean_messages(messages)
+    for mark, rescue in _RESCUES:
+        for index in _dropped(turns, mark, render):
+            turns[index] = rescue(turns[index])
+    text = render(turns)
+    for tag, disguise in _DISGUISES.items():
+        text = text.replace(disguise, tag)
+    return checked_text(text, "messages")
+
+
+def _dropped(
+    turns: list[Message],
+    mark: Callable[[Message, str], Message | None],
+    render: Callable[[list[Message]], str],
+) -> list[int]:
+    """The turns whose marked part the template leaves out. That can depend on a turn's place, so we ask."""
+    markers = [f"kvpopmark{index}x" for index in range(len(turns))]
+    marked = [mark(turn, marker) for turn, marker in zip(turns, markers, strict=True)]
+    if not any(marked):
+        return []
+    text = render([probe or turn for probe, turn in zip(marked, turns, strict=True)])
+    return [index for index, probe in enumerate(marked) if probe and markers[index] not in text]
+
+
+def _mark_calls(turn: Message, marker: str) -> Message | None:
+    if "tool_calls" not in turn:
+        return None
+    *earlier, last = turn["tool_calls"]
+    return {**turn, "tool_calls": [*earlier, {**last, "function": {**last["function"], "name": marker}}]}
+
+
+def _mark_text_beside_calls(turn: Message, marker: str) -> Message | None:
+    return {**turn, "content": turn["content"] + marker} if "tool_calls" in turn and turn["content"] else None
+
+
+def _mark_result(turn: Message, marker: str) -> Message | None:
+    return {**turn, "content": marker} if turn["role"] == "tool" else None
+
+
+def _mark_reasoning(turn: Message, marker: str) -> Message | None:
+    reasoning, tag, reply = turn["content"].partition(_END_OF_REASONING)
+    return {**turn, "content": reasoning + marker + tag + reply} if tag else None
+
+
+def _write_calls_as_text(turn: Message) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]]
+    parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(part for part in parts if part)}
+
+
+def _write_result_as_user(turn: Message) -> Message:
+    return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+
+
+def _disguise_reasoning(turn: Message) -> Message:
+    content = turn["content"]
+    for tag, disguise in _DISGUISES.items():
+        content = content.replace(tag, disguise)
+    return {**turn, "content": content}
+
+
+# Reasoning comes last: whether a template keeps it depends on the turns around it.
+_RESCUES = (
+    (_mark_calls, _write_calls_as_text),
+    (_mark_text_beside_calls, _write_calls_as_text),
+    (_mark_result, _write_result_as_user),
+    (_mark_reasoning, _disguise_reasoning),
+)

@@ -1,0 +1,125 @@
+"""The fields of a record, checked and brought into the one form that chat templates expect."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from kvpop.data.readers import Record, located, lower_keys
+from kvpop.errors import KvpopError
+
+Message = dict[str, Any]
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_KEYS_BESIDE_CONTENT = {"role", "name", "tool_call_id"}
+
+
+def record_id(record: Record, default: str) -> str:
+    given = record.get("id")
+    return default if given in (None, "") else str(given)
+
+
+def first_field(record: Record, names: tuple[str, ...]) -> str:
+    """The first of `names` that the record fills."""
+    for name in names:
+        if record.get(name) is not None:
+            return name
+    wanted = " or ".join(f"`{name}`" for name in names)
+    filled = [key for key, value in record.items() if value is not None]
+    raise KvpopError(f"A record needs {wanted}, but this one has only {filled}. Add or rename a field.")
+
+
+def checked_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise KvpopError(f"`{name}` must be a string, not {value!r:.40}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        # JSON can spell half of a surrogate pair, and tokenizers refuse that without saying why.
+        half = value[error.start]
+        raise KvpopError(f"`{name}` holds half of a Unicode character ({half!a}). Remove it.") from error
+    return value
+
+
+def clean_messages(messages: Any) -> list[Message]:
+    """New messages with known roles, string content that includes the reasoning, and uniform tool calls."""
+    cleaned = []
+    for number, message in enumerate(_objects(messages, "messages"), start=1):
+        with located(f"Message {number}"):
+            cleaned.append(_clean_message(lower_keys(message)))
+    if not cleaned:
+        raise KvpopError("`messages` is empty. Give at least one message.")
+    return cleaned
+
+
+def clean_tools(tools: Any) -> list[Record] | None:
+    return (_objects(tools, "tools") or None) if tools else None
+
+
+def _clean_message(message: Message) -> Message:
+    role = _ROLES.get(str(message.get("role")).strip().lower())
+    if role is None:
+        found = f"the role {message['role']!r}" if "role" in message else f"only the keys {list(message)}"
+        raise KvpopError(f"`role` must be system, user, assistant or tool, but the message has {found}.")
+    calls = message.pop("tool_calls", None)
+    reasoning = message.pop("reasoning_content", None)
+    if "content" not in message and not calls and not reasoning and set(message) - _KEYS_BESIDE_CONTENT:
+        raise KvpopError(f"There is no `content` among the keys {list(message)}. Rename the text's field.")
+    content = _content_text(message.get("content"))
+    thought = checked_text(reasoning or "", "reasoning_content").strip()
+    if thought and not ("</think>" in content and thought in content):
+        content = f"<think>\n{thought}\n</think>\n\n{content}"
+    # Templates test for a key's presence, so a null must not stay.
+    cleaned = {key: value for key, value in message.items() if value is not None}
+    cleaned.update(role=role, content=content)
+    if calls:
+        cleaned["tool_calls"] = [_clean_call(call) for call in _objects(calls, "tool_calls")]
+    return cleaned
+
+
+def _content_text(content: Any) -> str:
+    if content is None:
+        return ""
+    if isinstance(content, list):
+        return "".join(_part_text(part) for part in content)
+    return checked_text(content, "content")
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return checked_text(part, "content")
+    part = lower_keys(part)
+    if "text" not in part:
+        raise KvpopError(f"A content part of type {part.get('type')!r} has no `text`. Keep only text parts.")
+    return checked_text(part["text"], "text")
+
+
+def _clean_call(call: Record) -> Record:
+    call = lower_keys(call)
+    function = lower_keys(call["function"]) if isinstance(call.get("function"), dict) else call
+    if not function.get("name"):
+        raise KvpopError('A tool call has no name. Write it as {"function": {"name": …, "arguments": …}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        # A model's malformed arguments are part of the trace, and stay as written.
+        with suppress(json.JSONDecodeError):
+            arguments = json.loads(arguments)
+    name = checked_text(function["name"], "name")
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _objects(value: Any, name: str) -> list[Record]:
+    if isinstance(value, str):
+        # Tables often hold nested fields as JSON strings.
+        with suppress(json.JSONDecodeError):
+            value = json.loads(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
+        raise KvpopError(f"`{name}` must be a list of objects, not {value!r:.40}.")
+    return list(value)
