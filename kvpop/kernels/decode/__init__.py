@@ -1,0 +1,1 @@
+"""One query per row against a fixed-size cache."""

@@ -1,0 +1,1 @@
+"""The attention that each token receives from later queries."""

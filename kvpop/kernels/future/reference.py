@@ -1,0 +1,17 @@
+"""Future attention from the full matrix of logits, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def future_attention(
+    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+) -> Tensor:
+    """The twin of `kvpop.kernels.future_attention`."""
+    keys = keys.float().repeat_interleave(query.shape[1] // keys.shape[1], dim=1)
+    terms = scale * query.float() @ keys.mT - lse[..., None]
+    tokens = torch.arange(keys.shape[2], device=keys.device)
+    distance = tokens[:, None] - tokens
+    counted = (distance >= window) & (distance < (len(tokens) if horizon is None else horizon))
+    return terms.masked_fill(~counted, -torch.inf).logsumexp(-2)

@@ -1,0 +1,1 @@
+"""Random eviction: counter-based draws, and the lifetimes that they give."""

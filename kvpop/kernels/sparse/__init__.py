@@ -1,0 +1,1 @@
+"""Attention over lifetimes, with its log-sum-exp and soft gates."""

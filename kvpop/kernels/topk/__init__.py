@@ -1,0 +1,1 @@
+"""The running top-k: from priorities to lifetimes."""
