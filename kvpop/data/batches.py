@@ -71,7 +71,7 @@ class Batches:
         return len(self._corpus if self._packed is None else self._packed)
 
     def get(self, index: int, rank: int = 0, world_size: int = 1) -> Batch:
-        """Batch number `index` of one rank. Together, the ranks see what one rank with a larger batch sees."""
+        """Batch number `index` of one rank. Together, the ranks see what one would with a larger batch."""
         if index < 0 or not 0 <= rank < world_size:
             raise KvpopError(f"There is no batch {index} for rank {rank} of {world_size}: both count from 0.")
         first = (index * world_size + rank) * self._batch_size

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from typing import Any
 
 from kvpop.data.records import Message, checked_text, clean_messages, clean_tools
@@ -19,12 +18,12 @@ def render_chat(
     *,
     tools: Sequence[dict[str, Any]] | None = None,
     add_generation_prompt: bool = False,
-    now: datetime | None = None,
+    **template_variables: Any,
 ) -> str:
     """The text of a conversation, special tokens included: tokenize it with `add_special_tokens=False`.
 
     Reasoning, tool calls and tool results take the template's own form where it has one, and are written
-    into the messages where it would drop them. `now` replaces the clock for templates that print the date.
+    into the messages where it would drop them.
     """
     from jinja2 import TemplateError
 
@@ -34,11 +33,12 @@ def render_chat(
             "Use an instruction-tuned model, or give plain `text`."
         )
     options = {"tools": clean_tools(tools), "add_generation_prompt": add_generation_prompt}
-    clock = {"strftime_now": now.strftime} if now else {}
 
     def render(conversation: list[Message]) -> str:
         try:
-            return tokenizer.apply_chat_template(conversation, tokenize=False, **options, **clock)
+            return tokenizer.apply_chat_template(
+                conversation, tokenize=False, **options, **template_variables
+            )
         except (TemplateError, TypeError) as error:
             raise KvpopError(
                 f"The model's chat template refuses this conversation ({error}). "
@@ -65,7 +65,11 @@ def _dropped(
     marked = [mark(turn, marker) for turn, marker in zip(turns, markers, strict=True)]
     if not any(marked):
         return []
-    text = render([probe or turn for probe, turn in zip(marked, turns, strict=True)])
+    try:
+        text = render([probe or turn for probe, turn in zip(marked, turns, strict=True)])
+    except KvpopError:
+        # Some templates refuse calls or results but take them as text. If not, the last rendering says so.
+        text = ""
     return [index for index, probe in enumerate(marked) if probe and markers[index] not in text]
 
 

@@ -24,7 +24,7 @@ class Document(NamedTuple):
 
 
 class Corpus:
-    """An ordered selection of the documents in an Arrow file. Tokens stay on disk until they are asked for."""
+    """An ordered selection of the documents in an Arrow file. Tokens stay on disk until they are used."""
 
     def __init__(self, dataset: Any, rows: np.ndarray) -> None:
         self._dataset = dataset

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ from kvpop.data.readers import located
 from kvpop.data.records import checked_text, clean_messages, first_field, record_id
 from kvpop.data.sources import Entry
 
-# Some templates print the date. Tokens that changed overnight would stop a run from resuming.
-_TEMPLATE_DATE = datetime(2025, 1, 1)
+# Llama 3's templates print today's date unless given one.
+# Tokens that changed overnight would stop a run from resuming.
+_TEMPLATE_DATE = "01 Jan 2025"
 
 
 class Piece(NamedTuple):
@@ -79,7 +79,7 @@ def _render(entry: Entry, tokenizer: Any) -> _Rendered:
             text = checked_text(record["text"], "text")
             return _Rendered(name, text, None, digest64(text.encode()))
         messages = clean_messages(record["messages"])
-        options: dict[str, Any] = {"tools": record.get("tools"), "now": _TEMPLATE_DATE}
+        options: dict[str, Any] = {"tools": record.get("tools"), "date_string": _TEMPLATE_DATE}
         text = render_chat(tokenizer, messages, **options)
         roles = [message["role"] for message in messages]
         if "assistant" not in roles:

@@ -13,7 +13,7 @@ PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
 
 _NOT_UTF8 = (
-    "{path} is not UTF-8 text: it is binary, compressed, or in an encoding such as UTF-16. Save it as UTF-8."
+    "{path} is not UTF-8 text: it has NUL or invalid bytes (binary, compressed or UTF-16?). Save it as UTF-8."
 )
 _PARQUET_BATCH_ROWS = 64
 
@@ -97,6 +97,8 @@ def located(place: str) -> Iterator[None]:
 
 def _parse_line(line: str) -> Record:
     fix = "JSON Lines holds one whole JSON object a line; fix or remove this one."
+    if line.lstrip().startswith("["):
+        raise KvpopError("Found a JSON array. Write its items one a line, for example with jq -c '.[]'.")
     try:
         record = json.loads(line.rstrip())
     except json.JSONDecodeError as error:

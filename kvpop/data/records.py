@@ -17,6 +17,7 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
 }
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KEYS_BESIDE_CONTENT = {"role", "name", "tool_call_id"}
 
 
@@ -68,7 +69,8 @@ def _clean_message(message: Message) -> Message:
         found = f"the role {message['role']!r}" if "role" in message else f"only the keys {list(message)}"
         raise KvpopError(f"`role` must be system, user, assistant or tool, but the message has {found}.")
     calls = message.pop("tool_calls", None)
-    reasoning = message.pop("reasoning_content", None)
+    spellings = [message.pop(key, None) for key in _REASONING_KEYS]
+    reasoning = next(filter(None, spellings), None)
     if "content" not in message and not calls and not reasoning and set(message) - _KEYS_BESIDE_CONTENT:
         raise KvpopError(f"There is no `content` among the keys {list(message)}. Rename the text's field.")
     content = _content_text(message.get("content"))

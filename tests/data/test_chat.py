@@ -1,0 +1,135 @@
+import copy
+
+import pytest
+
+from kvpop.data import render_chat
+from kvpop.errors import KvpopError
+
+THOUGHT = "<think>\nHm.\n</think>\n\n"
+STRIPS_REASONING = "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+# As in Qwen3: only the last turn keeps its reasoning, and it gets an empty block if it has none.
+KEEPS_LAST_REASONING = (
+    "{% for m in messages %}[{{ m.role }}]{% set parts = m.content.split('</think>') %}"
+    "{% if loop.last %}<think>\n{{ parts[0].split('<think>')[-1].strip() if parts[1:] }}\n</think>\n\n"
+    "{% endif %}{{ parts[-1].lstrip() }}{% endfor %}"
+)
+# As in Llama 3: a turn is either a call or text.
+CALL_OR_TEXT = (
+    "{% for t in tools or [] %}[has {{ t.name }}]{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{% if 'tool_calls' in m %}{% for c in m.tool_calls %}"
+    "{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
+    "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+CALL_AS_TEXT = '<tool_call>\n{"name": "find", "arguments": {"city": "Zürich"}}\n</tool_call>'
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def calling(content=None, arguments='{"city": "Zürich"}'):
+    return assistant(content, tool_calls=[{"id": "1", "function": {"name": "find", "arguments": arguments}}])
+
+
+@pytest.mark.parametrize("add_generation_prompt", [False, True])
+def test_a_plain_chat_is_the_templates_own(tokenizer, add_generation_prompt):
+    messages = [user("Hi"), assistant(THOUGHT + "Yes")]
+    expected = tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=add_generation_prompt
+    )
+    assert render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt) == expected
+
+
+def test_other_spellings_give_the_same_text(tokenizer):
+    messages = [
+        {"Role": "USER", "Content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]},
+        assistant(None, tool_calls=None, reasoning_content=None),
+    ]
+    assert render_chat(tokenizer, messages) == render_chat(tokenizer, [user("Hi"), assistant("")])
+
+
+@pytest.mark.parametrize("arguments", ['{"city":"Z\\u00fcrich"}', {"city": "Zürich"}])
+def test_calls_reach_the_text_when_the_template_ignores_them(tokenizer, arguments):
+    messages = [user("Go"), calling(arguments=arguments), {"role": "tool", "content": "42"}]
+    untouched = copy.deepcopy(messages)
+    text = render_chat(tokenizer, messages)
+    assert f"assistant\n{CALL_AS_TEXT}<|im_end|>\n<|im_start|>tool\n42" in text
+    assert messages == untouched
+
+
+def test_malformed_arguments_stay_as_written(tokenizer):
+    assert '"arguments": "{city"' in render_chat(tokenizer, [user("Go"), calling(arguments="{city")])
+
+
+def test_a_template_with_its_own_form_for_calls_is_used(tokenizer):
+    tokenizer.chat_template = CALL_OR_TEXT
+    text = render_chat(tokenizer, [user("Go"), calling()], tools=[{"name": "find"}])
+    assert text == '[has find][user]Go[assistant]find({"city": "Zürich"})'
+
+
+def test_text_beside_a_call_is_kept(tokenizer):
+    tokenizer.chat_template = CALL_OR_TEXT
+    text = render_chat(tokenizer, [user("Go"), calling(THOUGHT + "Wait.")])
+    assert text == f"[user]Go[assistant]{THOUGHT}Wait.\n{CALL_AS_TEXT}"
+
+
+def test_results_reach_the_text_when_the_template_skips_them(tokenizer):
+    tokenizer.chat_template = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+    text = render_chat(tokenizer, [user("Go"), {"role": "tool", "content": "42"}])
+    assert text == "Go<tool_response>\n42\n</tool_response>"
+
+
+def test_a_template_that_refuses_calls_and_results_gets_them_as_text(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' or m.tool_calls %}{{ raise_exception('No') }}"
+        "{% endif %}{{ m.content }}{% endfor %}"
+    )
+    text = render_chat(tokenizer, [user("Go"), calling(), {"role": "tool", "content": "42"}])
+    assert text == f"Go{CALL_AS_TEXT}<tool_response>\n42\n</tool_response>"
+
+
+@pytest.mark.parametrize("template", [STRIPS_REASONING, KEEPS_LAST_REASONING])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        assistant(THOUGHT + "Yes"),
+        assistant("Yes", reasoning_content="Hm."),
+        assistant("Yes", thinking="Hm."),
+        assistant(THOUGHT + "Yes", reasoning_content="Hm."),
+    ],
+)
+def test_reasoning_appears_once_in_every_turn(tokenizer, template, reply):
+    tokenizer.chat_template = template
+    assert render_chat(tokenizer, [user("Hi"), reply] * 2) == f"[user]Hi[assistant]{THOUGHT}Yes" * 2
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [(None, "no chat template"), ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate")],
+)
+def test_unusable_templates(tokenizer, template, cause):
+    tokenizer.chat_template = template
+    with pytest.raises(KvpopError, match=cause):
+        render_chat(tokenizer, [user("Hi")])
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "is empty"),
+        ("Hi", "list of objects"),
+        ([{"from": "human", "value": "Hi"}], "Message 1: `role`.*from"),
+        ([user("Hi"), {"role": "gpt", "content": "Yes"}], "Message 2: `role`.*gpt"),
+        ([{"role": "user", "value": "Hi"}], "no `content`"),
+        ([user([{"type": "image_url"}])], "image_url"),
+        ([user("\ud83d")], "half of a Unicode character"),
+        ([assistant("", tool_calls=[{"function": {}}])], "no name"),
+    ],
+)
+def test_bad_messages(tokenizer, messages, cause):
+    with pytest.raises(KvpopError, match=cause):
+        render_chat(tokenizer, messages)
