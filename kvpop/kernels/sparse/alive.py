@@ -51,7 +51,8 @@ def is_dense(ends: Tensor, queries: int) -> bool:
 def _count_alive(ends: Tensor, firsts: Tensor, block: int) -> Tensor:
     """Tokens written by each block's end, less those dead at its start: int32 `[rows, blocks]`."""
     rows, length = ends.shape
-    # A query sees itself, so a token that is dead at a block's start was written before it.
+    # A token can only count as dead in the blocks that count it as written.
+    written = torch.arange(1 - block, length + 1 - block, device=ends.device)
     deaths = torch.zeros(rows, length + 1, dtype=torch.int32, device=ends.device)
-    deaths.scatter_add_(1, ends.long().clamp(0, length), torch.ones_like(ends, dtype=torch.int32))
+    deaths.scatter_add_(1, written.maximum(ends).clamp(0, length), torch.ones_like(ends, dtype=torch.int32))
     return ((firsts + block).clamp(max=length) - deaths.cumsum(-1)[:, firsts]).int().contiguous()

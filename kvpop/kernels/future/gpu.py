@@ -1,0 +1,74 @@
+"""Future attention in Triton: attention transposed. A program owns keys and streams their later queries."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvpop.kernels.tiles import (
+    LN_2,
+    LOG2_E,
+    LOWEST_PEAK,
+    Tiling,
+    Tilings,
+    advance_softmax,
+    dot,
+    load_scalars,
+    load_vectors,
+)
+
+_TILINGS = Tilings(Tiling(64, 128, 4, 3), Tiling(64, 128, 8, 3), Tiling(32, 32, 4, 1))
+
+
+def future_attention(
+    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+) -> Tensor:
+    """The CUDA path of `kvpop.kernels.future_attention`."""
+    batch, heads, length, _ = query.shape
+    horizon = length if horizon is None else min(horizon, length)
+    totals = torch.full(lse.shape, -torch.inf, dtype=torch.float32, device=query.device)
+    if window >= horizon:
+        return totals
+    options = _TILINGS.options(query)
+    grid = (triton.cdiv(length - window, options["BLOCK_K"]), batch * heads)
+    tensors = (query.contiguous(), keys.contiguous(), lse.contiguous(), totals)
+    with torch.cuda.device_of(query):
+        _future_kernel[grid](
+            *tensors, float(scale), length, heads // keys.shape[1], window, horizon, **options
+        )
+    return totals
+
+
+@triton.jit(do_not_specialize=["length", "group", "window", "horizon"])
+def _future_kernel(
+    query_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    scale: tl.tensor,
+    length: tl.tensor,
+    group: tl.tensor,
+    window: tl.tensor,
+    horizon: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    first_key = tl.program_id(0) * BLOCK_K
+    head = tl.program_id(1)
+    tokens = first_key + tl.arange(0, BLOCK_K)
+    keys = load_vectors(keys_ptr, head // group, tokens, length, DIM, BLOCK_D)
+    stops = tl.minimum(tokens + horizon, length)
+    peak = tl.full([BLOCK_K], LOWEST_PEAK, tl.float32)
+    total = tl.zeros([BLOCK_K], tl.float32)
+    for first in range(first_key + window, tl.minimum(first_key + BLOCK_K - 1 + horizon, length), BLOCK_Q):
+        later = first + tl.arange(0, BLOCK_Q)
+        query = load_vectors(query_ptr, head, later, length, DIM, BLOCK_D)
+        lse = load_scalars(lse_ptr, head, later, length, 0.0)
+        terms = dot(keys, tl.trans(query)) * (scale * LOG2_E) - (lse * LOG2_E)[None, :]
+        counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
+        _weights, _shrink, peak, total = advance_softmax(tl.where(counted, terms, float("-inf")), peak, total)
+    # A total is at least 1, its peak's own weight, wherever it is stored.
+    result = (peak + tl.log2(tl.maximum(total, 1.0))) * LN_2
+    tl.store(totals_ptr + head.to(tl.int64) * length + tokens, result, mask=tokens + window < length)

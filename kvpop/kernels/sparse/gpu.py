@@ -1,0 +1,87 @@
+"""Sparse attention on CUDA: builds the index, and launches the Triton kernels."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from kvpop.kernels.sparse.alive import alive_keys, is_dense
+from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
+from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kernel, query_grad_kernel
+from kvpop.kernels.tiles import Tiling, Tilings
+
+_FORWARD = Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(32, 32, 4, 1))
+_QUERY_GRAD = Tilings(Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), Tiling(32, 32, 8, 1))
+_KEY_GRAD = Tilings(Tiling(32, 128, 8, 2), Tiling(32, 64, 8, 2), Tiling(32, 32, 8, 1))
+# A multiple of every tiling's keys, so that a tile of the index needs no mask.
+_WIDTH_MULTIPLE = 128
+
+
+def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The output `[b, Hq, T, D]` and the LSE `[b, Hq, T]`."""
+    query = inputs.query
+    batch, heads, queries, _ = query.shape
+    out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+    options = _FORWARD.options(query)
+    with torch.cuda.device_of(query):
+        forward_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
+            out_ptr=out, lse_ptr=lse, **_shared_arguments(inputs), **options
+        )
+    return out, lse
+
+
+def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
+    """One kernel for the queries' side and one for the keys'; each runs only if it is wanted."""
+    query, keys = inputs.query, inputs.keys
+    batch, heads, queries, _ = query.shape
+    arguments = _shared_arguments(inputs)
+    arguments.update(lse_ptr=lse, grad_out_ptr=grad_out.contiguous(), baseline_ptr=baseline.contiguous())
+    grad_query = query.new_empty(query.shape) if wanted.query else None
+    grad_keys = lse.new_zeros(keys.shape) if wanted.keys else None
+    grad_values = lse.new_zeros(keys.shape) if wanted.values else None
+    grad_priorities = lse.new_zeros(keys.shape[:-1]) if wanted.priorities else None
+    grad_cutoffs = lse.new_empty(lse.shape) if wanted.cutoffs else None
+
+    with torch.cuda.device_of(query):
+        if wanted.query or wanted.cutoffs:
+            options = _QUERY_GRAD.options(query)
+            query_grad_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
+                grad_query_ptr=grad_query, grad_cutoffs_ptr=grad_cutoffs, **arguments, **options
+            )
+        if wanted.keys or wanted.values or wanted.priorities:
+            options = _KEY_GRAD.options(query)
+            tiles = triton.cdiv(arguments["width"], options["BLOCK_K"])
+            key_grad_kernel[tiles, triton.cdiv(queries, SPAN.value), batch * keys.shape[1]](
+                grad_keys_ptr=grad_keys,
+                grad_values_ptr=grad_values,
+                grad_priorities_ptr=grad_priorities,
+                **arguments,
+                **options,
+            )
+    if grad_cutoffs is not None:
+        grad_cutoffs = grad_cutoffs.unflatten(1, (keys.shape[1], -1)).sum(2)
+    return Gradients(grad_query, grad_keys, grad_values, grad_priorities, grad_cutoffs)
+
+
+def _shared_arguments(inputs: Inputs) -> dict[str, Any]:
+    """What all three kernels take. A pointer that is None compiles its feature out."""
+    query, keys, values, ends, scale, gates = inputs
+    queries, length = query.shape[2], keys.shape[2]
+    alive = None if is_dense(ends, queries) else alive_keys(ends, queries, SPAN.value, _WIDTH_MULTIPLE)
+    return {
+        "query_ptr": query.contiguous(),
+        "keys_ptr": keys.contiguous(),
+        "values_ptr": values.contiguous(),
+        "ends_ptr": None if alive is None else ends.clamp(max=length).int().contiguous(),
+        "alive_ptr": None if alive is None else alive.tokens,
+        "counts_ptr": None if alive is None else alive.counts,
+        "priorities_ptr": None if gates is None else gates.priorities.contiguous(),
+        "cutoffs_ptr": None if gates is None else gates.cutoffs.contiguous(),
+        "scale": float(scale),
+        "queries": queries,
+        "length": length,
+        "width": length if alive is None else alive.tokens.shape[-1],
+        "group": query.shape[1] // keys.shape[1],
+        "window": 0 if gates is None else gates.window,
+    }

@@ -1,0 +1,91 @@
+"""Compile the Triton kernels for a card that need not be there, and print their resources as JSON lines.
+
+Usage: python compile_kernels.py CAPABILITY, with TRITON_INTERPRET unset. It calls the CUDA paths on CPU
+tensors and compiles each launch instead of running it, so it sees the configurations that are really used.
+"""
+
+import functools
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
+
+from kvpop.kernels import Gates, random_streams
+from kvpop.kernels.future import gpu as future
+from kvpop.kernels.random import gpu as random
+from kvpop.kernels.sparse import gpu as sparse
+from kvpop.kernels.sparse.autograd import attend
+from kvpop.kernels.topk import gpu as topk
+
+TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    int: "i32",
+    float: "fp32",
+}
+
+
+def compile_launch(kernel, *positional, capability, grid, warmup, **named):
+    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+    arguments = dict(zip(kernel.arg_names, positional, strict=False)) | named
+    signature, constants, alignment = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        value = arguments[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            # A real launch knows the alignment, and only then pipelines loads through shared memory.
+            signature[parameter.name], alignment[index,] = TYPES[value.dtype], [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = TYPES[type(value)]
+    source = ASTSource(kernel, signature, constants, alignment)
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    report = {
+        "kernel": f"{kernel.fn.__module__}.{kernel.fn.__name__}",
+        "constants": constants,
+        "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma" in compiled.asm["ptx"],
+    }
+    print(json.dumps(report), flush=True)
+
+
+def launch_eviction():
+    positions = torch.arange(5000, dtype=torch.int32)[None, None]
+    for expiry in (None, positions + 4500):
+        topk.running_topk(positions.float(), 4096, 256, expiry)
+        random.random_lifetimes(positions, random_streams(0, 0, 1), 4, 4096, 256, expiry)
+
+
+def launch_attention(dim, dtype, length=16):
+    heads = torch.zeros(1, 1, length, dim, dtype=dtype, requires_grad=True)
+    scores = torch.zeros(1, 1, length, requires_grad=True)
+    future.future_attention(heads, heads, scores, 1.0, 2)
+    dense, evicting = torch.full((1, 1, length), length), torch.arange(length)[None, None] + 4
+    for ends, gates in itertools.product((dense, evicting), (None, Gates(scores, scores, 2))):
+        attend(sparse, heads, heads, heads, ends, 1.0, gates)[0].sum().backward()
+
+
+if __name__ == "__main__":
+    JITFunction.run = functools.partialmethod(compile_launch, capability=int(sys.argv[1]))
+    launch_eviction()
+    for head_dim in (64, 128):
+        launch_attention(head_dim, torch.bfloat16)

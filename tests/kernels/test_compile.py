@@ -1,0 +1,41 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvpop
+
+# The most that one block may use. Code for sm_80 must also fit sm_86 and sm_89, which have less than an A100.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+KERNELS = 6
+
+
+def run_python(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    roots = [str(Path(kvpop.__file__).parents[1]), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_kernels_compile_within_the_cards_resources(capability):
+    pytest.importorskip("triton")
+    output = run_python(Path(__file__).with_name("compile_kernels.py"), str(capability))
+    reports = [json.loads(line) for line in output.splitlines()]
+    assert len({report["kernel"] for report in reports}) == KERNELS
+    for report in reports:
+        assert report["shared"] <= SHARED_BYTES[capability], report
+        assert report["spilled"] == 0, report
+        assert report["tensor_cores"] == ("DIM" in report["constants"]), report
+
+
+@pytest.mark.slow
+def test_importing_the_kernels_loads_neither_triton_nor_numba():
+    loaded = run_python("-c", "import sys, kvpop.kernels; print(*sys.modules)").split()
+    assert not {"triton", "numba"} & set(loaded)
