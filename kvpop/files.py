@@ -1,4 +1,4 @@
-"""Writing files and folders so that a crash never leaves half of one."""
+"""Stored files: written so that a crash never leaves half of one, and versioned."""
 
 import os
 import shutil
@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from kvpop.errors import KvpopError
 
 
 @contextmanager
@@ -27,3 +29,15 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_format(path: Path, header: object, name: str, newest: int) -> None:
+    """Refuse a stored file unless its `header` names the format `name`, at a version that this release knows."""
+    fields = header if isinstance(header, dict) else {}
+    version = str(fields.get("format_version"))
+    if fields.get("format") != name or not version.isdecimal():
+        raise KvpopError(f"{path} is not a {name.replace('-', ' ')}. Check the path.")
+    if int(version) > newest:
+        raise KvpopError(
+            f"{path} has format version {version}, and this kvpop reads up to version {newest}. Upgrade kvpop."
+        )

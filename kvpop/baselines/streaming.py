@@ -1,0 +1,18 @@
+"""Newest first (StreamingLLM, arXiv 2309.17453)."""
+
+from torch import Tensor
+
+from kvpop.policy import Policy, Tokens
+
+
+class Streaming(Policy):
+    """Keeps the sinks and the newest tokens."""
+
+    def score(self, tokens: Tokens) -> Tensor:
+        return tokens.positions
+
+
+class Recency(Streaming):
+    """Keeps the prompt as well."""
+
+    protect_prompt = True

@@ -1,0 +1,53 @@
+"""How many tokens a KV head may hold, and which of them are safe from eviction."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from kvpop.errors import KvpopError
+
+_TEXT_PROMPT = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`slots` tokens a KV head: the first `sinks`, the newest `window`, and the best of the rest.
+
+    `protect_prompt` also keeps the whole prompt (True) or that many leading tokens.
+    """
+
+    slots: int
+    sinks: int = 4
+    window: int = 32
+    protect_prompt: bool | int = False
+
+    def __post_init__(self) -> None:
+        for name, value, least in (
+            ("budget", self.slots, 1),
+            ("sinks", self.sinks, 0),
+            ("window", self.window, 1),
+        ):
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+                raise KvpopError(f"{name} must be a whole number of tokens, at least {least}; got {value!r}.")
+        if not isinstance(self.protect_prompt, Integral) or self.protect_prompt < 0:
+            raise KvpopError(
+                f"protect_prompt must be true, false or a count of leading tokens; got {self.protect_prompt!r}."
+            )
+        if self.slots <= self.sinks + self.window:
+            raise KvpopError(
+                f"A budget of {self.slots} is not above sinks + window ({self.sinks} + {self.window}). "
+                f"Raise budget to at least {self.sinks + self.window + 1}, or lower window."
+            )
+        self.protected(0)
+
+    def protected(self, prompt_length: int | None) -> int:
+        """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""
+        if prompt_length is None:
+            prompt_length = min(_TEXT_PROMPT, (self.slots - self.window) // 2)
+        count = prompt_length if self.protect_prompt is True else int(self.protect_prompt)
+        if count > self.slots - self.window:
+            raise KvpopError(
+                f"A protected prompt of {count} tokens does not fit a budget of {self.slots} with a window of "
+                f"{self.window}. Raise budget to at least {count + self.window}, or set protect_prompt to "
+                f"false or to a count of at most {self.slots - self.window} leading tokens."
+            )
+        return max(self.sinks, count)

@@ -1,0 +1,22 @@
+"""The sizes of a model that matter to a cache."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """`horizons` has one entry a layer: its sliding window, or None for full attention."""
+
+    kv_heads: int
+    head_dim: int
+    hidden_size: int
+    horizons: tuple[int | None, ...]
+
+    @property
+    def layers(self) -> int:
+        return len(self.horizons)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layers} layers of width {self.hidden_size}, {self.kv_heads} KV heads of {self.head_dim}"
+        )

@@ -1,0 +1,15 @@
+"""The small networks that kvpop trains, one for each KV head."""
+
+from kvpop.policy import ModelShape
+from kvpop.scorers.base import Scorer, ScorerConfig, ScorerInputs, ScorerKind
+from kvpop.scorers.mlp import MlpScorer
+from kvpop.scorers.mlstm import MlstmScorer
+from kvpop.scorers.policy import ScorerPolicy
+
+__all__ = ["Scorer", "ScorerConfig", "ScorerInputs", "ScorerKind", "ScorerPolicy", "build_scorer"]
+
+_SCORERS: dict[str, type[Scorer]] = {"mlp": MlpScorer, "mlstm": MlstmScorer}
+
+
+def build_scorer(config: ScorerConfig, shape: ModelShape) -> Scorer:
+    return _SCORERS[config.kind](config, shape)

@@ -1,0 +1,119 @@
+"""What all scorers share. Weights are stacked over layers and heads, so one matmul serves many."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from kvpop.policy import ModelShape, PolicyState
+
+ScorerKind = Literal["mlp", "mlstm"]
+
+
+@dataclass(frozen=True)
+class ScorerConfig:
+    kind: ScorerKind
+    width: int = 64
+    memory_width: int = 32
+    delay: int = 0
+    decay: float = 0.999
+    decay_step: int = 1
+
+
+class ScorerInputs(NamedTuple):
+    """Consecutive tokens of the consecutive `layers`.
+
+    `keys`, `values` and the `lagged` pair (those of `delay` tokens earlier) are `[L, b, H, T, D]`;
+    `positions` broadcasts to `[L, b, H, T]`; `hidden` is `[L, b, T, hidden_size]`.
+    """
+
+    layers: slice
+    keys: Tensor
+    values: Tensor
+    positions: Tensor
+    lagged: tuple[Tensor, Tensor] | None = None
+    hidden: Tensor | None = None
+
+
+class HeadLinear(nn.Module):
+    """A linear map of its own for each layer and KV head."""
+
+    def __init__(self, shape: ModelShape, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(
+            torch.empty(shape.layers, shape.kv_heads, inputs, outputs).uniform_(-bound, bound)
+        )
+        self.bias = nn.Parameter(torch.zeros(shape.layers, shape.kv_heads, outputs))
+
+    def forward(self, inputs: Tensor, layers: slice) -> Tensor:
+        """`[L, b, H, T, inputs]` to `[L, b, H, T, outputs]`."""
+        return (
+            torch.einsum("lbhti,lhio->lbhto", inputs, self.weight[layers]) + self.bias[layers, None, :, None]
+        )
+
+
+def normed_pair(keys: Tensor, values: Tensor) -> Tensor:
+    """`[key; value]` in fp32, each half RMS-normed: their scales differ widely between heads."""
+    pair = torch.stack([keys, values], dim=-2).float()
+    scale = torch.linalg.vector_norm(pair, dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
+    return pair.mul_(scale * pair.shape[-1] ** 0.5).flatten(-2)
+
+
+class Scorer(nn.Module):
+    """Gives each token a priority: a learned score, plus a head's learned preference for newer tokens."""
+
+    reads_hidden = False
+
+    def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
+        super().__init__()
+        self.config, self.shape = config, shape
+
+    def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
+        return {}
+
+    def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+        """Scores `[L, b, H, T]` of the tokens `delay` places before the inputs. Rebinds `state`'s entries."""
+        raise NotImplementedError
+
+    def forward(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+        # Always fp32, so that training under autocast and inference keep the same tokens.
+        with torch.autocast(inputs.keys.device.type, enabled=False):
+            return self.score(inputs, state).double()
+
+    def rank_sequence(self, layer: int, keys: Tensor, values: Tensor, hidden: Tensor | None = None) -> Tensor:
+        """Priorities `[b, H, S]` of whole sequences `[b, H, S, D]`, without a cache.
+
+        The last `delay` tokens never leave the window, and get 0.
+        """
+        delay, length = self.config.delay, keys.shape[-2]
+        keys, values = keys.detach()[None], values.detach()[None]
+        lagged = (shift(keys, delay), shift(values, delay)) if delay else None
+        hidden = hidden.detach()[None] if hidden is not None and self.reads_hidden else None
+        positions = torch.arange(length, device=keys.device)
+        inputs = ScorerInputs(slice(layer, layer + 1), keys, values, positions, lagged, hidden)
+        priorities = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
+        return functional.pad(priorities, (0, delay))[..., delay:]
+
+
+class DecayingScorer(Scorer):
+    """Adds `-floor(t / n) * log(gamma)`, which ranks tokens as a decay by age would at every query."""
+
+    def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
+        super().__init__(config, shape)
+        logit = math.log(config.decay / (1 - config.decay))
+        self.decay_logit = nn.Parameter(torch.full((shape.layers, shape.kv_heads), logit))
+
+    def forward(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+        # Float64: a million tokens in, fp32 could no longer tell two neighbours apart.
+        log_decay = functional.logsigmoid(self.decay_logit[inputs.layers, None, :, None].double())
+        steps = (inputs.positions - self.config.delay) // self.config.decay_step
+        return super().forward(inputs, state) - steps * log_decay
+
+
+def shift(tokens: Tensor, delay: int) -> Tensor:
+    """Move `[..., T, D]` later by `delay` tokens, with zeros in front."""
+    return functional.pad(tokens, (0, 0, delay, 0))[..., : tokens.shape[-2], :]

@@ -1,0 +1,43 @@
+"""The stateful scorer: a matrix memory takes in every token, and each token queries it `delay` steps later."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvpop.policy import ModelShape, PolicyState
+from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed_pair
+from kvpop.scorers.recurrence import Memory, mlstm_chunkwise, mlstm_step
+
+
+class MlstmScorer(DecayingScorer):
+    """An MLP on the token, with what its query reads from the memory added to the hidden layer."""
+
+    def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
+        super().__init__(config, shape)
+        size = config.memory_width
+        self.write = HeadLinear(shape, 2 * shape.head_dim, 2 * size + 2)
+        self.up = HeadLinear(shape, 2 * shape.head_dim, size + config.width)
+        self.read = HeadLinear(shape, size, config.width)
+        self.down = HeadLinear(shape, config.width, 1)
+        with torch.no_grad():
+            # The gates start constant, remembering some fifty tokens.
+            self.write.weight[..., -2:] = 0
+            self.write.bias[..., -1] = 4
+
+    def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
+        heads, size = (layers, batch, self.shape.kv_heads), self.config.memory_width
+        return Memory.empty(heads, size, size, device)._asdict()
+
+    def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+        size, layers = self.config.memory_width, inputs.layers
+        newest = normed_pair(inputs.keys, inputs.values)
+        judged = newest if inputs.lagged is None else normed_pair(*inputs.lagged)
+        keys, values, input_gate, forget_gate = self.write(newest, layers).split([size, size, 1, 1], dim=-1)
+        queries, features = self.up(judged, layers).split([size, self.config.width], dim=-1)
+        recur = mlstm_step if keys.shape[-2] == 1 else mlstm_chunkwise
+        recalled, memory = recur(
+            queries, keys, values, input_gate[..., 0], forget_gate[..., 0], Memory(**state)
+        )
+        state.update(memory._asdict())
+        features = features + self.read(functional.rms_norm(recalled, (size,), eps=1e-4), layers)
+        return self.down(functional.silu(features), layers).squeeze(-1)

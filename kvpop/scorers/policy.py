@@ -1,0 +1,57 @@
+"""Trained scorers as a policy for the cache."""
+
+import hashlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from kvpop.errors import KvpopError
+from kvpop.policy import Budget, ModelShape, Policy, PolicyState, Tokens
+from kvpop.scorers.base import Scorer, ScorerInputs
+
+
+class ScorerPolicy(Policy):
+    """Runs `scorer` over all the layers it is given at once. `defaults` is the budget it was trained at."""
+
+    def __init__(self, scorer: Scorer, defaults: Budget) -> None:
+        self.scorer, self.delay = scorer, scorer.config.delay
+        self.budget, self.sinks, self.window = defaults.slots, defaults.sinks, defaults.window
+        self.protect_prompt = defaults.protect_prompt
+
+    @property
+    def identity(self) -> str:
+        digest = hashlib.sha256(repr(self.scorer.config).encode())
+        for weight in self.scorer.state_dict().values():
+            digest.update(weight.cpu().numpy().tobytes())
+        return f"{self.scorer.config.kind} scorers {digest.hexdigest()[:12]}"
+
+    def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
+        if budget.window <= self.delay:
+            raise KvpopError(
+                f"These scorers judge a token {self.delay} steps after it arrives, so a window of "
+                f"{budget.window} is too short. Use a window of at least {self.delay + 1}."
+            )
+        self._device = device
+        self.scorer.to(device)
+
+    def new_state(self, batch: int) -> PolicyState:
+        return self.scorer.new_state(self.scorer.shape.layers, batch, self._device)
+
+    def prioritize(self, layers: list[Tokens], state: PolicyState) -> list[Tensor]:
+        first = layers[0]
+        lagged = [tokens.lagged for tokens in layers if tokens.lagged is not None]
+        hidden = [tokens.hidden for tokens in layers if tokens.hidden is not None]
+        inputs = ScorerInputs(
+            layers=slice(first.layer, first.layer + len(layers)),
+            keys=self._stack(tokens.keys for tokens in layers),
+            values=self._stack(tokens.values for tokens in layers),
+            positions=first.positions.to(self._device),
+            lagged=(self._stack(k for k, _ in lagged), self._stack(v for _, v in lagged)) if lagged else None,
+            hidden=self._stack(hidden) if self.scorer.reads_hidden else None,
+        )
+        priorities = self.scorer(inputs, state).nan_to_num(nan=torch.finfo(torch.float64).min)
+        return [row.to(tokens.keys.device) for row, tokens in zip(priorities.unbind(), layers, strict=True)]
+
+    def _stack(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.stack([tensor.to(self._device) for tensor in tensors])
