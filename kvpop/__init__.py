@@ -1,0 +1,28 @@
+"""Train a small scorer for a language model once, then generate inside a fixed KV cache."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kvpop.errors import KvpopError
+
+if TYPE_CHECKING:
+    from kvpop.hf.attach import attach
+    from kvpop.hf.cache import FixedCache
+    from kvpop.policy import Policy, Tokens
+
+__version__ = "0.1.0"
+__all__ = ["FixedCache", "KvpopError", "Policy", "Tokens", "attach"]
+
+# Loaded on first use: the kernels and `kvpop --help` should not wait for transformers.
+_HOMES = {
+    "attach": "kvpop.hf.attach",
+    "FixedCache": "kvpop.hf.cache",
+    "Policy": "kvpop.policy",
+    "Tokens": "kvpop.policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvpop' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,10 +1,18 @@
 """Tiny models with random weights and a byte tokenizer, for trying things out without a download."""
 
+import zlib
 from typing import Any
 
 import torch
+from numpy.random import RandomState
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 from kvpop.errors import KvpopError
 
@@ -16,6 +24,8 @@ _CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+# Wide enough for attention to be uneven, so that eviction changes the output.
+_WEIGHT_SCALE = 0.15
 _SHAPE = {
     "vocab_size": 256 + len(_SPECIAL_TOKENS),
     "hidden_size": 64,
@@ -25,8 +35,6 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": 2**21,
-    # Wide enough for attention to be uneven, so that eviction changes the output.
-    "initializer_range": 0.15,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -41,15 +49,26 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> PreTrainedModel:
-    """A two-layer model of `family`; the same arguments give the same weights."""
+def tiny_config(family: str, **overrides: Any) -> PretrainedConfig:
     if family not in FAMILIES:
         raise KvpopError(f"There is no tiny model {family!r}. Choose from: {', '.join(FAMILIES)}.")
     config = AutoConfig.for_model(family, **{**_SHAPE, **FAMILIES[family], **overrides})
     config.name_or_path = PREFIX + family
+    return config
+
+
+def tiny_model(
+    family: str = "llama", seed: int = 0, dtype: torch.dtype = torch.float32, **overrides: Any
+) -> PreTrainedModel:
+    """A two-layer model of `family`. The same arguments give the same weights, whatever the library versions."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(config).eval()
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides), dtype=dtype)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            # NumPy's legacy generator is frozen for good, so an export of this model always finds it again.
+            draws = RandomState([seed, zlib.crc32(name.encode())]).normal(0, _WEIGHT_SCALE, weight.shape)
+            weight.data.copy_(torch.from_numpy(draws))
+    return model.eval()
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:

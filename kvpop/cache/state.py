@@ -1,0 +1,101 @@
+"""Everything that a cache knows about a batch of sequences."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpop.cache.slots import Slots
+from kvpop.kernels import random_draws
+from kvpop.policy import Budget, LayerRule, ModelShape, Policy, PolicyState
+
+UNKNOWN_HISTORY = -1
+
+
+class Rows(NamedTuple):
+    """Int64 counters, each `[batch]`."""
+
+    lengths: Tensor
+    """Real tokens seen."""
+    columns: Tensor
+    """Tokens seen, padding included; the same in every row."""
+    protected: Tensor
+    """Leading tokens that are never evicted."""
+    checksums: Tensor
+    """Of the token ids seen, so that a later turn can be held to the same history."""
+
+
+def checksum(input_ids: Tensor, first_column: Tensor | int = 0) -> Tensor:
+    """`[b]` from `[b, T]`. The checksums of consecutive pieces add up to that of the whole."""
+    columns = torch.arange(input_ids.shape[1], device=input_ids.device) + first_column
+    return random_draws(columns.new_ones(()), columns, input_ids.long()).sum(1)
+
+
+class CacheState:
+    """Tensors are allocated by the first call and then only written in place."""
+
+    def __init__(self, shape: ModelShape, policy: Policy, budget: Budget) -> None:
+        self.shape, self.policy, self.budget = shape, policy, budget
+        self.rules = [
+            LayerRule(layer, budget.slots, budget.window, horizon)
+            for layer, horizon in enumerate(shape.horizons)
+        ]
+        self.reset()
+
+    def reset(self) -> None:
+        self.layers: list[Slots] = []
+        self.memory: PolicyState = {}
+        self.rows = Rows(*(torch.zeros(0, dtype=torch.int64) for _ in Rows._fields))
+        self.mid_call = False
+
+    @property
+    def batch(self) -> int:
+        return self.rows.lengths.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return int(self.rows.columns[0]) if self.batch else 0
+
+    def start(self, batch: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.rows = Rows(*(torch.zeros(batch, dtype=torch.int64, device=device) for _ in Rows._fields))
+            self.rows.protected.fill_(self.budget.protected(0))
+            self.memory = self.policy.new_state(batch)
+
+    def slots(self, layer: int, like: Tensor) -> Slots:
+        """The layer's storage, which takes its dtype and device from the first keys it sees."""
+        if layer == len(self.layers):
+            with torch.inference_mode(False):
+                self.layers.append(Slots.empty(self.batch, self.rules[layer].capacity, like))
+        return self.layers[layer]
+
+    def tensors(self) -> dict[str, Tensor]:
+        named = {f"rows.{name}": tensor for name, tensor in self.rows._asdict().items()}
+        named |= {f"memory.{name}": tensor for name, tensor in self.memory.items()}
+        for layer, slots in enumerate(self.layers):
+            named |= {f"layers.{layer}.{name}": tensor for name, tensor in slots._asdict().items()}
+        return named
+
+    def pin(self) -> None:
+        """Promise the compiler that the tensors stay where they are, which lets a CUDA graph write to them."""
+        for tensor in self.tensors().values():
+            torch._dynamo.mark_static_address(tensor)
+
+    def select_rows(self, index: Tensor) -> None:
+        """Keep, repeat or reorder sequences. The storage stays in place if their number does not change."""
+
+        def select(tensor: Tensor, axis: int) -> Tensor:
+            chosen = tensor.index_select(axis, index.to(tensor.device))
+            return tensor.copy_(chosen) if chosen.shape == tensor.shape else chosen
+
+        resized = len(index) != self.batch
+        self._map(select)
+        if resized:
+            self.pin()
+
+    def _map(self, change: Callable[[Tensor, int], Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.rows = Rows(*(change(tensor, 0) for tensor in self.rows))
+            self.layers = [Slots(*(change(tensor, 0) for tensor in slots)) for slots in self.layers]
+            self.memory = {name: change(tensor, 1) for name, tensor in self.memory.items()}

@@ -1,0 +1,34 @@
+"""The model card of an export."""
+
+from typing import Any
+
+import yaml
+
+
+def model_card(config: dict[str, Any]) -> str:
+    """`config` is an export's configuration, as plain data."""
+    backbone, budget = config["backbone"], config["budget"]
+    header = {"library_name": "kvpop", "tags": ["kvpop", "kv-cache"]}
+    if backbone["name"].count("/") == 1 and not backbone["name"].startswith(("/", ".")):
+        header["base_model"] = backbone["name"]
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# kvpop {config["scorer"]["kind"]} scorers for {backbone["name"]}
+
+They choose which tokens stay in a KV cache of fixed size. They were trained at {budget["slots"]} slots a KV head
+({budget["sinks"]} sinks, a window of {budget["window"]}), for the weights with fingerprint `{backbone["fingerprint"]}`.
+Check them with `kvpop eval` on your own text, at your own length and budget.
+
+```python
+import kvpop
+
+with kvpop.attach(model, "FOLDER_OR_HUB_ID") as cache:
+    model.generate(**inputs, past_key_values=cache)
+```
+
+## Training
+
+```yaml
+{yaml.safe_dump(config["training"], sort_keys=False)}```
+"""

@@ -1,0 +1,111 @@
+"""An export is a folder: `config.json`, `scorers.safetensors` and a model card."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from kvpop.errors import KvpopError
+from kvpop.export.card import model_card
+from kvpop.files import atomic_path, check_format
+from kvpop.policy import Budget, ModelShape
+from kvpop.scorers import Scorer, ScorerConfig, build_scorer
+
+FORMAT, FORMAT_VERSION = "kvpop-export", 1
+CONFIG_FILE, SCORERS_FILE, CARD_FILE = "config.json", "scorers.safetensors", "README.md"
+
+
+class Backbone(BaseModel):
+    """The model that something was made for."""
+
+    name: str
+    fingerprint: str
+    shape: ModelShape
+
+    def __str__(self) -> str:
+        return f"{self.name} (fingerprint {self.fingerprint})"
+
+
+class ExportConfig(BaseModel):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    backbone: Backbone
+    scorer: ScorerConfig
+    budget: Budget
+    training: dict[str, Any] = {}
+    """How the scorers were made. For people to read; loading does not depend on it."""
+
+
+@dataclass
+class Export:
+    config: ExportConfig
+    scorer: Scorer
+
+
+def write_export(export: Export, folder: Path) -> None:
+    check_replaceable(folder)
+    with atomic_path(folder) as draft:
+        draft.mkdir()
+        (draft / CONFIG_FILE).write_text(export.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (draft / CARD_FILE).write_text(model_card(export.config.model_dump()), encoding="utf-8")
+        save_file(export.scorer.state_dict(), draft / SCORERS_FILE)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Writing replaces the whole folder, so it may hold nothing but an earlier export."""
+    if not folder.exists():
+        return
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
+    if names and not (SCORERS_FILE in names and names <= {CONFIG_FILE, SCORERS_FILE, CARD_FILE}):
+        raise KvpopError(f"{folder} holds something other than an export. Name a new or an empty folder.")
+
+
+def read_export(folder: Path) -> Export:
+    config = _read_config(folder / CONFIG_FILE)
+    with torch.random.fork_rng(devices=[]):
+        scorer = build_scorer(config.scorer, config.backbone.shape)
+    path = folder / SCORERS_FILE
+    weights = _read_tensors(path)
+    if {name: w.shape for name, w in weights.items()} != {
+        name: w.shape for name, w in scorer.state_dict().items()
+    }:
+        raise KvpopError(f"{path} does not hold the scorers that {CONFIG_FILE} describes. Export them again.")
+    scorer.load_state_dict(weights)
+    return Export(config, scorer.requires_grad_(False))
+
+
+def _read_config(path: Path) -> ExportConfig:
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise KvpopError(
+            f"{path.parent} is not an export: cannot read {path.name} ({error.strerror}). "
+            "Make one with `kvpop export CHECKPOINT FOLDER`."
+        ) from error
+    except ValueError as error:
+        raise KvpopError(
+            f"{path} is truncated or not JSON ({error}). Export or download it again."
+        ) from error
+    check_format(path, fields, FORMAT, FORMAT_VERSION)
+    try:
+        return ExportConfig.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise KvpopError(f"{path} has a bad field {field}: {problem['msg']}. Export it again.") from error
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise KvpopError(f"{path} is missing or truncated ({error}). Export or download it again.") from error
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise KvpopError(f"{path} holds NaN or infinite weights. Train again with a lower learning rate.")
+    return weights

@@ -1,0 +1,98 @@
+"""Which models kvpop supports, and what it reads from them."""
+
+import hashlib
+from typing import Any
+
+import numpy
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from kvpop.errors import KvpopError
+from kvpop.export import Backbone
+from kvpop.hf import tiny
+from kvpop.policy import ModelShape
+
+_FAMILIES = "Llama, Qwen2, Qwen3, Mistral, Phi3 and Gemma3"
+_FINGERPRINT_SAMPLE = 4096
+
+
+def load_model(
+    name: str, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+) -> PreTrainedModel:
+    """`name` is a Hub id, a folder, or `tiny:FAMILY`."""
+    load_shape(name)
+    if name.startswith(tiny.PREFIX):
+        model = tiny.tiny_model(name.removeprefix(tiny.PREFIX), dtype=dtype)
+    else:
+        model = _load(AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True)
+    return model.to(device).eval()
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    return tiny.tiny_tokenizer() if name.startswith(tiny.PREFIX) else _load(AutoTokenizer, name)
+
+
+def load_shape(name: str) -> ModelShape:
+    """Refuses an unsupported model from its configuration alone, before its weights download."""
+    is_tiny = name.startswith(tiny.PREFIX)
+    return shape_of(tiny.tiny_config(name.removeprefix(tiny.PREFIX)) if is_tiny else _load(AutoConfig, name))
+
+
+def _load(loader: Any, name: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise KvpopError(
+            f"Cannot load the model {name!r}; give a Hub id or a model's folder. {reason}"
+        ) from error
+
+
+def shape_of(config: PretrainedConfig) -> ModelShape:
+    text = config.get_text_config()
+    if text.model_type not in tiny.FAMILIES or config.model_type not in (text.model_type, "gemma3"):
+        raise KvpopError(
+            f"Models of type {config.model_type!r} are not supported. kvpop works with {_FAMILIES}, "
+            "whose layers all keep plain keys and values (no latent attention, no recurrent layers)."
+        )
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        raise KvpopError("This model attends in both directions. kvpop needs a causal one.")
+    window = None if text.model_type == "llama" else getattr(text, "sliding_window", None)
+    by_layer = text.model_type not in ("llama", "mistral", "phi3")
+    kinds = text.layer_types if by_layer else ["sliding_attention"] * text.num_hidden_layers
+    return ModelShape(
+        kv_heads=text.num_key_value_heads,
+        head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        hidden_size=text.hidden_size,
+        horizons=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+    )
+
+
+def rope_limit(config: PretrainedConfig) -> int | None:
+    """The length past which the model changes its rotary frequencies, which stored keys cannot follow."""
+    text = config.get_text_config()
+    rope = text.rope_parameters
+    if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+        return int(rope["original_max_position_embeddings"])
+    return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def describe(model: PreTrainedModel) -> Backbone:
+    """The fingerprint hashes the signs of some weights in every matrix: training flips a few, a cast none."""
+    digest = hashlib.sha256()
+    for name, weight in model.get_decoder().layers.named_parameters():
+        if weight.ndim == 2 and "lora_" not in name:
+            signs = weight.detach().flatten()[:_FINGERPRINT_SAMPLE].float().signbit()
+            digest.update(numpy.packbits(signs.cpu().numpy()).tobytes())
+    return Backbone(
+        name=model.config.name_or_path or f"an unnamed {model.config.model_type} model",
+        fingerprint=digest.hexdigest()[:16],
+        shape=shape_of(model.config),
+    )

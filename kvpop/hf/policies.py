@@ -1,0 +1,72 @@
+"""From what a user calls a policy to the policy, checked against a model."""
+
+import copy
+import os
+from dataclasses import dataclass
+
+from kvpop.baselines import BASELINES
+from kvpop.errors import KvpopError
+from kvpop.export import Backbone, Export, read_export
+from kvpop.export.locate import locate_export
+from kvpop.policy import Budget, Policy
+from kvpop.scorers import ScorerPolicy
+
+
+@dataclass
+class LoadedPolicy:
+    """A policy, and the export it came from if it was trained."""
+
+    policy: Policy
+    export: Export | None = None
+
+    def budget(
+        self, slots: int | None, sinks: int | None, window: int | None, protect_prompt: bool | int | None
+    ) -> Budget:
+        """The settings given, with the policy's own defaults for those that are None."""
+        policy = self.policy
+        slots = policy.budget if slots is None else slots
+        if slots is None:
+            raise KvpopError("This policy has no budget of its own. Give one, such as a budget of 256.")
+        return Budget(
+            slots,
+            policy.sinks if sinks is None else sinks,
+            policy.window if window is None else window,
+            policy.protect_prompt if protect_prompt is None else protect_prompt,
+        )
+
+    def check_backbone(self, actual: Backbone, allow_other_weights: bool) -> None:
+        if self.export is None:
+            return
+        trained = self.export.config.backbone
+        if str(trained.shape) != str(actual.shape):
+            raise KvpopError(
+                f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
+                f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
+            )
+        if trained.fingerprint != actual.fingerprint and not allow_other_weights:
+            raise KvpopError(
+                f"These scorers were trained for {trained}, not for {actual}. Train scorers for this model with "
+                "`kvpop fit`, or set allow_other_weights if it is a fine-tune of that one."
+            )
+
+
+PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
+
+
+def load_policy(policy: PolicyLike) -> LoadedPolicy:
+    # Copies, because binding a policy to one model must not disturb its use with another.
+    if isinstance(policy, LoadedPolicy):
+        return LoadedPolicy(copy.copy(policy.policy), policy.export)
+    if isinstance(policy, Policy):
+        return LoadedPolicy(copy.copy(policy))
+    if isinstance(policy, str) and policy.lower() in BASELINES:
+        return LoadedPolicy(BASELINES[policy.lower()]())
+    folder = locate_export(os.fspath(policy)) if isinstance(policy, str | os.PathLike) else None
+    if folder is None:
+        shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
+        raise KvpopError(
+            f"Unknown policy {shown!r}. Give one of {', '.join(BASELINES)}; an export's folder or Hub id; "
+            "or an instance of kvpop.Policy."
+        )
+    export = read_export(folder)
+    return LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)

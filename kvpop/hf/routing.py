@@ -1,0 +1,77 @@
+"""Sends a model's attention to kvpop, through transformers' attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from kvpop.errors import KvpopError
+
+IMPLEMENTATION = "kvpop"
+
+# (layer, query, keys, values, hidden, scale) to the output, shaped like the query.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+
+@contextmanager
+def routed(model: PreTrainedModel) -> Iterator[None]:
+    """Inside the block, each layer calls the `Attend` that `routing_arguments` hands to the decoder."""
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _padding_mask)
+    decoder = model.get_decoder()
+    if decoder.config._attn_implementation == IMPLEMENTATION:
+        raise KvpopError("kvpop is already attached to this model. Leave that block before you open another.")
+    with ExitStack() as undo:
+        undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
+        decoder.set_attn_implementation(IMPLEMENTATION)
+        for layer in decoder.layers:
+            undo.enter_context(layer.self_attn.register_forward_pre_hook(_pass_hidden, with_kwargs=True))
+        yield
+
+
+def routing_arguments(attend: Attend, position_ids: Tensor) -> dict[str, Any]:
+    """Keyword arguments for the decoder. Given any 4D mask, transformers builds no S x S one."""
+    placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=position_ids.device)
+    return {"kvpop_attend": attend, "position_ids": position_ids, "attention_mask": placeholder}
+
+
+def real_tokens(mask: Tensor | dict[str, Tensor] | None, width: int) -> Tensor | None:
+    """Which of a call's `width` columns are not padding, `[b, width]`, from any mask that reaches the decoder."""
+    if isinstance(mask, dict):
+        mask = next(iter(mask.values()))
+    if mask is None:
+        return None
+    if mask.ndim == 2 and mask.shape[1] >= width:
+        return mask[:, -width:].bool()
+    if mask.ndim == 4 and mask.shape[1:] == (1, width, 1) and mask.dtype == torch.bool:
+        return mask[:, 0, :, 0]
+    raise KvpopError(
+        f"An attention_mask of shape {list(mask.shape)} does not fit a call of {width} tokens. "
+        "Pass [batch, tokens], with 0 on padding; kvpop decides what else each token sees."
+    )
+
+
+def _padding_mask(q_length: int, attention_mask: Tensor | None = None, **_: Any) -> Tensor | None:
+    """Only the new columns, so that the mask keeps one shape while decoding."""
+    return None if attention_mask is None else attention_mask[:, None, -q_length:, None].bool()
+
+
+def _pass_hidden(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {**kwargs, "kvpop_hidden": args[0] if args else kwargs["hidden_states"]}
+
+
+def _attention(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, scaling: float, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if "kvpop_attend" not in kwargs:
+        raise KvpopError(
+            "This model shares its config with one that kvpop is attached to. Give it a copy of the config, "
+            "or call it outside the kvpop.attach block."
+        )
+    # Under autocast, RoPE promotes queries and keys to fp32.
+    query, keys = query.to(values.dtype), keys.to(values.dtype)
+    output = kwargs["kvpop_attend"](module.layer_idx, query, keys, values, kwargs["kvpop_hidden"], scaling)
+    return output.transpose(1, 2).contiguous(), None
