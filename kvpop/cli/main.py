@@ -1,0 +1,36 @@
+"""Picks the subcommand, and turns bad input into one line."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from kvpop import KvpopError, __version__
+
+# Each is a module here with a `main(argv)`, imported only when it runs.
+COMMANDS = {
+    "fit": "train scorers from a preset or a YAML config",
+    "export": "turn a checkpoint into a folder of scorers",
+    "generate": "generate text inside a fixed cache",
+    "eval": "compare policies with the dense model",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="kvpop",
+        description="Train a small scorer once, then generate inside a fixed KV cache.",
+        epilog="`kvpop COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"kvpop {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    try:
+        import_module(f"kvpop.cli.{command}").main(arguments[1:])
+    except (KvpopError, OSError) as error:
+        print(f"kvpop {command}: error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

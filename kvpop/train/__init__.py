@@ -1,0 +1,1 @@
+"""Training scorers with Lightning."""

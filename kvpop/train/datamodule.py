@@ -1,0 +1,112 @@
+"""The settings under `data:` in a training config, and the batches that they give."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from lightning.pytorch import LightningDataModule, Trainer
+
+from kvpop.data import Batch, Batches, Corpus, collate, load_corpus
+from kvpop.errors import KvpopError
+from kvpop.hf.models import load_tokenizer
+from kvpop.train.recipe import Recipe
+
+
+@dataclass(eq=False)
+class TextData(LightningDataModule):
+    """The text to train on.
+
+    Args:
+        train: Sources: JSON Lines, Parquet or text files, folders, hf:NAME, builtin:docs or builtin:code.
+        validation: Sources to validate on. Without any, some documents are split off the training set.
+        validation_fraction: The share of documents to split off.
+        length: Tokens in a sequence, at most.
+        batch_size: Sequences in each process's batch.
+        packing: Fill a sequence with several documents instead of padding.
+        train_limit: Train on this many pieces of text, drawn from all sources.
+        validation_limit: Validate on the first this many.
+    """
+
+    train: str | list[str]
+    validation: str | list[str] = field(default_factory=list)
+    validation_fraction: float = 0.05
+    length: int = 1024
+    batch_size: int = 1
+    packing: bool = False
+    train_limit: int | None = None
+    validation_limit: int | None = 16
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        for name in ("length", "batch_size", "train_limit", "validation_limit"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise KvpopError(f"data.{name} must be 1 or more; got {getattr(self, name)}.")
+
+    def load(self, recipe: Recipe, seed: int) -> None:
+        """Read and check everything, before the model loads."""
+        if self.length <= recipe.budget:
+            raise KvpopError(
+                f"data.length ({self.length}) is not above model.budget ({recipe.budget}), so nothing would ever "
+                "be evicted. Raise the length or lower the budget."
+            )
+        tokenizer = load_tokenizer(recipe.name)
+
+        def read(sources: str | list[str], limit: int | None = None) -> Corpus:
+            sources = [sources] if isinstance(sources, str) else sources
+            return load_corpus(
+                sources, tokenizer, length=self.length, min_length=recipe.budget + 1, limit=limit
+            )
+
+        if self.validation:
+            train, self.held_out = read(self.train), read(self.validation, self.validation_limit)
+        else:
+            # Not the run's seed: runs that differ only in it are compared on the same documents.
+            train, held_out = read(self.train).split(self.validation_fraction, seed=0)
+            self.held_out = held_out.take(self.validation_limit or len(held_out))
+        self.corpus = train if self.train_limit is None else train.shuffled(seed=0).take(self.train_limit)
+        if recipe.protect_prompt is True:
+            for corpus in (self.corpus, self.held_out):
+                for document in corpus:
+                    recipe.limits().protected(document.prompt_length)
+        self.batches = Batches(
+            self.corpus, batch_size=self.batch_size, length=self.length, packing=self.packing, seed=seed
+        )
+
+    def train_dataloader(self) -> "_TrainingBatches":
+        assert self.trainer is not None
+        return _TrainingBatches(self.batches, self.trainer)
+
+    def val_dataloader(self) -> "_ValidationBatches":
+        assert self.trainer is not None
+        return _ValidationBatches(self.held_out, self.trainer)
+
+
+@dataclass
+class _TrainingBatches:
+    """A batch follows from the seed, the step and the rank, so a resumed run has no loader state to restore."""
+
+    batches: Batches
+    trainer: Trainer
+
+    def __len__(self) -> int:
+        return self.trainer.max_steps * self.trainer.accumulate_grad_batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        for index in count(self.trainer.global_step * self.trainer.accumulate_grad_batches):
+            yield self.batches.get(index, self.trainer.global_rank, self.trainer.world_size)
+
+
+@dataclass
+class _ValidationBatches:
+    """One document a batch, with its weight. Ranks must take equally many, so the spare ones weigh nothing."""
+
+    corpus: Corpus
+    trainer: Trainer
+
+    def __len__(self) -> int:
+        return -(-len(self.corpus) // self.trainer.world_size)
+
+    def __iter__(self) -> Iterator[tuple[Batch, float]]:
+        ranks = self.trainer.world_size
+        for index in range(self.trainer.global_rank, len(self) * ranks, ranks):
+            yield collate([[self.corpus[index % len(self.corpus)]]]), float(index < len(self.corpus))

@@ -1,0 +1,194 @@
+"""The networks of a training run, and the losses and measures of one batch."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from kvpop.data import Batch, Span
+from kvpop.errors import KvpopError
+from kvpop.eval.divergence import divergence
+from kvpop.hf.head import Head
+from kvpop.hf.models import describe, load_model
+from kvpop.hf.policies import load_policy
+from kvpop.hf.routing import Attend, routed, routing_arguments
+from kvpop.policy import LayerRule
+from kvpop.scorers import build_scorer
+from kvpop.train.features import FeatureStore
+from kvpop.train.losses import boundary_loss, distillation_loss, topk_recall
+from kvpop.train.passes import DensePass, FeaturePass, Features, SparsePass, positions_like
+from kvpop.train.recipe import Recipe
+
+Measures = dict[str, Tensor]
+
+
+class Distiller(nn.Module):
+    """A backbone and its scorers. `dtype` is that of the frozen weights."""
+
+    def __init__(self, recipe: Recipe, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.student = load_model(recipe.name, dtype).requires_grad_(False)
+        self.backbone = describe(self.student)
+        shape = self.backbone.shape
+        self.rules = [
+            LayerRule(i, recipe.budget, recipe.window, horizon) for i, horizon in enumerate(shape.horizons)
+        ]
+        if not any(rule.ranks for rule in self.rules):
+            raise KvpopError(
+                f"No layer of {recipe.name} looks back further than model.budget ({recipe.budget}), "
+                "so nothing would ever be evicted. Lower the budget."
+            )
+        self.scorer = build_scorer(recipe.scorer_config(), shape)
+        self.store = (
+            FeatureStore(Path(recipe.keep_features), self.backbone, dtype, recipe)
+            if recipe.keep_features
+            else None
+        )
+        # Open for good: the backward pass of a checkpointed layer runs attention again.
+        self._routes = ExitStack()
+        self._routes.enter_context(routed(self.student))
+        if recipe.activation_checkpointing:
+            _checkpoint_layers(self.student)
+
+    def start_from(self, name: str) -> None:
+        loaded = load_policy(name)
+        if loaded.export is None:
+            raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
+        loaded.check_backbone(self.backbone, allow_other_weights=False)
+        if loaded.export.config.scorer != self.scorer.config:
+            raise KvpopError(
+                f"model.init_from holds {loaded.export.config.scorer}, and this run asks for {self.scorer.config}. "
+                "Give it the same scorer settings."
+            )
+        self.scorer.load_state_dict(loaded.export.scorer.state_dict())
+
+    def forward(self, batch: Batch, validate: bool = False) -> Measures:
+        return self._validate(batch) if validate else self._losses(batch)
+
+    def hidden_states(self, model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
+        """The last layer's output, `[b, S, C]`."""
+        routing = routing_arguments(attend, batch.position_ids)
+        return model.get_decoder()(input_ids=batch.input_ids, use_cache=False, **routing).last_hidden_state
+
+    def sparse_pass(self, batch: Batch, *, soft: bool = False, targets: bool = False) -> SparsePass:
+        return SparsePass(batch.spans, self.rules, self.scorer, self.recipe, soft=soft, targets=targets)
+
+    def _losses(self, batch: Batch) -> Measures:
+        recipe = self.recipe
+        measures: Measures = {}
+        if self.store is not None:
+            features = self._kept_features(batch, self.store)
+        else:
+            attend = self.sparse_pass(batch, soft=recipe.kl_weight > 0, targets=recipe.score_weight > 0)
+            if recipe.kl_weight > 0:
+                measures["kl"] = self._kl_loss(batch, attend)
+            else:
+                with torch.no_grad():
+                    self.hidden_states(self.student, batch, attend)
+            features = attend.features
+        if recipe.score_weight > 0:
+            measures["score_loss"] = self._score_loss(batch, features)
+        loss = recipe.kl_weight * measures.get("kl", 0) + recipe.score_weight * measures.get("score_loss", 0)
+        return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
+
+    def _teach(self, batch: Batch) -> tuple[Tensor, Head]:
+        with torch.no_grad():
+            return self.hidden_states(self.student, batch, DensePass(batch.spans, self.rules)), Head.of(
+                self.student
+            )
+
+    def _kl_loss(self, batch: Batch, attend: SparsePass) -> Tensor:
+        teacher, teacher_head = self._teach(batch)
+        student, head = self.hidden_states(self.student, batch, attend), Head.of(self.student)
+        skip = self.recipe.budget
+
+        def mean_kl(_: int, span: Span) -> Tensor:
+            tokens = span.row, slice(span.start + skip, span.stop)
+            return distillation_loss(
+                teacher[tokens], teacher_head, student[tokens], head, self.recipe.kl_top_k
+            ).mean()
+
+        return _mean_over_rows(batch, skip, mean_kl)
+
+    def _score_loss(self, batch: Batch, features: dict[tuple[int, int], Features]) -> Tensor:
+        # Outside the backbone's layers, so that recomputing one cannot count its loss twice.
+        layer_loss: Callable[..., Tensor] = self._layer_loss
+        if self.recipe.activation_checkpointing:
+            layer_loss = partial(checkpoint, self._layer_loss, use_reentrant=False)
+
+        def mean_over_layers(index: int, span: Span) -> Tensor:
+            protected = self.recipe.limits().protected(span.prompt_length)
+            ranking = [rule for rule in self.rules if rule.ranks]
+            return torch.stack(
+                [layer_loss(rule, features[index, rule.layer], protected) for rule in ranking]
+            ).mean()
+
+        return _mean_over_rows(batch, self.recipe.budget, mean_over_layers)
+
+    def _layer_loss(self, rule: LayerRule, features: Features, protected: int) -> Tensor:
+        priorities = self.scorer.rank_sequence(rule.layer, features.keys, features.values)
+        ideal = rule.top(features.target, positions_like(features.target), protected)
+        recipe = self.recipe
+        return boundary_loss(
+            priorities, features.target, ideal, rule, protected, recipe.loss_temperature, recipe.margin_weight
+        )
+
+    def _kept_features(self, batch: Batch, store: FeatureStore) -> dict[tuple[int, int], Features]:
+        features = {}
+        for index, span in enumerate(batch.spans):
+            tokens = batch.input_ids[span.row, span.start : span.stop]
+            if tokens not in store:
+                alone = Batch(tokens[None], positions_like(tokens)[None], [Span(0, 0, len(tokens), None)])
+                attend = FeaturePass(alone.spans, self.rules, self.recipe.target_epsilon)
+                with torch.no_grad():
+                    self.hidden_states(self.student, alone, attend)
+                store.save(tokens, list(attend.features.values()))
+            features |= {(index, layer): kept for layer, kept in enumerate(store.load(tokens))}
+        return features
+
+    @torch.no_grad()
+    def _validate(self, batch: Batch) -> Measures:
+        """The hard pass on a batch of one document."""
+        teacher, teacher_head = self._teach(batch)
+        attend = self.sparse_pass(batch, targets=True)
+        student, start = self.hidden_states(self.student, batch, attend), self.recipe.budget
+        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(self.student))
+        recalls = []
+        for (_, layer), features in attend.features.items():
+            rule, (protected,) = self.rules[layer], attend.protected
+            ideal = rule.top(features.target, positions_like(features.target), protected)
+            recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))
+        return {
+            "kl": kl.mean(),
+            "top1": top1.mean(),
+            "recall": torch.stack(recalls).mean(),
+            "score_loss": self._score_loss(batch, attend.features),
+        }
+
+
+def _mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
+    """Rows count equally, so that the split of a batch over ranks changes nothing; within a row, tokens do."""
+    row_tokens: Counter[int] = Counter()
+    for span in batch.spans:
+        row_tokens[span.row] += span.stop - span.start - skip
+    shares = [
+        (span.stop - span.start - skip) / row_tokens[span.row] / len(row_tokens) for span in batch.spans
+    ]
+    return torch.stack(
+        [shares[index] * document_loss(index, span) for index, span in enumerate(batch.spans)]
+    ).sum()
+
+
+def _checkpoint_layers(model: PreTrainedModel) -> None:
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    for layer in model.get_decoder().layers:
+        # transformers recomputes only layers in training mode. Their children, and so dropout, stay off.
+        layer.training = True

@@ -1,0 +1,71 @@
+"""Scorer inputs and targets kept on disk, so that later epochs and other scorers skip the backbone."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from kvpop.errors import KvpopError
+from kvpop.export import Backbone
+from kvpop.files import atomic_path
+from kvpop.train.passes import Features
+from kvpop.train.recipe import Recipe
+
+_FORMAT_VERSION = 1
+
+
+class FeatureStore:
+    """One file a document, named by a hash of all that its content depends on."""
+
+    def __init__(self, folder: Path, backbone: Backbone, dtype: torch.dtype, recipe: Recipe) -> None:
+        self.folder, self.shape = folder, backbone.shape
+        self._salt = repr(
+            (_FORMAT_VERSION, backbone.fingerprint, self.shape, dtype, recipe.window, recipe.target_epsilon)
+        )
+        self._token_bytes = (
+            self.shape.layers * self.shape.kv_heads * (2 * self.shape.head_dim * dtype.itemsize + 4)
+        )
+
+    def plan(self, documents: Iterable[Tensor]) -> str:
+        """Say what keeping `documents` will take, and refuse if the disk cannot hold it."""
+        sizes = {self._path(tokens): len(tokens) * self._token_bytes for tokens in documents}
+        needed = sum(size for path, size in sizes.items() if not path.exists())
+        self.folder.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise KvpopError(
+                f"Keeping features needs {decimal(needed)} in {self.folder}, which has {decimal(free)} free. "
+                "Lower data.train_limit, or choose another model.keep_features."
+            )
+        return (
+            f"Features of {len(sizes)} documents take {decimal(sum(sizes.values()))} in {self.folder}; "
+            f"{decimal(needed)} are still to be written."
+        )
+
+    def __contains__(self, tokens: Tensor) -> bool:
+        return self._path(tokens).exists()
+
+    def save(self, tokens: Tensor, layers: list[Features]) -> None:
+        tensors = {name: torch.stack(parts) for name, *parts in zip(Features._fields, *layers, strict=True)}
+        with atomic_path(self._path(tokens)) as draft:
+            save_file(tensors, draft)
+
+    def load(self, tokens: Tensor) -> list[Features]:
+        path = self._path(tokens)
+        try:
+            tensors = load_file(path, device=str(tokens.device))
+        except SafetensorError as error:
+            raise KvpopError(
+                f"{path} is damaged ({error}). Delete it, and it will be computed again."
+            ) from error
+        return [Features(*parts) for parts in zip(*(tensors[name] for name in Features._fields), strict=True)]
+
+    def _path(self, tokens: Tensor) -> Path:
+        digest = hashlib.sha256(self._salt.encode() + tokens.cpu().numpy().tobytes())
+        return self.folder / f"{digest.hexdigest()[:32]}.safetensors"

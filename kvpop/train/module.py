@@ -1,0 +1,111 @@
+"""The Lightning module."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from kvpop.data import Batch
+from kvpop.errors import KvpopError
+from kvpop.export import ExportConfig
+from kvpop.train.distiller import Distiller, Measures
+from kvpop.train.recipe import Recipe
+
+_FROZEN_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+
+
+class ScorerTraining(LightningModule):
+    """Trains scorers for one model."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.recipe = Recipe(**settings)
+        # Checkpoints leave the frozen weights out.
+        self.strict_loading = False
+        self._validated: list[tuple[float, Measures]] = []
+
+    def configure_model(self) -> None:
+        if hasattr(self, "distiller"):
+            return
+        if self.trainer.precision not in _FROZEN_DTYPES:
+            raise KvpopError(
+                f"trainer.precision must be 32-true or bf16-mixed; got {self.trainer.precision}."
+            )
+        self.distiller = Distiller(self.recipe, _FROZEN_DTYPES[self.trainer.precision])
+        if self.recipe.init_from is not None and not self.resuming:
+            self.distiller.start_from(self.recipe.init_from)
+
+    resuming = False
+
+    def export_config(self) -> ExportConfig:
+        return ExportConfig(
+            backbone=self.distiller.backbone,
+            scorer=self.recipe.scorer_config(),
+            budget=self.recipe.limits(),
+            training={"steps": self.global_step, **asdict(self.recipe)},
+        )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups: dict[bool, list[Tensor]] = {}
+        for name, weight in self.distiller.named_parameters():
+            if weight.requires_grad:
+                groups.setdefault(name.endswith("weight") and weight.ndim > 1, []).append(weight)
+        return torch.optim.AdamW(
+            [{"params": weights, "decays": decays} for decays, weights in groups.items()], betas=(0.9, 0.95)
+        )
+
+    def on_train_start(self) -> None:
+        if self.distiller.store is not None:
+            corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
+            rank_zero_info(self.distiller.store.plan(document.tokens for document in corpus))
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
+        factor = warmup_cosine(self.global_step, self.recipe.warmup_steps, self.trainer.max_steps)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = factor * self.recipe.scorer_lr
+            group["weight_decay"] = self.recipe.weight_decay * group["decays"]
+        self.log("lr", factor * self.recipe.scorer_lr, batch_size=1)
+        self._started = time.perf_counter()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        measures = self.distiller(batch)
+        for name, value in measures.items():
+            self.log(f"train/{name}", value, prog_bar=name != "loss", sync_dist=True, batch_size=1)
+        if not self.trainer.strategy.reduce_boolean_decision(bool(measures["loss"].isfinite())):
+            raise KvpopError(
+                f"The loss is not finite at step {self.global_step}. Lower the learning rate, and resume from "
+                "the last checkpoint."
+            )
+        return measures["loss"]
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        tokens = sum(span.stop - span.start for span in batch.spans)
+        speed = tokens / (time.perf_counter() - self._started)
+        self.log("tokens_per_second", speed, prog_bar=True, sync_dist=True, reduce_fx="sum", batch_size=1)
+        # Lightning validates before a stop that was asked for, but not on reaching max_steps.
+        self.trainer.should_stop |= self.global_step == self.trainer.max_steps
+
+    def validation_step(self, weighted: tuple[Batch, float], batch_idx: int) -> None:
+        batch, weight = weighted
+        self._validated.append((weight, self.distiller(batch, validate=True)))
+
+    def on_validation_epoch_end(self) -> None:
+        validated, self._validated = self._validated, []
+        names = list(validated[0][1])
+        totals = sum(weight * torch.stack([m["kl"].new_ones(()), *m.values()]) for weight, m in validated)
+        documents, *sums = self.trainer.strategy.reduce(totals, reduce_op="sum")
+        for name, total in zip(names, sums, strict=True):
+            self.log(f"val/{name}", total / documents, prog_bar=name in ("kl", "recall"), sync_dist=True)
+
+
+def warmup_cosine(step: int, warmup_steps: int, max_steps: int) -> float:
+    """The share of the peak learning rate that the step after `step` finished ones uses."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return (1 + math.cos(math.pi * (step - warmup_steps) / max(1, max_steps - warmup_steps))) / 2

@@ -1,0 +1,164 @@
+"""Attention for whole documents during training: dense for the teacher, sparse for the student.
+
+Each document of a batch is attended on its own, so nothing crosses a boundary between packed documents.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvpop.data import Span
+from kvpop.kernels import Gates, sparse_attention
+from kvpop.policy import LayerRule
+from kvpop.scorers import Scorer
+from kvpop.train.recipe import Recipe
+from kvpop.train.target import attention_target
+
+_UNGATED = 1e9
+
+
+class Features(NamedTuple):
+    """One document in one layer: scorer inputs `[1, H, S, D]` and their target `[1, H, S]`."""
+
+    keys: Tensor
+    values: Tensor
+    target: Tensor
+
+
+class _Document(NamedTuple):
+    """One document in one layer, on its way into attention."""
+
+    index: int
+    rule: LayerRule
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    hidden: Tensor
+    scale: float
+
+    @property
+    def positions(self) -> Tensor:
+        return positions_like(self.keys[..., 0])
+
+    def attend(self, ends: Tensor, gates: Gates | None = None) -> tuple[Tensor, Tensor]:
+        return sparse_attention(self.query, self.keys, self.values, ends, self.scale, gates)
+
+    def attend_densely(self) -> tuple[Tensor, Tensor]:
+        return self.attend(self.rule.unevicted(self.positions))
+
+    def features(self, lse: Tensor, epsilon: float) -> Features:
+        target = attention_target(self.query, self.keys, lse, self.scale, self.rule, epsilon)
+        return Features(self.keys.detach(), self.values.detach(), target)
+
+
+def positions_like(scores: Tensor) -> Tensor:
+    return torch.arange(scores.shape[-1], dtype=torch.int32, device=scores.device).expand_as(scores)
+
+
+class DensePass:
+    """The dense model's attention."""
+
+    def __init__(self, spans: list[Span], rules: list[LayerRule]) -> None:
+        self.spans, self.rules = spans, rules
+
+    def __call__(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    ) -> Tensor:
+        output = torch.zeros_like(query)
+        for index, span in enumerate(self.spans):
+            row, tokens = slice(span.row, span.row + 1), slice(span.start, span.stop)
+            vectors = query[row, :, tokens], keys[row, :, tokens], values[row, :, tokens]
+            output[row, :, tokens] = self._attend(
+                _Document(index, self.rules[layer], *vectors, hidden[row, tokens], scale)
+            )
+        return output
+
+    def _attend(self, document: _Document) -> Tensor:
+        if document.rule.horizon is not None:
+            return document.attend_densely()[0]
+        return functional.scaled_dot_product_attention(
+            document.query,
+            document.keys,
+            document.values,
+            is_causal=True,
+            scale=document.scale,
+            enable_gqa=True,
+        )
+
+
+class FeaturePass(DensePass):
+    """The dense model's attention, noting the `features` of each (document, layer) on the way."""
+
+    def __init__(self, spans: list[Span], rules: list[LayerRule], epsilon: float) -> None:
+        super().__init__(spans, rules)
+        self.epsilon = epsilon
+        self.features: dict[tuple[int, int], Features] = {}
+
+    def _attend(self, document: _Document) -> Tensor:
+        output, lse = document.attend_densely()
+        self.features[document.index, document.rule.layer] = document.features(lse, self.epsilon)
+        return output
+
+
+class SparsePass(DensePass):
+    """Attention under the scorer's lifetimes: the hard pass, which equals decoding, or one through soft gates.
+
+    `ends` and `features` are noted once for each (document, layer). When activation checkpointing runs a
+    layer again it finds them there, so it sees the same lifetimes and adds no second target.
+    """
+
+    def __init__(
+        self,
+        spans: list[Span],
+        rules: list[LayerRule],
+        scorer: Scorer,
+        recipe: Recipe,
+        *,
+        soft: bool,
+        targets: bool,
+    ) -> None:
+        super().__init__(spans, rules)
+        self.scorer, self.recipe, self.soft, self.targets = scorer, recipe, soft, targets
+        self.protected = [recipe.limits().protected(span.prompt_length) for span in spans]
+        self.ends: dict[tuple[int, int], Tensor] = {}
+        self.features: dict[tuple[int, int], Features] = {}
+        self._cutoffs: dict[tuple[int, int], Tensor] = {}
+
+    def _attend(self, document: _Document) -> Tensor:
+        rule, key = document.rule, (document.index, document.rule.layer)
+        if not rule.ranks or document.keys.shape[2] <= rule.slots:
+            return super()._attend(document)
+        with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
+            priorities = self.scorer.rank_sequence(
+                rule.layer, document.keys, document.values, document.hidden
+            )
+        protected, first_time = self.protected[document.index], key not in self.ends
+        if first_time:
+            self.ends[key], self._cutoffs[key] = rule.top(priorities, document.positions, protected)
+            if self.soft:
+                self.ends[key] = self._gated_ends(priorities, document, protected)
+        gates = self._gates(priorities, self._cutoffs[key], protected) if self.soft else None
+        output, lse = document.attend(self.ends[key], gates)
+        if self.targets and first_time:
+            with torch.no_grad():
+                lse = lse if self.recipe.lse == "sparse" else document.attend_densely()[1]
+            self.features[key] = document.features(lse, self.recipe.target_epsilon)
+        return output
+
+    def _gated_ends(self, priorities: Tensor, document: _Document, protected: int) -> Tensor:
+        """Tokens just below the cutoff stay in view, so that the KL can ask for them back."""
+        wider = replace(document.rule, slots=round(document.rule.slots * self.recipe.gate_budget))
+        positions = document.positions
+        return wider.top(priorities, positions, protected).ends if wider.ranks else wider.unevicted(positions)
+
+    def _gates(self, priorities: Tensor, cutoffs: Tensor, protected: int) -> Gates:
+        scaled = (priorities / self.recipe.gate_temperature).float()
+        levels = scaled.gather(-1, cutoffs.clamp(min=0).long())
+        positions = positions_like(scaled)
+        # Nothing is gated before the cache first overflows. If protected tokens fill it, all others are shut out.
+        levels = levels.masked_fill(cutoffs < protected, _UNGATED / 2)
+        levels = levels.masked_fill(positions < self.recipe.budget, -_UNGATED)
+        return Gates(scaled.masked_fill(positions < protected, _UNGATED), levels, self.recipe.window)

@@ -1,0 +1,110 @@
+"""The settings under `model:` in a training config."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from kvpop.errors import KvpopError
+from kvpop.policy import Budget
+from kvpop.scorers import ScorerConfig, ScorerKind
+
+_POSITIVE = (
+    "scorer_width",
+    "memory_width",
+    "decay_step",
+    "loss_temperature",
+    "target_epsilon",
+    "kl_top_k",
+    "gate_temperature",
+)
+_NOT_NEGATIVE = ("score_weight", "margin_weight", "kl_weight", "scorer_lr", "warmup_steps", "weight_decay")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to train, and how.
+
+    Args:
+        name: The model: a Hub id, a folder, or tiny:FAMILY for a small random one.
+        budget: Slots for each KV head.
+        sinks: Leading tokens that always stay.
+        window: Newest tokens that always stay.
+        protect_prompt: Also keep each document's prompt (true), or this many leading tokens.
+        scorer: The kind of scorer.
+        scorer_width: The width of its hidden layer.
+        memory_width: The width of the mLSTM's keys and values.
+        delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
+        decay: The starting value of each head's learned decay.
+        decay_step: Tokens for each application of the decay.
+        init_from: An export whose scorers training starts from.
+        score_weight: The weight of the boundary loss.
+        lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
+        loss_temperature: Divides priority differences in the boundary loss.
+        margin_weight: How much more a decision counts for each nat of the target's margin.
+        target_epsilon: Added to the future attention before its logarithm.
+        kl_weight: The weight of the KL to the dense model. At 0 no gradient passes through the backbone.
+        kl_top_k: The teacher's likeliest tokens that the KL tells apart; the rest share a bucket.
+        gate_temperature: The softness of the gates through which the KL reaches the scorers.
+        gate_budget: The gates cover the tokens that this multiple of the budget would keep.
+        scorer_lr: The scorers' peak learning rate.
+        warmup_steps: Steps of linear warm-up before the cosine.
+        weight_decay: AdamW's weight decay, on matrices only.
+        keep_features: A folder that keeps scorer inputs and targets, so that they are computed once.
+        activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+    """
+
+    name: str
+    budget: int = 256
+    sinks: int = 4
+    window: int = 32
+    protect_prompt: bool | int = False
+    scorer: ScorerKind = "mlp"
+    scorer_width: int = 64
+    memory_width: int = 32
+    delayed_readout: bool = True
+    decay: float = 0.999
+    decay_step: int = 1
+    init_from: str | None = None
+    score_weight: float = 1.0
+    lse: Literal["sparse", "dense"] = "sparse"
+    loss_temperature: float = 1.0
+    margin_weight: float = 1.0
+    target_epsilon: float = 1e-6
+    kl_weight: float = 1.0
+    kl_top_k: int = 256
+    gate_temperature: float = 0.25
+    gate_budget: float = 2.0
+    scorer_lr: float = 1e-3
+    warmup_steps: int = 20
+    weight_decay: float = 1e-4
+    keep_features: str | None = None
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        self.limits()
+        for name in _POSITIVE:
+            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
+        for name in _NOT_NEGATIVE:
+            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        self._require("decay", 0 < self.decay < 1, "between 0 and 1")
+        self._require("gate_budget", 1 <= self.gate_budget < math.inf, "1 or more")
+        self._require(
+            "kl_weight", self.kl_weight > 0 or self.score_weight > 0, "above 0 when score_weight is 0"
+        )
+        if self.keep_features is not None:
+            reason = "with keep_features, which stores what no scorer changes and skips the backbone"
+            self._require("kl_weight", self.kl_weight == 0, f"0 {reason}")
+            self._require("lse", self.lse == "dense", f"dense {reason}")
+
+    def limits(self) -> Budget:
+        return Budget(self.budget, self.sinks, self.window, self.protect_prompt)
+
+    def scorer_config(self) -> ScorerConfig:
+        delay = self.window - 1 if self.scorer == "mlstm" and self.delayed_readout else 0
+        return ScorerConfig(
+            self.scorer, self.scorer_width, self.memory_width, delay, self.decay, self.decay_step
+        )
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise KvpopError(f"model.{name} must be {wanted}; got {getattr(self, name)}.")
