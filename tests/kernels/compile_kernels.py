@@ -85,7 +85,9 @@ def launch_attention(dim, dtype, length=16):
 
 
 if __name__ == "__main__":
-    JITFunction.run = functools.partialmethod(compile_launch, capability=int(sys.argv[1]))
+    card = int(sys.argv[1])
+    JITFunction.run = functools.partialmethod(compile_launch, capability=card)
+    sparse._is_hopper = lambda device: card == 90
     launch_eviction()
     for head_dim in (64, 128):
         launch_attention(head_dim, torch.bfloat16)

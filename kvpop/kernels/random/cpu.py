@@ -15,9 +15,10 @@ def random_lifetimes(
     """The CPU path of `kvpop.kernels.random_lifetimes`."""
     ends = ends_without_eviction(positions, expiry)
     rounds = round_keys(streams[:, None], positions).to(torch.uint32)
-    rows = (rounds, token_keys(positions).to(torch.uint32), positions < protected, ends)
-    for row in zip(*(tensor.flatten(0, 1).contiguous().numpy() for tensor in rows), strict=True):
-        _walk(*row, slots - window, window)
+    tensors = (rounds, token_keys(positions).to(torch.uint32), positions < protected, ends)
+    arrays = [tensor.flatten(0, 1).contiguous().numpy() for tensor in tensors]
+    for row_rounds, row_keys, row_protected, row_ends in zip(*arrays, strict=True):
+        _walk(row_rounds, row_keys, row_protected, row_ends, slots - window, window)
     return ends
 
 

@@ -26,13 +26,13 @@ class _Tile(NamedTuple):
 
     rows: slice
     queries: slice
-    index: Tensor  # [R * W], into the tokens of all rows laid end to end
+    gathered: Tensor  # [R * W], into the tokens of all rows laid end to end
     bias: Tensor  # [R, 1, Q, W]: the gates, and -inf where a query does not see a key
     margins: Tensor | None  # [R, Q, W]: priority less cutoff, and _NEGLIGIBLE where no gate applies
 
     def gather(self, tokens: Tensor) -> Tensor:
         """`[b * H * N, D]` to `[R, W, D]`."""
-        return tokens.index_select(0, self.index).unflatten(0, (len(self.bias), -1))
+        return tokens.index_select(0, self.gathered).unflatten(0, (len(self.bias), -1))
 
 
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -82,17 +82,17 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
         logits = torch.bmm(tile_query.float() * inputs.scale, tile_keys.float().mT)
         grouped = logits.unflatten(1, (query.shape[1], -1))
         grouped.add_(tile.bias).sub_(lse[block]).clamp_(min=-_NEGLIGIBLE).exp_()
-        probabilities = F.threshold_(logits, _NEGLIGIBLE_PROBABILITY, 0.0)
+        probabilities = torch.threshold_(logits, _NEGLIGIBLE_PROBABILITY, 0.0)
         if grads.values is not None:
             _scatter(grads.values, tile, torch.bmm(probabilities.to(fast).mT, tile_grad_out))
 
         grad_logits = torch.bmm(tile_grad_out, tile.gather(values).mT).float().view_as(grouped)
         grad_logits.sub_(baseline[block]).mul_(grouped)
         if tile.margins is not None and (wanted.priorities or wanted.cutoffs):
-            slopes = F.threshold_(tile.margins.neg().sigmoid_(), _NEGLIGIBLE_PROBABILITY, 0.0)
+            slopes = torch.threshold_(tile.margins.neg().sigmoid_(), _NEGLIGIBLE_PROBABILITY, 0.0)
             grad_margins = grad_logits.sum(1).mul_(slopes)
             if grads.priorities is not None:
-                grads.priorities.index_add_(0, tile.index, grad_margins.sum(1).flatten())
+                grads.priorities.index_add_(0, tile.gathered, grad_margins.sum(1).flatten())
             if grads.cutoffs is not None:
                 grads.cutoffs[tile.rows, tile.queries] = -grad_margins.sum(2)
 
@@ -149,4 +149,4 @@ def _by_row(tensor: Tensor, inputs: Inputs) -> Tensor:
 
 def _scatter(total: Tensor, tile: _Tile, part: Tensor) -> None:
     """Add `part` `[R, W, D]` to the tile's tokens in `total` `[b * H * N, D]`."""
-    total.index_add_(0, tile.index, part.flatten(0, 1).float())
+    total.index_add_(0, tile.gathered, part.flatten(0, 1).float())

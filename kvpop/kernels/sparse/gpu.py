@@ -11,9 +11,19 @@ from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kernel, query_grad_kernel
 from kvpop.kernels.tiles import Tiling, Tilings
 
-_FORWARD = Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(32, 32, 4, 1))
-_QUERY_GRAD = Tilings(Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), Tiling(32, 32, 8, 1))
-_KEY_GRAD = Tilings(Tiling(32, 128, 8, 2), Tiling(32, 64, 8, 2), Tiling(32, 32, 8, 1))
+# Chosen so that none spills registers in half precision at head dims 64 and 128.
+_SMALL = Tiling(32, 32, 8, 1)
+_TILINGS = {
+    "forward": Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 3), _SMALL),
+    "query_grad": Tilings(Tiling(128, 32, 8, 3), Tiling(128, 16, 8, 2), _SMALL),
+    "key_grad": Tilings(Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2), _SMALL),
+}
+# Hopper's tensor cores read their operands from shared memory, which leaves registers for larger tiles.
+_HOPPER_TILINGS = {
+    "forward": Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), _SMALL),
+    "query_grad": Tilings(Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), _SMALL),
+    "key_grad": Tilings(Tiling(32, 128, 8, 2), Tiling(32, 64, 8, 2), _SMALL),
+}
 # A multiple of every tiling's keys, so that a tile of the index needs no mask.
 _WIDTH_MULTIPLE = 128
 
@@ -23,7 +33,7 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     query = inputs.query
     batch, heads, queries, _ = query.shape
     out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
-    options = _FORWARD.options(query)
+    options = _options("forward", query)
     with torch.cuda.device_of(query):
         forward_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
             out_ptr=out, lse_ptr=lse, **_shared_arguments(inputs), **options
@@ -45,12 +55,12 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
 
     with torch.cuda.device_of(query):
         if wanted.query or wanted.cutoffs:
-            options = _QUERY_GRAD.options(query)
+            options = _options("query_grad", query)
             query_grad_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
                 grad_query_ptr=grad_query, grad_cutoffs_ptr=grad_cutoffs, **arguments, **options
             )
         if wanted.keys or wanted.values or wanted.priorities:
-            options = _KEY_GRAD.options(query)
+            options = _options("key_grad", query)
             tiles = triton.cdiv(arguments["width"], options["BLOCK_K"])
             key_grad_kernel[tiles, triton.cdiv(queries, SPAN.value), batch * keys.shape[1]](
                 grad_keys_ptr=grad_keys,
@@ -85,3 +95,11 @@ def _shared_arguments(inputs: Inputs) -> dict[str, Any]:
         "group": query.shape[1] // keys.shape[1],
         "window": 0 if gates is None else gates.window,
     }
+
+
+def _options(kernel: str, query: Tensor) -> dict[str, int]:
+    return (_HOPPER_TILINGS if _is_hopper(query.device) else _TILINGS)[kernel].options(query)
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9

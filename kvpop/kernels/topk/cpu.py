@@ -14,9 +14,9 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
     order, ranks = rank_tokens(priorities)
     ends = ends_without_eviction(priorities, expiry)
     cutoffs = torch.full_like(ends, -1)
-    rows = (order, ranks, ends.flatten(0, 1), cutoffs.flatten(0, 1))
-    for row in zip(*(tensor.numpy() for tensor in rows), strict=True):
-        _walk(*row, slots - window, window)
+    arrays = [tensor.numpy() for tensor in (order, ranks, ends.flatten(0, 1), cutoffs.flatten(0, 1))]
+    for row_order, row_ranks, row_ends, row_cutoffs in zip(*arrays, strict=True):
+        _walk(row_order, row_ranks, row_ends, row_cutoffs, slots - window, window)
     return TopK(ends, cutoffs)
 
 
