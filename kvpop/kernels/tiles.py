@@ -34,7 +34,10 @@ class Tilings(NamedTuple):
         """The launch keywords for a query `[..., D]`."""
         dim = query.shape[-1]
         padded = max(16, triton.next_power_of_2(dim))
-        if query.element_size() > 2 or padded > 128:
+        if query.element_size() * padded > 512:
+            # Only the smallest tile of such vectors fits every card's shared memory.
+            tiling = self.larger._replace(queries=16, keys=16)
+        elif query.element_size() > 2 or padded > 128:
             tiling = self.larger
         else:
             tiling = self.up_to_64 if padded <= 64 else self.up_to_128

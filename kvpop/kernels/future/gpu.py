@@ -17,7 +17,7 @@ from kvpop.kernels.tiles import (
     load_vectors,
 )
 
-_TILINGS = Tilings(Tiling(64, 128, 4, 3), Tiling(64, 128, 8, 3), Tiling(32, 32, 4, 1))
+_TILINGS = Tilings(Tiling(64, 128, 4, 3), Tiling(64, 128, 8, 3), Tiling(32, 32, 8, 1))
 
 
 def future_attention(

@@ -58,7 +58,7 @@ def _walk_kernel(
     held = length * 0
     due = length * 0
     for now in range(window, length):
-        newcomer = now - window + tl.zeros([], tl.int32)
+        newcomer = now - window
         key = tl.load(keys_ptr + start + newcomer).to(tl.uint32)
         if expiry_ptr is not None:  # noqa: SIM102 (this test is decided at compile time, the next is not)
             if tl.load(expiry_ptr + start + due) == now:
