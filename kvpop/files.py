@@ -31,6 +31,13 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def check_writable(path: Path) -> None:
+    """Refuse a file that could not be written, before the work that is to fill it."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise KvpopError(f"Cannot write the file {path}. Name a file in a folder that you may write to.")
+
+
 def check_format(path: Path, header: object, name: str, newest: int) -> None:
     """Refuse a stored file unless its `header` names the format `name`, at a version that this release knows."""
     fields = header if isinstance(header, dict) else {}

@@ -23,11 +23,10 @@ class Call:
     ) -> Tensor:
         """`query` and the result are `[b, Hq, T, D]`, `keys` and `values` `[b, H, T, D]`, `hidden` `[b, T, C]`."""
         with torch.no_grad():
-            self.state.mid_call = True
             output = self._attend(layer, query, keys, values, hidden, scale)
             if layer == len(self.state.rules) - 1:
                 self._finish()
-                self.state.mid_call = False
+                self.state.in_call = False
         return output
 
     def _attend(

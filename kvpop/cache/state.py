@@ -1,5 +1,6 @@
 """Everything that a cache knows about a batch of sequences."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class CacheState:
         self.layers: list[Slots] = []
         self.memory: PolicyState = {}
         self.rows = Rows(*(torch.zeros(0, dtype=torch.int64) for _ in Rows._fields))
-        self.mid_call = False
+        self.in_call = False
 
     @property
     def batch(self) -> int:
@@ -93,6 +94,12 @@ class CacheState:
         self._map(select)
         if resized:
             self.pin()
+
+    def clone(self) -> "CacheState":
+        twin = copy.copy(self)
+        twin._map(lambda tensor, _: tensor.clone())
+        twin.pin()
+        return twin
 
     def _map(self, change: Callable[[Tensor, int], Tensor]) -> None:
         with torch.inference_mode(False):

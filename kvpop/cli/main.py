@@ -12,6 +12,7 @@ COMMANDS = {
     "export": "turn a checkpoint into a folder of scorers",
     "generate": "generate text inside a fixed cache",
     "eval": "compare policies with the dense model",
+    "bench": "measure speed and memory",
 }
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from kvpop.cache import CacheState
-from kvpop.hf.cache import FixedCache
-from kvpop.hf.models import describe, shape_of
+from kvpop.hf.cache import FixedCache, cache_among
+from kvpop.hf.generation import guarded_generation
+from kvpop.hf.models import describe, numerics, shape_of
 from kvpop.hf.policies import PolicyLike, load_policy
 from kvpop.hf.routing import routed
 
@@ -36,16 +39,29 @@ def attach(
         seed: For policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
+    # A PEFT wrapper hands its calls on to the model inside it.
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shape = shape_of(model.config)
     loaded = load_policy(policy)
     limits = loaded.budget(budget, sinks, window, protect_prompt)
     backbone = describe(model)
     loaded.check_backbone(backbone, allow_other_weights)
     loaded.policy.bind(shape, limits, seed, model.device)
-    cache = FixedCache(model, CacheState(shape, loaded.policy, limits))
-    decoder = model.get_decoder()
+    origin = {
+        "model": backbone.name,
+        "fingerprint": backbone.fingerprint,
+        "dtype": numerics(model),
+        "policy": loaded.policy.identity,
+        **{name: str(value) for name, value in limits.arguments().items()},
+    }
+    cache = FixedCache(model, CacheState(shape, loaded.policy, limits), origin)
+
+    def route(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return cache_among(kwargs, model)._route(args, kwargs)
+
     with ExitStack() as undo:
         undo.enter_context(routed(model))
-        undo.enter_context(decoder.register_forward_pre_hook(cache._before_decoder, with_kwargs=True))
-        undo.enter_context(decoder.register_forward_hook(cache._after_decoder, always_call=True))
+        undo.enter_context(guarded_generation(model))
+        undo.enter_context(model.get_decoder().register_forward_pre_hook(route, with_kwargs=True))
+        undo.callback(setattr, cache._attachment, "open", False)
         yield cache

@@ -1,22 +1,27 @@
 """The cache that `kvpop.attach` hands out."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvpop.cache import CacheState, Chunk, Step
+from kvpop.cache.storage import load_state, save_state
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
 from kvpop.hf.routing import real_tokens, routing_arguments
 
 # transformers 5.27 renamed the argument, and still accepts the old name.
 CACHE_ARGUMENTS = ("cache", "past_key_values")
+_NOT_ITS_MODEL = "This cache works only with its own model, inside its kvpop.attach block."
 NO_ROLLBACK = (
     "Assisted and prompt-lookup decoding take tokens back, and an evicted token cannot return. "
     "Generate without assistant_model and prompt_lookup_num_tokens."
@@ -53,16 +58,22 @@ class _PassThrough(CacheLayerMixin):
 class FixedCache(Cache):
     """A KV cache of fixed size. Pass it to the attached model as `past_key_values`."""
 
-    def __init__(self, model: PreTrainedModel, state: CacheState) -> None:
-        self._model, self._state = model, state
+    def __init__(self, model: PreTrainedModel, state: CacheState, origin: dict[str, str]) -> None:
+        self._model, self._state, self._origin = model, state, origin
+        # Shared with copies, and cleared when the block ends.
+        self._attachment = SimpleNamespace(open=True)
         self._rope_limit = rope_limit(model.config)
+        self._chunk_size = 512 if model.device.type == "cpu" else 4096
         self._prompt_columns = 0
         self._rows_may_multiply = False
-        self._admitted = False
-        self._argument = next(
-            name for name in CACHE_ARGUMENTS if name in inspect.signature(model.forward).parameters
-        )
+        parameters = inspect.signature(model.forward).parameters
+        self._argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
         super().__init__(layers=[_PassThrough(state, self._rope_limit is None) for _ in state.rules])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FixedCache":
+        twin = FixedCache(self._model, self._state.clone(), self._origin)
+        twin._attachment = self._attachment
+        return twin
 
     @property
     def nbytes(self) -> int:
@@ -80,28 +91,29 @@ class FixedCache(Cache):
         """Forget everything. The next call may have any batch size."""
         self._state.reset()
 
-    @torch.no_grad()
     def prefill(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, chunk_size: int = 512
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, chunk_size: int | None = None
     ) -> Tensor:
         """Feed new tokens `[batch, tokens]` in chunks, as one call. Returns the last logits, `[batch, vocab]`."""
+        chunk_size = self._chunk_size if chunk_size is None else chunk_size
         if input_ids.ndim != 2 or input_ids.shape[1] == 0 or chunk_size < 1:
             raise KvpopError(
                 "prefill takes input_ids of [batch, tokens] with at least one token, and a positive chunk_size; "
                 f"got {list(input_ids.shape)} and {chunk_size}."
             )
-        width, device = input_ids.shape[1], self._model.device
-        real = real_tokens(attention_mask, width)
-        with self._one_call(width, real):
-            for start in range(0, width, chunk_size):
-                columns = slice(start, start + chunk_size)
-                logits = self._model(
-                    input_ids=input_ids[:, columns].to(device),
-                    attention_mask=None if real is None else real[:, columns].to(device),
-                    logits_to_keep=1,
-                    **self.as_argument(),
-                ).logits
-        return logits[:, -1]
+        real = real_tokens(attention_mask, input_ids.shape[1])
+        with self._one_call(input_ids.shape[1], real):
+            return self._feed(input_ids, real, chunk_size)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything to one safetensors file."""
+        self._check_whole()
+        save_state(self._state, Path(path), self._origin)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a file that `save` wrote with the same model, policy and budget."""
+        devices = [next(layer.parameters()).device for layer in self._model.get_decoder().layers]
+        load_state(self._state, Path(path), self._origin, devices)
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""
@@ -112,8 +124,8 @@ class FixedCache(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if not self._admitted:
-            raise KvpopError("This cache works only with its own model, inside its kvpop.attach block.")
+        if not self._state.in_call:
+            raise KvpopError(_NOT_ITS_MODEL)
         return key_states, value_states
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
@@ -146,15 +158,21 @@ class FixedCache(Cache):
         finally:
             self._prompt_columns, self._rows_may_multiply = 0, False
 
-    def _before_decoder(
-        self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A forward pre-hook: checks the call, and routes the layers' attention through this cache."""
-        if not any(kwargs.get(name) is self for name in CACHE_ARGUMENTS):
-            raise KvpopError(
-                "The model was called inside kvpop.attach without its cache. "
-                "Pass past_key_values=cache, or call the model after the block."
-            )
+    @torch.no_grad()
+    def _feed(self, input_ids: Tensor, real: Tensor | None, chunk_size: int) -> Tensor:
+        device = self._model.device
+        for start in range(0, input_ids.shape[1], chunk_size):
+            columns = slice(start, start + chunk_size)
+            logits = self._model(
+                input_ids=input_ids[:, columns].to(device),
+                attention_mask=None if real is None else real[:, columns].to(device),
+                logits_to_keep=1,
+                **self.as_argument(),
+            ).logits
+        return logits[:, -1]
+
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Check a call of the decoder, and send its layers' attention through this cache."""
         input_ids = args[0] if args else kwargs.get("input_ids")
         inputs = kwargs["inputs_embeds"] if input_ids is None else input_ids
         batch, width = inputs.shape[:2]
@@ -167,16 +185,24 @@ class FixedCache(Cache):
         if in_prompt:
             self._extend_prompt(real, inputs)
         call = Step(state, real, input_ids) if decoding else Chunk(state, width, real, input_ids)
-        self._admitted = True
+        state.in_call = True
         return args, {**kwargs, **routing_arguments(call, position_ids)}
 
-    def _after_decoder(self, *_: Any) -> None:
-        self._admitted = False
+    def _check_whole(self) -> None:
+        if self._state.in_call:
+            raise KvpopError("An earlier call stopped half-way through the layers. Call cache.reset().")
+
+    def _check_length(self, length: int) -> None:
+        if self._rope_limit is not None and length > self._rope_limit:
+            raise KvpopError(
+                f"This model changes its RoPE frequencies after {self._rope_limit} tokens, and cached keys cannot "
+                "follow. Stay below that length, or load it with fixed frequencies (for longrope, set "
+                "rope_parameters['short_factor'] to its 'long_factor')."
+            )
 
     def _check_rows(self, batch: int, width: int) -> None:
         held = self._state.batch
-        if self._state.mid_call:
-            raise KvpopError("An earlier call stopped half-way through the layers. Call cache.reset().")
+        self._check_whole()
         if width == 0:
             raise KvpopError("The model was called with no tokens. Pass at least one.")
         if held not in (0, batch):
@@ -203,12 +229,8 @@ class FixedCache(Cache):
                 f"This call feeds positions that the cache has already seen (it has {self._state.columns} tokens). "
                 "Feed only the new tokens, or call cache.reset() to start again."
             )
-        if self._rope_limit is not None and int(positions.max()) >= self._rope_limit:
-            raise KvpopError(
-                f"This model changes its RoPE frequencies after {self._rope_limit} tokens, and cached keys cannot "
-                "follow. Stay below that length, or load it with fixed frequencies (for longrope, set "
-                "rope_parameters['short_factor'] to its 'long_factor')."
-            )
+        if self._rope_limit is not None:
+            self._check_length(int(positions.max()) + 1)
         return positions
 
     def _extend_prompt(self, real: Tensor | None, inputs: Tensor) -> None:
@@ -221,3 +243,16 @@ class FixedCache(Cache):
             state.start(batch, inputs.device)
         state.rows.protected.copy_(torch.tensor(protected))
         self._prompt_columns = max(0, self._prompt_columns - width)
+
+
+def cache_among(kwargs: dict[str, Any], model: PreTrainedModel) -> FixedCache:
+    """The cache in the keyword arguments of a call to an attached `model`."""
+    cache = next((kwargs[name] for name in CACHE_ARGUMENTS if isinstance(kwargs.get(name), FixedCache)), None)
+    if cache is None:
+        raise KvpopError(
+            "The model was called inside kvpop.attach without its cache. "
+            "Pass past_key_values=cache, or call the model after the block."
+        )
+    if cache._model is not model or not cache._attachment.open:
+        raise KvpopError(_NOT_ITS_MODEL)
+    return cache

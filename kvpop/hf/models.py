@@ -1,6 +1,7 @@
 """Which models kvpop supports, and what it reads from them."""
 
 import hashlib
+import json
 from typing import Any
 
 import numpy
@@ -84,9 +85,14 @@ def rope_limit(config: PretrainedConfig) -> int | None:
     return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
 
 
+def numerics(model: PreTrainedModel) -> str:
+    """What, beside the weights, decides the keys that a model computes."""
+    return f"{model.dtype}, RoPE {json.dumps(model.config.get_text_config().rope_parameters, sort_keys=True)}"
+
+
 def describe(model: PreTrainedModel) -> Backbone:
     """The fingerprint hashes the signs of some weights in every matrix: training flips a few, a cast none."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(model.config.get_text_config().model_type.encode())
     for name, weight in model.get_decoder().layers.named_parameters():
         if weight.ndim == 2 and "lora_" not in name:
             signs = weight.detach().flatten()[:_FINGERPRINT_SAMPLE].float().signbit()

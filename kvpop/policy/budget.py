@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from kvpop.errors import KvpopError
 
@@ -38,6 +39,15 @@ class Budget:
                 f"Raise budget to at least {self.sinks + self.window + 1}, or lower window."
             )
         self.protected(0)
+
+    def arguments(self) -> dict[str, Any]:
+        """These settings as `kvpop.attach` names them."""
+        return {
+            "budget": self.slots,
+            "sinks": self.sinks,
+            "window": self.window,
+            "protect_prompt": self.protect_prompt,
+        }
 
     def protected(self, prompt_length: int | None) -> int:
         """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""

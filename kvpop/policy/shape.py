@@ -16,6 +16,11 @@ class ModelShape:
     def layers(self) -> int:
         return len(self.horizons)
 
+    def dense_bytes(self, tokens: int, itemsize: int) -> int:
+        """What the keys and values of one sequence take without eviction."""
+        held = sum(min(tokens, horizon or tokens) for horizon in self.horizons)
+        return held * self.kv_heads * self.head_dim * 2 * itemsize
+
     def __str__(self) -> str:
         return (
             f"{self.layers} layers of width {self.hidden_size}, {self.kv_heads} KV heads of {self.head_dim}"

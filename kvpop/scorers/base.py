@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from kvpop.errors import KvpopError
 from kvpop.policy import ModelShape, PolicyState
 
 ScorerKind = Literal["mlp", "mlstm"]
@@ -21,6 +22,10 @@ class ScorerConfig:
     delay: int = 0
     decay: float = 0.999
     decay_step: int = 1
+
+    def __post_init__(self) -> None:
+        if min(self.width, self.memory_width, self.decay_step, self.delay + 1) < 1 or not 0 < self.decay < 1:
+            raise KvpopError(f"A scorer needs positive sizes and a decay between 0 and 1; got {self}.")
 
 
 class ScorerInputs(NamedTuple):

@@ -1,0 +1,124 @@
+"""Generating for a batch of prompts, such that a row's text does not depend on the rest of its batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from kvpop.data import Prompt, render_chat
+from kvpop.errors import KvpopError
+from kvpop.hf.cache import FixedCache
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A setting of None is the model's own. A temperature of 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise KvpopError(f"max_new_tokens must be 1 or more; got {self.max_new_tokens}.")
+        if not (self.temperature or 0) >= 0 or not 0 <= (self.top_p or 0) <= 1 or (self.top_k or 0) < 0:
+            raise KvpopError("temperature and top_k must be 0 or more, and top_p between 0 and 1.")
+
+    def processors(self, own: Any, seeds: Sequence[int]) -> LogitsProcessorList:
+        """What makes a greedy search sample. `own` is the model's generation config."""
+        own_temperature = (own.temperature or 1.0) if own.do_sample else 0.0
+        temperature = own_temperature if self.temperature is None else self.temperature
+        if temperature == 0:
+            return LogitsProcessorList()
+        steps = LogitsProcessorList([TemperatureLogitsWarper(float(temperature))])
+        if top_k := own.top_k if self.top_k is None else self.top_k:
+            steps.append(TopKLogitsWarper(top_k))
+        if (top_p := own.top_p if self.top_p is None else self.top_p) is not None:
+            steps.append(TopPLogitsWarper(top_p))
+        if own.min_p:
+            steps.append(MinPLogitsWarper(own.min_p))
+        return LogitsProcessorList([*steps, _GumbelNoise(seeds)])
+
+
+class _GumbelNoise:
+    """The argmax of logits plus this noise is a sample. Each row draws from a generator of its own."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._generators: list[torch.Generator] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._generators = self._generators or [
+            torch.Generator(scores.device).manual_seed(s) for s in self._seeds
+        ]
+        noise = torch.empty_like(scores)
+        for row, generator in zip(noise, self._generators, strict=True):
+            row.exponential_(generator=generator)
+        return scores - noise.clamp_(min=1e-30).log_()
+
+
+class Completion(NamedTuple):
+    tokens: list[int]
+    """What was generated, with the token that ended it."""
+    text: str
+    truncated: bool
+    """Whether it ran into max_new_tokens."""
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> list[int]:
+    if prompt.messages is None:
+        return list(tokenizer(prompt.text, verbose=False)["input_ids"])
+    text = render_chat(tokenizer, prompt.messages, add_generation_prompt=True)
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def complete(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    cache: FixedCache | None = None,
+    **options: Any,
+) -> list[Completion]:
+    """Continue each prompt, in `cache` or else densely. `options` go on to `generate`."""
+    own = model.generation_config
+    eos = tokenizer.eos_token_id if own.eos_token_id is None else own.eos_token_id
+    stops = eos if isinstance(eos, list) else [eos]
+    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+    input_ids = pad_sequence(rows, batch_first=True, padding_side="left", padding_value=stops[0])
+    output = model.generate(
+        input_ids=input_ids,
+        attention_mask=pad_sequence(
+            [torch.ones_like(row) for row in rows], batch_first=True, padding_side="left"
+        ),
+        max_new_tokens=sampling.max_new_tokens,
+        do_sample=False,
+        num_beams=1,
+        logits_processor=sampling.processors(own, seeds),
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        **(cache.as_argument() if cache is not None else {}),
+        **options,
+    )
+    completions = []
+    for tokens in output[:, input_ids.shape[1] :].tolist():
+        end = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+        text = tokenizer.decode(tokens[:end], skip_special_tokens=True)
+        completions.append(
+            Completion(tokens[:end], text, end is None and len(tokens) == sampling.max_new_tokens)
+        )
+    return completions

@@ -1,0 +1,303 @@
+"""Forward calls through the cache."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import (
+    BUDGET,
+    WINDOW,
+    assert_close,
+    attach,
+    feed,
+    greedy,
+    held,
+    masked_logits,
+    tokens,
+    visibility,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import kvpop
+from kvpop import KvpopError
+from kvpop.hf.tiny import tiny_model
+
+
+def test_a_budget_above_the_sequence_is_the_dense_model(model, policy):
+    prompt = tokens(40)
+    dense_tokens, dense_logits = greedy(model, None, prompt)
+    with attach(model, policy, 64) as cache:
+        output, logits = greedy(model, cache, prompt)
+    assert torch.equal(output, dense_tokens)
+    assert_close(logits, dense_logits)
+
+
+def test_every_length_matches_the_reference(model, policy):
+    text = tokens(1025)
+    stepwise, seen = visibility(model, policy, text)
+    expected = masked_logits(model, text, seen)
+    assert_close(stepwise, expected)
+    assert seen.sum(-1).max() == BUDGET
+    for length in (1, BUDGET - 1, BUDGET, BUDGET + 1, 2 * BUDGET + 1, 127, 129, 1025):
+        with attach(model, policy) as cache:
+            assert_close(feed(model, cache, text[:, :length], length), expected[:, :length])
+            assert cache.get_seq_length() == length
+            assert held(cache) == [
+                [[h.nonzero()[:, 0].tolist() for h in layer]] for layer in seen[:, :, length - 1]
+            ]
+
+
+def test_chunking_changes_nothing(policy, device):
+    model, text, results = tiny_model().to(device), tokens(150, rows=2, device=device), []
+    for sizes in (150, [3, 1, 2, 40, 1, 1, 7, 95], 1):
+        with attach(model, policy) as cache:
+            results.append((feed(model, cache, text, sizes), held(cache)))
+    for logits, positions in results[1:]:
+        assert positions == results[0][1]
+        assert_close(logits, results[0][0])
+
+
+@pytest.mark.parametrize("size", [1, 7, 100])
+@torch.no_grad()
+def test_padding_anywhere_is_skipped(model, policy, size):
+    text = tokens(100, rows=3)
+    mask = torch.rand(3, 100, generator=torch.Generator().manual_seed(0)) > 0.3
+    mask[0, :20] = mask[1, -20:] = False
+    with attach(model, policy) as cache:
+        parts = [
+            model(text[:, at : at + size], attention_mask=mask[:, : at + size], **cache.as_argument()).logits
+            for at in range(0, 100, size)
+        ]
+        together = held(cache)
+        for row in range(3):
+            cache.reset()
+            assert_close(
+                torch.cat(parts, 1)[row, mask[row]], feed(model, cache, text[row, mask[row]][None], 100)[0]
+            )
+            assert [layer[row] for layer in together] == [layer[0] for layer in held(cache)]
+
+
+def test_the_budget_is_what_is_held(model, policy):
+    logits = {}
+    for budget in (64, 256):
+        with attach(model, policy, budget) as cache:
+            logits[budget] = feed(model, cache, tokens(600), 600)
+            assert cache.positions(1).shape == (1, 2, budget)
+            assert all(len(set(head)) == budget for layer in held(cache) for head in layer[0])
+            assert all(head[:4] == [0, 1, 2, 3] for head in held(cache)[0][0])
+            assert all(head[-WINDOW:] == list(range(600 - WINDOW, 600)) for head in held(cache)[0][0])
+    assert (logits[64] - logits[256]).abs().max() > 0.01
+
+
+def test_nbytes_is_what_the_tensors_occupy_for_kv_heads_alone(model, policy, trained):
+    with attach(model, policy) as cache:
+        feed(model, cache, tokens(50, rows=3), 50)
+        addresses = {name: tensor.data_ptr() for name, tensor in cache._state.tensors().items()}
+        feed(model, cache, tokens(50, rows=3), [1, 1, 48])
+        tensors = cache._state.tensors()
+    heads = 2 * 3 * 2  # Layers, rows, KV heads.
+    memory = heads * (8 * 9 + 1) * 4 * (policy == trained["mlstm"])
+    assert cache.nbytes == heads * BUDGET * (2 * 16 * 4 + 8 + 4) + 3 * 4 * 8 + memory
+    assert cache.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())
+    assert addresses == {name: tensor.data_ptr() for name, tensor in tensors.items()}
+
+
+def test_prefill_is_one_call(model, policy):
+    text = tokens(100)
+    with attach(model, policy, protect_prompt=True) as cache:
+        expected, positions = feed(model, cache, text, [21, 79]), held(cache)
+        cache.reset()
+        assert_close(cache.prefill(text[:, :21], chunk_size=5), expected[:, 20])
+        assert_close(cache.prefill(text[:, 21:], chunk_size=13), expected[:, -1])
+        assert held(cache) == positions
+    assert all(head[:21] == list(range(21)) for layer in positions for head in layer[0])
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.nbytes = max(
+            [self.nbytes, *(t.nbytes for t in tree_leaves(result) if isinstance(t, torch.Tensor))]
+        )
+        return result
+
+
+@pytest.mark.parametrize("entry", ["prefill", "generate"])
+def test_a_long_prompt_needs_no_larger_tensor(model, policy, entry):
+    largest = []
+    for length in (2 * 512, 10 * 512):
+        with attach(model, policy, 512) as cache, LargestTensor() as mode:
+            cache.prefill(tokens(length)) if entry == "prefill" else greedy(model, cache, tokens(length), 1)
+        largest.append(mode.nbytes)
+    assert largest[1] <= 1.3 * largest[0]
+
+
+def test_a_protected_prompt_must_fit(model, policy):
+    with attach(model, policy, protect_prompt=True) as cache:
+        for call in (
+            lambda text: feed(model, cache, text, 99),
+            cache.prefill,
+            lambda text: greedy(model, cache, text),
+        ):
+            with pytest.raises(
+                KvpopError, match=r"prompt of 25 tokens .* budget of 32.* at least 33.*protect_prompt"
+            ):
+                call(tokens(25))
+        feed(model, cache, tokens(60), [24, 36])
+        assert held(cache)[0][0][0] == [*range(24), *range(52, 60)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(policy, dtype, device):
+    model = tiny_model(dtype=dtype).to(device)
+    with attach(model, policy) as cache:
+        logits = feed(model, cache, torch.full((1, 90), 7, device=device), [70, *[1] * 20])
+    assert logits.isfinite().all()
+    assert cache._state.layers[0].keys.dtype == dtype
+    assert cache._state.layers[0].priorities.dtype == torch.float64
+
+
+@pytest.mark.parametrize("score", [0.0, torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("sizes", [80, 1])
+def test_ties_go_to_the_newer_token(model, score, sizes):
+    class Constant(kvpop.Policy):
+        def score(self, tokens):
+            return torch.full(tokens.positions.shape, score)
+
+    with attach(model, Constant()) as cache:
+        feed(model, cache, tokens(80), sizes)
+        assert held(cache)[1][0][1] == [0, 1, 2, 3, *range(52, 80)]
+
+
+def test_position_one_million(model, policy):
+    results = []
+    for sizes in (60, 1):
+        with attach(model, policy) as cache:
+            feed(model, cache, tokens(40), 40)
+            for slots in cache._state.layers:
+                slots.positions.add_(999_960 * (slots.positions >= 4))
+            cache._state.rows.lengths.fill_(1_000_000)
+            assert feed(model, cache, tokens(60), sizes).isfinite().all()
+            results.append(held(cache))
+    assert results[0] == results[1]
+    assert results[0][0][0][0][-1] == 1_000_059
+
+
+@pytest.mark.slow
+def test_a_saved_document_answers_questions_in_another_process(model, trained, tmp_path):
+    policies = [*map(str, trained.values()), "random"]
+    document, questions = tokens(200), tokens(9, seed=1, rows=3)
+    expected = []
+    for index, policy in enumerate(policies):
+        with attach(model, policy) as cache:
+            for question in questions:
+                cache.reset()
+                expected.append(greedy(model, cache, torch.cat([document, question[None]], 1))[0].tolist())
+            cache.reset()
+            cache.prefill(document)
+            cache.save(tmp_path / f"{index}.safetensors")
+    script = f"""
+import sys; sys.path[:0] = {sys.path!r}
+import torch; from support import *; from kvpop.hf.tiny import tiny_model
+model, answers = tiny_model(), []
+for index, policy in enumerate({policies!r}):
+    with attach(model, policy) as cache:
+        for question in tokens(9, seed=1, rows=3):
+            cache.load(f"{{index}}.safetensors")
+            answers.append(greedy(model, cache, torch.cat([tokens(200), question[None]], 1))[0].tolist())
+print(answers)
+"""
+    answers = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert answers.stdout.strip() == str(expected)
+
+
+def test_a_saved_cache_is_tied_to_model_and_policy(model, trained, tmp_path):
+    path = tmp_path / "cache.safetensors"
+    with attach(model, "random") as cache:
+        cache.prefill(tokens(50))
+        cache.save(path)
+    for other, policy, settings, cause in [
+        (tiny_model(seed=1), "random", {}, "fingerprint"),
+        (tiny_model(dtype=torch.bfloat16), "random", {}, "dtype"),
+        (model, trained["mlp"], {}, "policy Random.* policy mlp"),
+        (model, "random", {"seed": 1}, "seed=0.*seed=1"),
+        (model, "random", {"budget": 40}, "budget 32.*budget 40"),
+    ]:
+        with attach(other, policy, **settings) as cache:
+            cache.prefill(tokens(5))
+            with pytest.raises(KvpopError, match=cause):
+                cache.load(path)
+            assert cache.get_seq_length() == 5
+    with safe_open(path, "pt") as file:
+        save_file(load_file(path), tmp_path / "newer", {**file.metadata(), "format_version": "2"})
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
+    with attach(model, "random") as cache:
+        for name, cause in [("newer", "version 2"), ("cut", "truncated"), ("absent", "missing")]:
+            with pytest.raises(KvpopError, match=f"{name}.*{cause}"):
+                cache.load(tmp_path / name)
+
+
+def test_a_copy_goes_its_own_way(model, policy):
+    with attach(model, policy) as cache:
+        cache.prefill(tokens(50))
+        twin = copy.deepcopy(cache)
+        first = feed(model, twin, tokens(9, seed=1), 1)
+        assert cache.get_seq_length() == 50
+        assert torch.equal(feed(model, cache, tokens(9, seed=1), 1), first)
+
+
+def test_any_grad_mode_works_and_keeps_no_graph(model, policy):
+    with attach(model, policy) as cache:
+        with torch.inference_mode():
+            model(tokens(40), **cache.as_argument())
+        for width in (1, 5):
+            model(tokens(width), **cache.as_argument())
+        assert not any(tensor.requires_grad for tensor in cache._state.tensors().values())
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_decoding_is_one_static_graph(model, policy):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    text = tokens(50, rows=2)
+    torch._dynamo.reset()
+    with attach(model, policy) as cache:
+        expected = feed(model, cache, text, 50)
+        cache.reset()
+        cache.prefill(text[:, :20])
+        step = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
+        logits = [step(text[:, at : at + 1].clone(), **cache.as_argument()).logits for at in range(20, 50)]
+    assert_close(torch.cat(logits, 1), expected[:, 20:])
+    assert len(graphs) == 1
+    assert not [node for node in graphs[0].graph.nodes if str(node.target) in ("item", "tolist", "nonzero")]
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_decoding_replays_as_a_cuda_graph(policy):
+    model, text = tiny_model().cuda(), tokens(80, device="cuda")
+    with attach(model, policy) as cache:
+        expected = feed(model, cache, text, 80)
+        cache.reset()
+        feed(model, cache, text[:, :22], [20, 1, 1])
+        token, graph = text[:, 22:23].clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            logits = model(token, **cache.as_argument()).logits
+        for at in range(22, 80):
+            token.copy_(text[:, at : at + 1])
+            graph.replay()
+            assert_close(logits[:, 0], expected[:, at])

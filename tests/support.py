@@ -1,0 +1,98 @@
+"""Models, policies and the reference that tests of many modules share."""
+
+import copy
+
+import torch
+from transformers import AttentionInterface
+
+import kvpop
+from kvpop.export import Export, ExportConfig, write_export
+from kvpop.hf.models import describe
+from kvpop.policy import Budget
+from kvpop.scorers import ScorerConfig, build_scorer
+
+BUDGET, WINDOW = 32, 8
+
+
+def tokens(length, seed=0, rows=1, device="cpu"):
+    return torch.randint(3, 259, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def untrained_export(model, kind, folder):
+    backbone = describe(model)
+    config = ScorerConfig(kind, width=16, memory_width=8, delay=(WINDOW - 1) * (kind == "mlstm"), decay=0.995)
+    torch.manual_seed(0)
+    scorer = build_scorer(config, backbone.shape)
+    budget = Budget(BUDGET, window=WINDOW)
+    write_export(Export(ExportConfig(backbone=backbone, scorer=config, budget=budget), scorer), folder)
+    return folder
+
+
+def attach(model, policy, budget=BUDGET, **settings):
+    return kvpop.attach(model, policy, budget, **{"window": WINDOW, "protect_prompt": False, **settings})
+
+
+def held(cache):
+    """Sorted positions, [layer][row][head], without the empty slots."""
+    return [
+        [[sorted(p for p in head if p >= 0) for head in row] for row in cache.positions(layer).tolist()]
+        for layer in range(len(cache))
+    ]
+
+
+@torch.no_grad()
+def feed(model, cache, input_ids, sizes):
+    return torch.cat([model(part, **cache.as_argument()).logits for part in input_ids.split(sizes, 1)], 1)
+
+
+@torch.no_grad()
+def visibility(model, policy, input_ids, **settings):
+    """Decode one row a token at a time: its logits, and what each query saw, [layers, kv_heads, S, S]."""
+    length, logits = input_ids.shape[1], []
+    with attach(model, policy, **settings) as cache:
+        seen = torch.zeros(len(cache), model.config.get_text_config().num_key_value_heads, length, length + 1)
+        for query in range(length):
+            logits.append(feed(model, cache, input_ids[:, query : query + 1], 1))
+            for layer in range(len(cache)):
+                seen[layer, :, query].scatter_(1, cache.positions(layer)[0].cpu() % (length + 1), 1)
+    return torch.cat(logits, 1), seen[..., :length].bool()
+
+
+@torch.no_grad()
+def masked_logits(model, input_ids, seen):
+    """One full pass in plain PyTorch, under the explicit mask `seen`."""
+
+    def attention(module, query, keys, values, attention_mask, scaling, **kwargs):
+        group = query.shape[1] // keys.shape[1]
+        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        mask = seen[module.layer_idx].repeat_interleave(group, 0).to(query.device)
+        weights = (query @ keys.mT * scaling).masked_fill(~mask, -torch.inf).softmax(-1)
+        return (weights @ values).transpose(1, 2), None
+
+    AttentionInterface.register("masked", attention)
+    twin = copy.deepcopy(model)
+    twin.get_decoder().set_attn_implementation("masked")
+    return twin(input_ids, use_cache=False).logits
+
+
+def reference(model, policy, input_ids, **settings):
+    return masked_logits(model, input_ids, visibility(model, policy, input_ids, **settings)[1])
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def greedy(model, cache, input_ids, steps=12, **options):
+    """The tokens, and the logits that chose the new ones."""
+    options.setdefault("attention_mask", torch.ones_like(input_ids))
+    output = model.generate(
+        input_ids,
+        max_new_tokens=steps,
+        min_new_tokens=steps,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **(cache.as_argument() if cache is not None else {}),
+        **{"disable_compile": True, **options},
+    )
+    return output.sequences, torch.stack(output.logits, 1)
