@@ -17,6 +17,7 @@ from kvpop.hf.models import load_shape
 from kvpop.train.checkpoint import LAST
 from kvpop.train.datamodule import TextData
 from kvpop.train.module import ScorerTraining
+from kvpop.train.progress import StepBar
 from kvpop.train.saving import SaveLast
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -74,7 +75,12 @@ class FitCLI(LightningCLI):
         self.datamodule.load(self.model.recipe, self.config.seed_everything)
         if settings.logger in (None, True):
             kwargs["logger"] = CSVLogger(settings.default_root_dir, name="logs", flush_logs_every_n_steps=10)
-        kwargs["callbacks"] = [SaveLast(self.config.checkpoint_every, {})]
+        kwargs["callbacks"] = [
+            *(self.config_init.trainer.callbacks or []),
+            SaveLast(self.config.checkpoint_every, {}),
+        ]
+        if settings.enable_progress_bar is not False:
+            kwargs["callbacks"].append(StepBar())
         return super().instantiate_trainer(**kwargs)
 
 
@@ -99,6 +105,7 @@ def main(argv: list[str]) -> None:
     transformers.logging.disable_progress_bar()
     # The frozen backbone is meant to be in eval mode.
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
     cli = FitCLI(argv)
     cli.trainer.fit(cli.model, datamodule=cli.datamodule)
     if cli.trainer.is_global_zero:

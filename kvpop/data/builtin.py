@@ -18,6 +18,12 @@ _MODULES = (
     "urllib/parse uuid weakref"
 )
 
+# In neither of the other two, so that scorers trained on those can be judged on these.
+_HELD_OUT = (
+    "argparse difflib doctest enum fnmatch glob inspect ipaddress mailbox pdb sched statistics tarfile wave"
+)
+_HELD_OUT_CHARACTERS = 2500
+
 
 def _library_text(module: str) -> str:
     return read_text(Path(sysconfig.get_path("stdlib")) / f"{module}.py")
@@ -38,4 +44,13 @@ def library_modules() -> dict[str, str]:
     return {f"{module}.py": _library_text(module) for module in _MODULES.split()}
 
 
-BUILTIN: dict[str, Callable[[], dict[str, str]]] = {"docs": documentation_topics, "code": library_modules}
+def held_out_modules() -> dict[str, str]:
+    """The openings of other modules, short so that a few pieces of text cover many of them."""
+    return {f"{module}.py": _library_text(module)[:_HELD_OUT_CHARACTERS] for module in _HELD_OUT.split()}
+
+
+BUILTIN: dict[str, Callable[[], dict[str, str]]] = {
+    "docs": documentation_topics,
+    "code": library_modules,
+    "held-out": held_out_modules,
+}

@@ -47,9 +47,7 @@ class Distiller(nn.Module):
             )
         self.scorer = build_scorer(recipe.scorer_config(), shape)
         self.store = (
-            FeatureStore(Path(recipe.keep_features), self.backbone, dtype, recipe)
-            if recipe.keep_features
-            else None
+            FeatureStore(Path(recipe.keep_features), self.student, recipe) if recipe.keep_features else None
         )
         # Open for good: the backward pass of a checkpointed layer runs attention again.
         self._routes = ExitStack()

@@ -10,10 +10,11 @@ from rich.filesize import decimal
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
-from kvpop.export import Backbone
 from kvpop.files import atomic_path
+from kvpop.hf.models import describe, numerics
 from kvpop.train.passes import Features
 from kvpop.train.recipe import Recipe
 
@@ -23,10 +24,18 @@ _FORMAT_VERSION = 1
 class FeatureStore:
     """One file a document, named by a hash of all that its content depends on."""
 
-    def __init__(self, folder: Path, backbone: Backbone, dtype: torch.dtype, recipe: Recipe) -> None:
+    def __init__(self, folder: Path, model: PreTrainedModel, recipe: Recipe) -> None:
+        backbone, dtype = describe(model), model.dtype
         self.folder, self.shape = folder, backbone.shape
         self._salt = repr(
-            (_FORMAT_VERSION, backbone.fingerprint, self.shape, dtype, recipe.window, recipe.target_epsilon)
+            (
+                _FORMAT_VERSION,
+                backbone.fingerprint,
+                self.shape,
+                numerics(model),
+                recipe.window,
+                recipe.target_epsilon,
+            )
         )
         self._token_bytes = (
             self.shape.layers * self.shape.kv_heads * (2 * self.shape.head_dim * dtype.itemsize + 4)

@@ -1,0 +1,77 @@
+import json
+import shutil
+
+import pytest
+import torch
+from support import untrained_export
+
+from kvpop import KvpopError
+from kvpop.export import read_export, write_export
+from kvpop.hf.policies import load_policy
+from kvpop.hf.tiny import tiny_model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return untrained_export(tiny_model(), "mlstm", tmp_path / "export")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def test_round_trip_over_an_earlier_export(folder):
+    export = read_export(folder)
+    write_export(export, folder)
+    assert read_export(folder).config == export.config
+    torch.testing.assert_close(read_export(folder).scorer.state_dict(), export.scorer.state_dict())
+    assert [path.name for path in folder.parent.iterdir()] == ["export"]
+    assert "tiny:llama" in (folder / "README.md").read_text()
+
+
+def test_a_config_saved_by_a_windows_editor(folder):
+    expected, path = read_export(folder).config, folder / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_export(folder).config == expected
+
+
+@pytest.mark.parametrize("name", ["config.json", "scorers.safetensors"])
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(KvpopError, match=f"{name} is .*truncated"):
+        read_export(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, r"config.json has format version 2.*Upgrade"),
+        ({"format": None}, "config.json is not a kvpop export"),
+        ({"scorer": {"kind": "gru"}}, "bad field scorer.kind"),
+        ({"scorer": {"kind": "mlp"}}, "does not hold the scorers"),
+        ({"scorer": {"kind": "mlp", "decay": 1}}, "bad field scorer"),
+    ],
+)
+def test_a_config_that_cannot_be_followed(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(KvpopError, match=message):
+        read_export(folder)
+
+
+def test_other_files_are_never_replaced(folder):
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(KvpopError, match="something other than an export"):
+        write_export(read_export(folder), folder)
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_an_export_loads_by_its_hub_id(folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--someone--scorers", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert load_policy("someone/scorers").policy.identity == load_policy(folder).policy.identity
+    with pytest.raises(KvpopError, match="'someone/else' is not a folder here"):
+        load_policy("someone/else")

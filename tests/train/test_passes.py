@@ -1,0 +1,131 @@
+"""Training's forward pass against decoding, and what its gradients reach."""
+
+import pytest
+import torch
+from support import BUDGET, WINDOW, assert_close, attach, feed, held, masked_logits, tokens, visibility
+
+from kvpop.data import Document, collate
+from kvpop.hf.tiny import FAMILIES, tiny_model
+from kvpop.scorers import ScorerPolicy
+from kvpop.train.distiller import Distiller
+from kvpop.train.recipe import Recipe
+
+
+def distiller(name="tiny:llama", **settings):
+    torch.manual_seed(0)
+    return Distiller(Recipe(name, BUDGET, window=WINDOW, scorer_width=16, memory_width=8, **settings))
+
+
+def document(length, seed=0, prompt_length=12):
+    return Document("", tokens(length, seed)[0], prompt_length)
+
+
+def gradients(network, batch):
+    network.zero_grad()
+    measures = network(batch)
+    measures["loss"].backward()
+    return measures, {name: w.grad.clone() for name, w in network.named_parameters() if w.requires_grad}
+
+
+@pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
+@pytest.mark.parametrize(
+    ("family", "protect_prompt"), [*((family, False) for family in FAMILIES), ("llama", 12)]
+)
+@torch.no_grad()
+def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, device):
+    network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt).to(device)
+    batch = collate([[document(150)]])
+    batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
+    hard = network.sparse_pass(batch)
+    trained = network.student.lm_head(network.hidden_states(network.student, batch, hard))
+
+    model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.recipe.limits())
+    decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)
+    with attach(model, policy, protect_prompt=protect_prompt) as cache:
+        prefilled = feed(model, cache, batch.input_ids, 41)
+    steps = torch.arange(150)
+    for layer in range(2):
+        ends = hard.ends[0, layer][0].cpu()
+        assert torch.equal(seen[layer], (steps <= steps[:, None]) & (steps[:, None] < ends[:, None]))
+        assert held(cache)[layer][0] == [steps[head == 150].tolist() for head in ends]
+    expected = masked_logits(model, batch.input_ids, seen)
+    for logits in (trained, prefilled, decoded):
+        assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
+def test_the_kl_alone_trains_the_scorers(scorer):
+    network, batch = distiller(scorer=scorer, score_weight=0), collate([[document(100)]])
+    before = network(batch, validate=True)["kl"]
+    _, first = gradients(network, batch)
+    assert all(name.startswith("scorer.") for name in first)
+    assert all(
+        gradient.flatten(2).abs().sum(-1).min() > 0 for name, gradient in first.items() if "weight" in name
+    )
+    optimizer = torch.optim.Adam(network.scorer.parameters(), 1e-2)
+    for _ in range(25):
+        gradients(network, batch)
+        optimizer.step()
+    assert network(batch, validate=True)["kl"] < 0.7 * before
+
+
+def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
+    network, batch = distiller(gate_temperature=1e-6), collate([[document(100)]])
+    soft, hard = network.sparse_pass(batch, soft=True), network.sparse_pass(batch)
+    with torch.no_grad():
+        outputs = [network.hidden_states(network.student, batch, attend) for attend in (soft, hard)]
+        priorities = torch.randn(1, 2, 100, dtype=torch.float64)
+        ends, cutoffs = network.rules[0].top(priorities, torch.arange(100).expand(1, 2, 100), 4)
+        gates = soft._gates(priorities, cutoffs, 4)
+    assert_close(outputs[0][:, :BUDGET], outputs[1][:, :BUDGET])
+    assert (soft.ends[0, 0] >= hard.ends[0, 0]).all() and (soft.ends[0, 0] == 100).sum() == 2 * 2 * BUDGET
+    for query in (BUDGET, 70, 99):
+        is_open = gates.priorities[..., : query - WINDOW + 1] >= gates.cutoffs[..., query, None]
+        assert torch.equal(is_open, ends[..., : query - WINDOW + 1] > query)
+
+
+@pytest.mark.parametrize("lse", ["sparse", "dense"])
+@torch.no_grad()
+def test_the_target_is_the_formula(lse):
+    network, batch = distiller(lse=lse), collate([[document(70)]])
+    attend, calls = network.sparse_pass(batch, targets=True), []
+    network.hidden_states(network.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
+    _, query, keys, _, _, scale = calls[1]
+    logits = (query @ keys.repeat_interleave(2, 1).mT * scale)[0].double()
+    steps = torch.arange(70)
+    ends = attend.ends[0, 1][0].repeat_interleave(2, 0)[:, None] if lse == "sparse" else torch.tensor(70)
+    visible = (steps <= steps[:, None]) & (steps[:, None] < ends)
+    weights = (logits - logits.masked_fill(~visible, -torch.inf).logsumexp(-1, keepdim=True)).exp()
+    mass = weights.tril(-WINDOW).sum(1) / (70 - steps - WINDOW).clamp(min=1)
+    assert_close(attend.features[0, 1].target[0].double(), (1e-6 + mass).log().view(2, 2, 70).amax(1))
+
+
+@pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
+def test_nothing_crosses_a_packed_boundary_or_padding(scorer):
+    network, first, second = distiller(scorer=scorer, protect_prompt=True), document(60), document(90, 1, 20)
+    alone = [gradients(network, collate([[each]]))[1] for each in (first, second)]
+    for rows, share in (([[first, second]], 28 / (28 + 58)), ([[first], [second]], 0.5)):
+        expected = {name: share * alone[0][name] + (1 - share) * alone[1][name] for name in alone[0]}
+        torch.testing.assert_close(gradients(network, collate(rows))[1], expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
+def test_recomputation_changes_nothing(scorer):
+    batch, calls = collate([[document(60), document(90, 1)]]), []
+    network = distiller(scorer=scorer, activation_checkpointing=True)
+    network.student.model.layers[1].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(gradients(network, batch), gradients(distiller(scorer=scorer), batch))
+    assert len(calls) == 3  # Teacher, student, and the student again.
+
+
+def test_kept_features_skip_the_backbone_for_every_scorer(tmp_path):
+    settings = {"kl_weight": 0, "lse": "dense", "keep_features": str(tmp_path)}
+    batch, network = collate([[document(90)]]), distiller(**settings)
+    assert "1 documents take 47.5 kB" in network.store.plan(batch.input_ids)
+    first = gradients(network, batch)
+    assert next(tmp_path.iterdir()).stat().st_size == pytest.approx(47_520, abs=400)
+    for other in (distiller(scorer="mlstm", **settings), network):
+        other.student = None
+        again = gradients(other, batch)
+    torch.testing.assert_close(again, first)
+    assert batch.input_ids[0] not in distiller("tiny:qwen3", **settings).store
