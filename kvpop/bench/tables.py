@@ -1,0 +1,51 @@
+"""A report in the terminal."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from kvpop.bench.results import Unit
+
+_VERDICTS = {True: "met", False: "missed", None: "not judged"}
+
+
+def print_report(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    heading = "{model} in {dtype} on {device_name}; threads {threads}, budget {budget}"
+    console.print(heading.format(**report["environment"], **report["settings"]))
+    for name, measurement in report["measurements"].items():
+        console.print(f"\n{name}: {measurement['title']}", style="bold")
+        console.print(_figures(measurement["figures"]), _ratios(measurement["ratios"]))
+    console.print("", *report["notes"], sep="\n")
+
+
+def _figures(figures: list[dict[str, Any]]) -> Table:
+    table = Table("figure", Column("median", justify="right"), Column("lowest to highest", justify="right"))
+    for figure in figures:
+        samples, unit = figure["samples"], figure["unit"]
+        spread = (
+            f"{_amount(min(samples), unit)} to {_amount(max(samples), unit)}" if len(samples) > 1 else "-"
+        )
+        table.add_row(figure["name"], _amount(figure["median"], unit), spread)
+    return table
+
+
+def _ratios(ratios: list[dict[str, Any]]) -> Table:
+    table = Table("ratio", Column("value", justify="right"), "target", "verdict")
+    for ratio in ratios:
+        value, target = ratio["value"], ratio["target"]
+        table.add_row(
+            ratio["name"],
+            "-" if value is None else f"{value:.3f}",
+            "-" if target is None else "{relation} {bound:g}".format(**target),
+            "-" if target is None else _VERDICTS[ratio["met"]],
+        )
+    return table
+
+
+def _amount(value: float, unit: Unit) -> str:
+    if unit == "bytes":
+        return decimal(int(value), precision=2)
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.2f} ms"
