@@ -1,0 +1,41 @@
+"""The text that stands between a probe's fact and its question."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvpop.data.readers import located
+from kvpop.data.records import checked_text, clean_messages, first_field
+from kvpop.data.sources import open_source
+from kvpop.errors import KvpopError
+
+_DEFAULT = "builtin:held-out"
+# Cases differ well enough with this much text, and a large corpus is not tokenized whole.
+_CHARACTERS, _CHARACTERS_PER_TOKEN = 500_000, 16
+
+
+def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
+    """Plain tokens from the start of `data`, for cases of `length` tokens."""
+    room = max(_CHARACTERS, _CHARACTERS_PER_TOKEN * length)
+    parts = []
+    for text in filter(str.strip, _texts(data or [_DEFAULT])):
+        parts.append(text[:room].strip() + "\n\n")
+        room -= len(parts[-1])
+        if room <= 0:
+            break
+    if not parts:
+        raise KvpopError(f"There is no text in {', '.join(data)}. Give data with text in it.")
+    # A special token in the filler would end the user's turn.
+    encoded = tokenizer("".join(parts), add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return list(encoded["input_ids"])
+
+
+def _texts(data: Sequence[str]) -> Iterator[str]:
+    for source in [source for name in data for source in open_source(name)]:
+        for entry in source.entries():
+            with located(entry.place):
+                if first_field(entry.record, ("messages", "text")) == "text":
+                    texts = [checked_text(entry.record["text"], "text")]
+                else:
+                    texts = [message["content"] for message in clean_messages(entry.record["messages"])]
+            # Reasoning tags would make a template or a model take the filler for its own thought.
+            yield from (text.replace("<think>", "").replace("</think>", "") for text in texts)
