@@ -1,0 +1,62 @@
+"""What a summary holds."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from kvpop.eval.statistics import Comparison, Estimate
+
+KL = "kl"
+
+
+@dataclass(frozen=True)
+class Line:
+    """One policy on one task at one budget. Scores are means over cases; the other figures, over samples."""
+
+    task: str
+    budget: int | None
+    policy: str
+    cases: int
+    seeds: int
+    samples: int
+    score: Estimate
+    seed_means: dict[int, float]
+    top1: float | None
+    generated: float | None
+    truncated: float | None
+    evicted: float
+    tokens: float
+    compression: float | None
+    """1 - budget / tokens, and 0 if the budget holds them all."""
+    peak_slots: int
+    nbytes: int
+    """The most that one sequence took."""
+    protection: str
+    against: dict[str, Comparison]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`lines` are in the order of tables: by task, then dense, then from the largest budget down."""
+
+    lines: list[Line]
+    policies: list[str]
+    """Dense and the references first, then the best first."""
+    against: list[str]
+    notes: list[str]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(line.task for line in self.lines))
+
+    def sections(self, task: str) -> dict[int | None, list[Line]]:
+        """The lines of one task, by budget."""
+        sections: dict[int | None, list[Line]] = {}
+        for line in self.lines:
+            if line.task == task:
+                sections.setdefault(line.budget, []).append(line)
+        return sections
+
+
+def compression(budget: int, lines: list[Line]) -> float:
+    """For policies together: their replies, and so their token counts, differ."""
+    return max(0.0, 1 - budget / fmean(line.tokens for line in lines))

@@ -1,0 +1,112 @@
+"""What a reader must know before trusting a table: above all, where its policies were not treated alike."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median_low
+
+from rich.filesize import decimal
+
+from kvpop.eval.report.lines import KL, Line
+from kvpop.eval.report.words import count, listing
+from kvpop.eval.rows import Row
+from kvpop.eval.statistics import LEVEL
+
+_BYTES_TOLERANCE = 1.1
+# With fewer, even a clean sweep has p = 2 / 2**n above the level.
+_FEWEST_CASES = 6
+
+_Groups = Sequence[tuple[Line, list[Row]]]
+
+
+def notes(groups: _Groups, against: Sequence[str]) -> list[str]:
+    tables: dict[tuple[str, int], list[tuple[Line, list[Row]]]] = defaultdict(list)
+    for line, rows in groups:
+        if line.budget is not None:
+            tables[line.task, line.budget].append((line, rows))
+    places = defaultdict(list)
+    for (task, budget), table in tables.items():
+        dense = [(line, rows) for line, rows in groups if line.task == task and line.budget is None]
+        for note in _table_notes(table, dense, against):
+            places[note].append((task, budget))
+    found = [_scope(where, list(tables)) + note for note, where in places.items()]
+    if any(line.against for line, _ in groups):
+        found.append(
+            f"Better or worse needs a 95% interval of the paired difference that excludes 0, and p < {LEVEL} in "
+            "the sign test. Verdicts are not corrected for multiple comparisons."
+        )
+    return found
+
+
+def _scope(where: list[tuple[str, int]], tables: list[tuple[str, int]]) -> str:
+    """Says which tables a note is about, in the fewest words."""
+    if where == tables:
+        return ""
+    tasks, budgets = (list(dict.fromkeys(column)) for column in zip(*where, strict=True))
+    if where == [table for table in tables if table[0] in tasks]:
+        return f"On {listing(tasks)}: "
+    if where == [table for table in tables if table[1] in budgets]:
+        return f"At budget {listing([str(budget) for budget in budgets])}: "
+    return f"On {listing([f'{task} at budget {budget}' for task, budget in where])}: "
+
+
+def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iterator[str]:
+    lines, everyone = [line for line, _ in table], [*table, *dense]
+    yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in lines}, "hold")
+    yield from _bytes(lines)
+    yield from _contrast("Protection", {x.policy: x.protection for x in lines}, "protect")
+    yield from _contrast("Seeds", {x.policy: _seeds(x) for x in lines}, "use")
+    yield from _contrast(
+        "Model", {x.policy: listing(sorted({row.model for row in rows})) for x, rows in everyone}, "use"
+    )
+    yield from _cases(everyone)
+    if idle := [line.policy for line in lines if line.evicted < 0.5]:
+        who = "Every policy" if len(idle) == len(lines) > 1 else listing(idle)
+        yield f"{who} evicted nothing in most samples, so these scores say little about eviction."
+    if alike := [x.policy for x, rows in table if x.task != KL and not any(row.score for row in rows)]:
+        who = "Every policy" if len(alike) == len(lines) > 1 else listing(alike)
+        yield f"{who} solved no case. There the interval is the exact binomial one, not a bootstrap."
+    for name in against:
+        if all(line.policy != name for line, _ in everyone):
+            yield f"There is no verdict against {name}, which did not run."
+    if any(result.cases < _FEWEST_CASES for line in lines for result in line.against.values()):
+        yield f"With fewer than {_FEWEST_CASES} paired cases, no gap can pass the sign test. Run more cases."
+
+
+def _contrast(topic: str, values: dict[str, str], verb: str) -> Iterator[str]:
+    """Names the policies that depart from the most common value."""
+    sharing = defaultdict(list)
+    for policy, value in values.items():
+        sharing[value].append(policy)
+    if len(sharing) > 1:
+        *rare, (value, names) = sorted(sharing.items(), key=lambda item: len(item[1]))
+        clauses = [_clause(policies, verb, what) for what, policies in rare]
+        usual = f"the others {verb} {value}" if len(names) > 2 else _clause(names, verb, value)
+        yield f"{topic} differ{'' if topic.endswith('s') else 's'}: {'; '.join([*clauses, usual])}."
+
+
+def _clause(policies: list[str], verb: str, value: str) -> str:
+    return f"{listing(policies)} {verb}{'s' if len(policies) == 1 else ''} {value}"
+
+
+def _seeds(line: Line) -> str:
+    return f"seed{'s' if line.seeds > 1 else ''} {listing([str(seed) for seed in line.seed_means])}"
+
+
+def _bytes(lines: list[Line]) -> Iterator[str]:
+    sizes = [line.nbytes for line in lines]
+    if max(sizes) <= _BYTES_TOLERANCE * min(sizes):
+        return
+    # Any two sizes in this band around the median are within the tolerance of each other.
+    middle, reach = median_low(sizes), _BYTES_TOLERANCE**0.5
+    usual = sorted(size for size in sizes if middle / reach <= size <= middle * reach)
+    band = " to ".join(dict.fromkeys([decimal(usual[0]), decimal(usual[-1])]))
+    shown = {x.policy: band if x.nbytes in usual else decimal(x.nbytes) for x in lines}
+    yield from _contrast("Memory", shown, "take")
+
+
+def _cases(groups: _Groups) -> Iterator[str]:
+    cases = {line.policy: frozenset(row.case for row in rows) for line, rows in groups}
+    if len(set(cases.values())) > 1:
+        total = len(frozenset().union(*cases.values()))
+        short = [f"{policy} ran {len(ran)}" for policy, ran in cases.items() if len(ran) < total]
+        yield f"Cases differ: of {count(total, 'case')}, {listing(short)}. A verdict uses the cases that both ran."

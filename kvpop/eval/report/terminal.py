@@ -1,0 +1,119 @@
+"""The summary as tables for a terminal of 80 columns or more."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from kvpop.eval.report import words
+from kvpop.eval.report.lines import KL, Line, Summary, compression
+
+_STYLES = {"better": "green", "worse": "red", "not distinguishable": ""}
+_WIDEST_NAME = 24
+# What a narrow terminal loses first. The notes tell where slots and memory differ.
+_SPARE = ("slots", "length", "memory", "evicted", "cut off", "top-1")
+
+_Figures = dict[str, Callable[[Line], str]]
+
+
+def print_summary(summary: Summary) -> None:
+    # Names come from users: nothing here is markup or an emoji code.
+    console = Console(markup=False, emoji=False, highlight=False)
+    for task in summary.tasks:
+        console.print()
+        console.print(_title(summary, task))
+        console.print(_table(summary, task, console.width))
+    console.print()
+    notes = Table.grid(padding=(0, 1))
+    notes.add_column()
+    notes.add_column(overflow="fold")
+    for note in summary.notes:
+        notes.add_row("-", note)
+    console.print(notes)
+
+
+def _title(summary: Summary, task: str) -> Text:
+    cases = max(line.cases for line in summary.lines if line.task == task)
+    return Text.assemble((task, "bold"), f": {words.measure(task)}; {words.count(cases, 'case')}")
+
+
+def _table(summary: Summary, task: str, width: int) -> Table:
+    lines = [line for line in summary.lines if line.task == task]
+    references = [name for name in summary.against if any(name in line.against for line in lines)]
+    names = min(_WIDEST_NAME, max(len("budget 1024"), *(cell_len(line.policy) for line in lines)))
+    scores = max(len("75% compression"), *(len(row) for x in lines for row in _score(x).plain.splitlines()))
+    verdicts = len("distinguishable") + 2 if references else 0
+    figures, hidden = _fitting(lines, width - names - 2 - scores - verdicts)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    if hidden:
+        table.caption, table.caption_justify = f"A wider terminal also shows: {', '.join(hidden)}.", "left"
+    table.add_column("policy", overflow="fold", width=names)
+    table.add_column(f"{'KL' if task == KL else 'accuracy'} [95%]", no_wrap=True)
+    if references:
+        table.add_column(f"against {references[0]}" if len(references) == 1 else "against", overflow="fold")
+    for name in figures:
+        table.add_column(name, justify="right", no_wrap=True)
+    for budget, section in summary.sections(task).items():
+        if budget is not None:
+            table.add_row(
+                f"budget {budget}", f"{compression(budget, section):.0%} compression", style="italic"
+            )
+        for line in section:
+            judged = [_verdicts(line, len(references) > 1)] if references else []
+            table.add_row(line.policy, _score(line), *judged, *(show(line) for show in figures.values()))
+        table.add_section()
+    return table
+
+
+def _fitting(lines: list[Line], room: int) -> tuple[_Figures, list[str]]:
+    """The figures that fit, and the names of the rest. Rich alone would cut up names and verdicts instead."""
+    figures, hidden = _figures(lines), []
+    widths = {name: 2 + max(len(name), *(len(show(x)) for x in lines)) for name, show in figures.items()}
+    for name in _SPARE:
+        if name in figures and sum(widths[shown] for shown in figures) > room:
+            del figures[name]
+            hidden.append(name)
+    return figures, hidden
+
+
+def _figures(lines: list[Line]) -> _Figures:
+    """The narrow columns, without those that would say nothing."""
+    bounded = [line for line in lines if line.budget is not None]
+    columns: list[tuple[str, bool, Callable[[Line], str]]] = [
+        ("top-1", any(x.top1 is not None for x in lines), partial(_figure, "top1", ".1%")),
+        ("length", any(x.generated is not None for x in lines), partial(_figure, "generated", ".0f")),
+        ("cut off", any(x.truncated for x in lines), partial(_figure, "truncated", ".0%")),
+        ("evicted", any(x.evicted < 1 for x in bounded), partial(_figure, "evicted", ".0%")),
+        ("slots", any(x.peak_slots != x.budget for x in bounded), partial(_figure, "peak_slots", "d")),
+        ("memory", True, lambda line: decimal(line.nbytes)),
+    ]
+    return {name: show for name, applies, show in columns if applies}
+
+
+def _figure(field: str, form: str, line: Line) -> str:
+    value = getattr(line, field)
+    return "" if value is None else format(value, form)
+
+
+def _score(line: Line) -> Text:
+    text, means = Text(words.score(line)), line.seed_means.values()
+    if min(means) < max(means):
+        low, high = (words.number(line.task, end(means)) for end in (min, max))
+        text.append(f"\nseeds {low} to {high}", style="dim")
+    return text
+
+
+def _verdicts(line: Line, named: bool) -> Text:
+    return Text("\n").join(
+        Text.assemble(
+            f"{name}: " if named else "",
+            f"{words.effect(line.task, result)} ",
+            (result.verdict, _STYLES[result.verdict]),
+        )
+        for name, result in line.against.items()
+    )

@@ -1,0 +1,103 @@
+"""Intervals and paired tests. Every function takes one number a case, so that the case is the cluster."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy
+from numpy.typing import NDArray
+from scipy import stats
+
+LEVEL = 0.05
+RESAMPLES = 10_000
+# Means of the same scores can differ by rounding; the sign test must see those as ties.
+_TIE = 1e-12
+
+Verdict = Literal["better", "worse", "not distinguishable"]
+Scores = Mapping[str, float]
+_Array = NDArray[numpy.float64]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval, whose ends are None when the cases cannot give one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A policy against another, on the cases that both ran."""
+
+    cases: int
+    difference: Estimate
+    """This policy's score minus the other's."""
+    ratio: Estimate | None
+    """This policy's mean divergence over the other's; None for accuracy."""
+    wins: int
+    losses: int
+    p: float
+    """The exact two-sided sign test of wins against losses, without the ties."""
+    verdict: Verdict
+
+
+def estimate(scores: Scores, *, accuracy: bool) -> Estimate:
+    """The mean over cases. An accuracy lies between 0 and 1; any other score is a divergence."""
+    return _mean(numpy.sort(list(scores.values())), (0.0, 1.0) if accuracy else None)
+
+
+def compare(scores: Scores, others: Scores, *, accuracy: bool) -> Comparison | None:
+    """None if the two share no case. Higher is better for an accuracy, and lower for a divergence."""
+    cases = sorted(scores.keys() & others.keys())
+    if not cases:
+        return None
+    ours, theirs = (numpy.array([side[case] for case in cases], dtype=float) for side in (scores, others))
+    gaps = numpy.where(abs(ours - theirs) < _TIE, 0.0, ours - theirs)
+    difference = _mean(gaps, (-1.0, 1.0) if accuracy else None)
+    above, below = int((gaps > 0).sum()), int((gaps < 0).sum())
+    p = float(stats.binomtest(above, above + below).pvalue) if above + below else 1.0
+    verdict: Verdict = "not distinguishable"
+    if p < LEVEL and difference.low is not None and difference.high is not None:
+        # Both tests must point the same way: many small wins and a few large losses settle nothing.
+        if difference.low > 0 and above > below:
+            verdict = "better" if accuracy else "worse"
+        elif difference.high < 0 and below > above:
+            verdict = "worse" if accuracy else "better"
+    wins, losses = (above, below) if accuracy else (below, above)
+    ratio = None if accuracy else _ratio(ours, theirs)
+    return Comparison(len(cases), difference, ratio, wins, losses, p, verdict)
+
+
+def _mean(values: _Array, bounds: tuple[float, float] | None) -> Estimate:
+    mean = float(values.mean())
+    if bounds is not None and numpy.ptp(values) < _TIE:
+        # Resampling equal values claims certainty. Instead, bound the share of cases that could differ
+        # (Clopper-Pearson for none out of n), and let all of those take the most extreme score.
+        unseen = 1 - (LEVEL / 2) ** (1 / len(values))
+        return Estimate(mean, *(mean + unseen * (bound - mean) for bound in bounds))
+    return Estimate(mean, *_bootstrap(numpy.mean, values))
+
+
+def _ratio(ours: _Array, theirs: _Array) -> Estimate | None:
+    if not theirs.mean() > 0:
+        return None
+    ends = _bootstrap(lambda a, b, axis: a.mean(axis) / b.mean(axis), ours, theirs) if theirs.all() else ()
+    return Estimate(float(ours.mean() / theirs.mean()), *ends)
+
+
+def _bootstrap(statistic: Callable[..., Any], *samples: _Array) -> tuple[float, ...]:
+    if len(samples[0]) < 2 or not numpy.isfinite(samples).all():
+        return ()
+    result = stats.bootstrap(
+        samples,
+        statistic,
+        paired=True,
+        n_resamples=RESAMPLES,
+        batch=1000,
+        confidence_level=1 - LEVEL,
+        method="percentile",
+        rng=numpy.random.default_rng(0),
+    )
+    return tuple(map(float, result.confidence_interval))
