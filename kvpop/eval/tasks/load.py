@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvpop.errors import KvpopError
+from kvpop.eval.tasks.benchmarks import BENCHMARKS, load_benchmark
 from kvpop.eval.tasks.probes import PROBES, load_probe
 from kvpop.eval.tasks.task import Task
 
-TASKS = (*PROBES,)
+TASKS = (*PROBES, *BENCHMARKS)
 
 
 def load_task(
@@ -24,4 +25,6 @@ def load_task(
         raise KvpopError(f"There is no task {name!r}. Choose from: {', '.join(TASKS)}.")
     if limit is not None and limit < 1:
         raise KvpopError(f"limit must be 1 or more; got {limit}.")
-    return load_probe(name, tokenizer, data, length, limit)
+    if name in PROBES:
+        return load_probe(name, tokenizer, data, length, limit)
+    return load_benchmark(name, tokenizer, data, limit, allow_code)

@@ -85,11 +85,12 @@ class _Builder:
         return Case(f"{self._name}/{number}", tokens, len(self._opening), value_of[asked], spans[asked])
 
     def _fact(self, key: str, value: str) -> list[int]:
-        return self._encode(f"\n{self._wording.lead_in.format(key=key)} {value}.\n")
+        return self._encode(f'\n{self._wording.lead_in.format(key=key)} "{value}".\n')
 
     def _closing(self, key: str) -> list[int]:
         question, lead_in = self._wording.question.format(key=key), self._wording.lead_in.format(key=key)
-        return self._encode(f"\n\n{question}{self._after}{lead_in}")
+        # After an open quote the next token is a digit; after "is" a small model often goes on in words.
+        return self._encode(f'\n\n{question}{self._after}{lead_in} "')
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=special)["input_ids"])

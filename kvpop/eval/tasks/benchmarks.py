@@ -1,0 +1,89 @@
+"""The benchmarks: where each is published, how its records read, and who judges a reply."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kvpop.data import Prompt
+from kvpop.data.readers import Record, located
+from kvpop.errors import KvpopError
+from kvpop.eval.tasks import gpqa, humaneval, livecodebench, maths
+from kvpop.eval.tasks.entries import LIVECODEBENCH, read_entries
+from kvpop.eval.tasks.execution import Limits
+from kvpop.eval.tasks.problem import Problem
+from kvpop.eval.tasks.task import Case, Task
+from kvpop.hf.completion import encode
+
+
+class Benchmark(NamedTuple):
+    source: str
+    problem: Callable[[Record], Problem]
+    new_judge: Callable[[], Callable[[Any, str], bool]]
+    runs_code: bool = False
+
+
+BENCHMARKS = {
+    "math500": Benchmark("hf:HuggingFaceH4/MATH-500@test", maths.problem, maths.MathsJudge),
+    "gsm8k": Benchmark("hf:openai/gsm8k:main@test", maths.problem, maths.MathsJudge),
+    "aime24": Benchmark("hf:Maxwell-Jia/AIME_2024@train", maths.problem, maths.MathsJudge),
+    "aime25": Benchmark("hf:math-ai/aime25@test", maths.problem, maths.MathsJudge),
+    "hmmt": Benchmark("hf:MathArena/hmmt_feb_2025@train", maths.problem, maths.MathsJudge),
+    "gpqa-diamond": Benchmark("hf:Idavidrein/gpqa:gpqa_diamond@train", gpqa.problem, lambda: gpqa.judge),
+    "humaneval": Benchmark(
+        "hf:openai/openai_humaneval@test",
+        humaneval.problem,
+        lambda: partial(humaneval.judge, Limits()),
+        runs_code=True,
+    ),
+    "livecodebench": Benchmark(
+        f"hf:{LIVECODEBENCH}:v6@test",
+        livecodebench.problem,
+        lambda: partial(livecodebench.judge, Limits()),
+        runs_code=True,
+    ),
+}
+_NEW_TOKENS = 32_768
+_ID_FIELDS = ("unique_id", "task_id", "question_id", "record id", "id", "problem_idx")
+
+
+def load_benchmark(
+    name: str, tokenizer: Any, data: Sequence[str], limit: int | None, allow_code: bool
+) -> Task:
+    benchmark = BENCHMARKS[name]
+    if benchmark.runs_code and not allow_code:
+        raise KvpopError(
+            f"{name} runs code that the model wrote, with your rights and in no security sandbox. "
+            "Pass --allow_code to permit that, best inside a container."
+        )
+    if not tokenizer.chat_template:
+        raise KvpopError(
+            f"{name} needs a chat template, and this model has none. Use an instruction-tuned model."
+        )
+    entries = (
+        entry for source in data or [benchmark.source] for entry in read_entries(source, benchmark.source)
+    )
+    cases = []
+    places: dict[str, str] = {}
+    for entry in islice(entries, limit):
+        with located(entry.place):
+            problem = benchmark.problem(entry.record)
+            case_id = f"{name}/{_label(entry.record, problem)}"
+            # Rows are paired and resumed by id.
+            if case_id in places:
+                raise KvpopError(
+                    f"{places[case_id]} is the case {case_id!r} too. Remove one or change its id."
+                )
+        places[case_id] = entry.place
+        tokens = encode(tokenizer, Prompt(case_id, [{"role": "user", "content": problem.question}], None))
+        cases.append(Case(case_id, tokens, len(tokens), problem.answer))
+    if not cases:
+        raise KvpopError(f"There are no problems in {', '.join(data)}. Give a source that has some.")
+    return Task(name, cases, benchmark.new_judge(), _NEW_TOKENS)
+
+
+def _label(record: Record, problem: Problem) -> str:
+    """The published id, or else one that stays the same when the file is renamed, cut or reordered."""
+    published = (str(record[field]) for field in _ID_FIELDS if record.get(field) not in (None, ""))
+    return next(published, hashlib.sha256(problem.question.encode()).hexdigest()[:12])

@@ -1,0 +1,102 @@
+"""LiveCodeBench: contest problems, tested through standard input or by calling a method."""
+
+import json
+import math
+import re
+from textwrap import dedent
+from typing import Any
+
+from kvpop.data.readers import Record
+from kvpop.data.records import first_field
+from kvpop.errors import KvpopError
+from kvpop.eval.tasks.execution import Limits
+from kvpop.eval.tasks.fences import code_blocks, last_defining
+from kvpop.eval.tasks.packed_tests import TEST_FIELDS, unpack_tests
+from kvpop.eval.tasks.problem import Problem, text_field
+
+_SCRIPT = "Write a Python program that reads standard input and prints the answer. Put it in one code block."
+_METHOD = "Complete this Python code. Reply with all of it in one code block."
+# LeetCode supplies these names, so its starter code and its solutions import nothing.
+_MODULES = "string re math operator bisect heapq itertools functools collections typing"
+_PRELUDE = "\n".join(
+    [
+        *(f"from {module} import *" for module in _MODULES.split()),
+        f"import sys, random, {', '.join(_MODULES.split())}",
+        "from builtins import pow",
+    ]
+)
+_TOLERANCE = 1e-6
+_DECIMAL = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+
+
+def problem(record: Record) -> Problem:
+    # The tests stay packed until they are run: unpacked, a release takes many gigabytes.
+    answer = {name: record[first_field(record, (name,))] for name in TEST_FIELDS}
+    tests = unpack_tests(answer)
+    request, answer["function"] = _SCRIPT, None
+    if any(test.get("testtype") == "functional" for test in tests):
+        answer["function"] = _function_name(record)
+        request = f"{_METHOD}\n\n```python\n{text_field(record, 'starter_code').rstrip()}\n```"
+        for test in tests:
+            _call_of(test)
+    return Problem(f"{text_field(record, 'question_content').strip()}\n\n{request}", answer)
+
+
+def judge(limits: Limits, answer: dict[str, Any], reply: str) -> bool:
+    blocks, function = code_blocks(reply), answer["function"]
+    if function is None:
+        return all(_prints(limits, dedent(blocks[-1]), test) for test in unpack_tests(answer))
+    code = last_defining(blocks, function)
+    return code is not None and all(_returns(limits, code, function, test) for test in unpack_tests(answer))
+
+
+def _prints(limits: Limits, code: str, test: Record) -> bool:
+    output = limits.output([_PRELUDE, code], test["input"])
+    return output is not None and _same(_words(test["output"]), _words(output))
+
+
+def _returns(limits: Limits, code: str, function: str, test: Record) -> bool:
+    arguments, expected = _call_of(test)
+    callee = f"(Solution().{function} if 'Solution' in globals() else {function})"
+    # As JSON, which is far quicker to read than a literal with a million items.
+    call = f"{callee}(*__import__('json').loads({json.dumps(arguments)!r}))"
+    value = limits.value([_PRELUDE, code], call)
+    try:
+        return value is not None and _same(expected, json.loads(value))
+    except (ValueError, RecursionError):  # a number too long or a list too deep to read back
+        return False
+
+
+def _words(output: str) -> list[list[str]]:
+    return [line.split() for line in output.strip().splitlines()]
+
+
+def _same(expected: Any, found: Any) -> bool:
+    """Equal, but for a tolerance where the expected value is written as a decimal fraction."""
+    if isinstance(expected, list) and isinstance(found, list):
+        return len(expected) == len(found) and all(map(_same, expected, found))
+    if expected == found:
+        return True
+    numbers = _DECIMAL.fullmatch(str(expected)), _DECIMAL.fullmatch(str(found))
+    if not numbers[0] or not numbers[0][1] or not numbers[1]:
+        return False
+    return math.isclose(float(str(expected)), float(str(found)), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+
+
+def _call_of(test: Record) -> tuple[list[Any], Any]:
+    """The arguments, given one a line, and the expected value."""
+    try:
+        return [json.loads(line) for line in test["input"].strip().split("\n")], json.loads(test["output"])
+    except ValueError as error:
+        raise KvpopError(f"A functional test is not JSON ({error}). Give one JSON value a line.") from error
+
+
+def _function_name(record: Record) -> str:
+    metadata = record.get("metadata")
+    try:
+        name = (json.loads(metadata) if isinstance(metadata, str) else metadata or {})["func_name"]
+    except (ValueError, LookupError, TypeError):
+        name = None
+    if not isinstance(name, str) or not name.isidentifier():
+        raise KvpopError('Functional tests need the name of the method. Set `metadata` to {"func_name": …}.')
+    return name
