@@ -15,5 +15,5 @@ trainer:
   default_root_dir: runs/smollm2-traces
   max_steps: 384
   val_check_interval: 384
-  precision: bf16-mixed
+  precision: 32-true
   devices: 1

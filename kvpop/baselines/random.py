@@ -4,26 +4,34 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels import random_draws, random_lifetimes, random_streams
-from kvpop.policy import Budget, LayerRule, ModelShape, Policy, Tokens
+from kvpop.policy import Budget, Held, LayerRule, ModelShape, RoundPolicy, Tokens
 
 
-class Random(Policy):
-    """Keeps the prompt, and at each step evicts one of the rest uniformly, in each layer and head apart.
+class Random(RoundPolicy):
+    """Keeps the prompt, and evicts uniformly from the rest, in each layer and head apart unless `shared`.
 
     A draw depends only on (seed, layer, head, step, token), so chunking and batching change nothing.
     """
 
     protect_prompt = True
 
+    def __init__(self, interval: int = 1, shared: bool = False) -> None:
+        super().__init__(interval)
+        self.shared = shared
+        # Rounds of one free a slot for each token, so they can take the fast path.
+        self.eviction = "ranked" if interval == 1 else "rounds"
+
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
-        self._seed = seed
+        super().bind(shape, budget, seed, device)
         self._streams = [
             random_streams(seed, layer, shape.kv_heads).to(device) for layer in range(shape.layers)
         ]
+        if self.shared:
+            self._streams = [self._streams[0][:1].repeat(shape.kv_heads)] * shape.layers
 
     @property
     def identity(self) -> str:
-        return f"Random(seed={self._seed})"
+        return f"Random(interval={self.interval}, shared={self.shared}, seed={self.seed})"
 
     def score(self, tokens: Tokens) -> Tensor:
         # No score lasts: the tokens draw anew at every eviction.
@@ -36,5 +44,10 @@ class Random(Policy):
         )
 
     def standing(self, layer: int, priorities: Tensor, positions: Tensor, now: Tensor) -> Tensor:
-        streams = self._streams[layer].to(positions.device)
-        return random_draws(streams[:, None], now, positions.clamp(min=0)).double()
+        return self._draws(layer, positions.clamp(min=0), now)
+
+    def rate(self, held: Held) -> Tensor:
+        return self._draws(held.rule.layer, held.positions, held.now)
+
+    def _draws(self, layer: int, positions: Tensor, now: Tensor | int) -> Tensor:
+        return random_draws(self._streams[layer].to(positions.device)[:, None], now, positions).double()

@@ -28,6 +28,14 @@ class Slots(NamedTuple):
             like.new_full(size, -1, dtype=torch.int32),
         )
 
+    def of(self, rows: slice) -> "Slots":
+        """Views of some sequences."""
+        return Slots(*(tensor[rows] for tensor in self))
+
+    def fullest(self) -> int:
+        """The filled slots of the fullest head."""
+        return int((self.positions >= 0).sum(-1).max())
+
     def take(self, index: Tensor) -> "Slots":
         """Copies of the slots `index` `[b, H, n]`."""
         return Slots(

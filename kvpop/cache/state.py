@@ -42,6 +42,8 @@ class CacheState:
             LayerRule(layer, budget.slots, budget.window, horizon)
             for layer, horizon in enumerate(shape.horizons)
         ]
+        # Told each layer's lifetimes `[b, H, N]` in a chunk.
+        self.observer: Callable[[int, Tensor], None] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -64,12 +66,24 @@ class CacheState:
             self.rows.protected.fill_(self.budget.protected(0))
             self.memory = self.policy.new_state(batch)
 
-    def slots(self, layer: int, like: Tensor) -> Slots:
-        """The layer's storage, which takes its dtype and device from the first keys it sees."""
+    def allocate(self, layer: int, like: Tensor) -> None:
+        """A layer's storage takes its dtype and device from the first keys it sees."""
         if layer == len(self.layers):
             with torch.inference_mode(False):
                 self.layers.append(Slots.empty(self.batch, self.rules[layer].capacity, like))
-        return self.layers[layer]
+
+    def grow(self, layer: int, slots: int) -> None:
+        old = self.layers[layer]
+        with torch.inference_mode(False):
+            spare = Slots.empty(self.batch, slots - old.positions.shape[-1], old.keys)
+            self.layers[layer] = Slots(*(torch.cat(pair, dim=2) for pair in zip(old, spare, strict=True)))
+
+    def peak_slots(self) -> Tensor:
+        """The most tokens that any head of each sequence has held, `[batch]`."""
+        gated = self.policy.eviction == "gated" and self.batch > 0
+        bound = max((rule.capacity for rule in self.rules if not (gated and rule.ranks)), default=0)
+        peak = self.rows.lengths.clamp(max=bound)
+        return torch.maximum(peak, self.memory["peak"].amax(0).to(peak)) if gated else peak
 
     def tensors(self) -> dict[str, Tensor]:
         named = {f"rows.{name}": tensor for name, tensor in self.rows._asdict().items()}

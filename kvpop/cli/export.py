@@ -4,20 +4,25 @@ from pathlib import Path
 
 from kvpop.cli.options import run
 from kvpop.export import write_export
+from kvpop.export.hub import push_export
 from kvpop.train.checkpoint import LAST, export_of, read_checkpoint
 
 
-def export(checkpoint: str, folder: str) -> None:
+def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True) -> None:
     """Turn a checkpoint into a folder of scorers that kvpop.attach loads.
 
     Args:
         checkpoint: A checkpoint from `kvpop fit`, or the folder of its run.
         folder: Where to write. An earlier export there is replaced.
+        push: Also upload it to this Hub repository, such as you/scorers.
+        private: Whether a repository that this creates is private.
     """
     path = Path(checkpoint)
     trained = export_of(read_checkpoint(path / LAST if path.is_dir() else path))
     write_export(trained, Path(folder))
     print(f"Exported {trained.config.scorer.kind} scorers for {trained.config.backbone.name} to {folder}")
+    if push:
+        print(f"Pushed to {push_export(Path(folder), push, private)}")
 
 
 def main(argv: list[str]) -> None:

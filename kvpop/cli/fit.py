@@ -1,6 +1,8 @@
 """`kvpop fit`: LightningCLI, with presets and kvpop's own checkpointing."""
 
 import argparse
+import json
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,16 +11,22 @@ from typing import Any
 import transformers
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kvpop.cli.options import OneLineErrors
 from kvpop.errors import KvpopError
+from kvpop.export import ExportConfig
 from kvpop.hf.models import load_shape
-from kvpop.train.checkpoint import LAST
+from kvpop.train import resume
+from kvpop.train.checkpoint import LAST, read_checkpoint
 from kvpop.train.datamodule import TextData
+from kvpop.train.loggers import default_loggers, keep_wandb_from_prompting
 from kvpop.train.module import ScorerTraining
 from kvpop.train.progress import StepBar
 from kvpop.train.saving import SaveLast
+from kvpop.train.sharding import ShardedStrategy
 
 PRESETS = Path(__file__).parent.parent / "presets"
 _TRAINER_DEFAULTS = {
@@ -42,6 +50,7 @@ class _Parser(OneLineErrors, LightningArgumentParser):
 
 class FitCLI(LightningCLI):
     def __init__(self, argv: Sequence[str]) -> None:
+        self.checkpoint: dict[str, Any] | None = None
         super().__init__(
             ScorerTraining,
             TextData,
@@ -63,25 +72,74 @@ class FitCLI(LightningCLI):
         parser.add_argument(
             "--checkpoint_every", type=int, default=100, help=f"Steps between saves of {LAST}."
         )
+        parser.add_argument(
+            "--ckpt_path",
+            type=str,
+            default="",
+            help="A checkpoint to go on from, with its settings unless they are given again. "
+            "`last` is the one in trainer.default_root_dir, if there is one.",
+        )
+        parser.add_argument("--wandb", type=str, default="", help="Also log to this W&B project.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(_with_presets(args))
+        arguments = _with_presets(args)
+        # A first look: what is required may yet come from the checkpoint.
+        given = parser.parse_args(["--model.name=?", "--data.train=?", *arguments])
+        path = (
+            Path(given.trainer.default_root_dir) / LAST
+            if given.ckpt_path == "last"
+            else Path(given.ckpt_path)
+        )
+        if given.ckpt_path == "last" and not path.exists():
+            rank_zero_info(f"There is no {path} yet, so training starts at step 0.")
+        elif given.ckpt_path:
+            self.checkpoint = read_checkpoint(path)
+            saved = resume.saved_settings(self.checkpoint) | {"trainer.default_root_dir": str(path.parent)}
+            arguments = [f"--config={json.dumps(saved)}", *arguments]
+        self.config = parser.parse_args(arguments)
+        self.config.ckpt_path = "" if self.checkpoint is None else str(path)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = self.config.trainer
-        if settings.max_steps < 1 or self.config.checkpoint_every < 1:
+        config, given = self.config, self.config_init.trainer
+        if given.max_steps < 1 or config.checkpoint_every < 1:
             raise KvpopError("trainer.max_steps and checkpoint_every must be 1 or more.")
+        if isinstance(config.seed_everything, bool):
+            raise KvpopError("seed_everything must be a number: every batch is derived from it.")
+        if given.strategy == "fsdp2" or isinstance(given.strategy, ModelParallelStrategy):
+            kwargs["strategy"] = ShardedStrategy()
+        elif "fsdp" in str(given.strategy).lower() or "deepspeed" in str(given.strategy).lower():
+            raise KvpopError("For several devices, trainer.strategy is ddp or fsdp2.")
+        if "strategy" in kwargs and self.model.recipe.keep_features:
+            raise KvpopError("model.keep_features skips the backbone, so there is nothing to shard. Use ddp.")
+        if given.logger in (None, True):
+            kwargs["logger"] = default_loggers(given.default_root_dir, config.wandb)
+        elif config.wandb:
+            raise KvpopError("--wandb adds to the default logger. Leave out either it or trainer.logger.")
+        callbacks = given.callbacks or []
+        kwargs["callbacks"] = [
+            *(callbacks if isinstance(callbacks, list) else [callbacks]),
+            SaveLast(config.checkpoint_every, self._load_data()),
+            *([] if given.enable_progress_bar is False else [StepBar()]),
+        ]
+        try:
+            trainer = super().instantiate_trainer(**kwargs)
+        except (MisconfigurationException, ValueError) as error:
+            raise KvpopError(f"Check the settings under trainer. {error}") from error
+        keep_wandb_from_prompting(trainer.loggers)
+        return trainer
+
+    def _load_data(self) -> dict[str, Any]:
+        """Check it against any checkpoint, and return what new checkpoints should say of the run."""
+        settings, path = resume.restorable(self.config.as_dict()), Path(self.config.ckpt_path)
+        if self.checkpoint is not None:
+            resume.check_settings(self.checkpoint, path, settings)
+            self.model.resumed = ExportConfig.model_validate(self.checkpoint["kvpop"]["export"])
         load_shape(self.model.recipe.name)
         self.datamodule.load(self.model.recipe, self.config.seed_everything)
-        if settings.logger in (None, True):
-            kwargs["logger"] = CSVLogger(settings.default_root_dir, name="logs", flush_logs_every_n_steps=10)
-        kwargs["callbacks"] = [
-            *(self.config_init.trainer.callbacks or []),
-            SaveLast(self.config.checkpoint_every, {}),
-        ]
-        if settings.enable_progress_bar is not False:
-            kwargs["callbacks"].append(StepBar())
-        return super().instantiate_trainer(**kwargs)
+        fingerprint = self.datamodule.corpus.fingerprint
+        if self.checkpoint is not None:
+            resume.check_data(self.checkpoint, path, settings, fingerprint)
+        return {"settings": settings, "data": fingerprint}
 
 
 def preset_names() -> list[str]:
@@ -101,16 +159,31 @@ def _with_presets(argv: list[str]) -> list[str]:
     return [*configs, *flags]
 
 
-def main(argv: list[str]) -> None:
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
+def fit(argv: list[str]) -> Trainer:
     transformers.logging.disable_progress_bar()
-    # The frozen backbone is meant to be in eval mode.
-    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
-    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
-    cli = FitCLI(argv)
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
-    if cli.trainer.is_global_zero:
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
+    with warnings.catch_warnings():
+        # The backbone is meant to be in eval mode, and batches follow from the step, so resuming is exact.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", r"You're resuming from a checkpoint that ended before the epoch")
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+        warnings.filterwarnings("ignore", r"LightningCLI's args parameter is intended")
+        cli = FitCLI(argv)
+        cli.trainer.fit(
+            cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path or None, weights_only=True
+        )
+    return cli.trainer
+
+
+def main(argv: list[str]) -> None:
+    trainer = fit(argv)
+    if trainer.is_global_zero:
         measures = {
-            name: value for name, value in cli.trainer.callback_metrics.items() if name.startswith("val/")
+            name: value for name, value in trainer.callback_metrics.items() if name.startswith("val/")
         }
         print(*(f"{name} {value:.4f}" for name, value in measures.items()), sep="  ")
-        print(f"Checkpoint: {Path(cli.trainer.default_root_dir) / LAST}")
+        print(f"Checkpoint: {Path(trainer.default_root_dir) / LAST}")

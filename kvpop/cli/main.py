@@ -12,6 +12,10 @@ COMMANDS = {
     "export": "turn a checkpoint into a folder of scorers",
     "generate": "generate text inside a fixed cache",
     "eval": "compare policies with the dense model",
+    "ablate": "train and evaluate a grid of settings over seeds",
+    "inspect": "show how long each token of a text survives",
+    "traces": "let a model write its own training text",
+    "calibrate": "measure a model's queries for the triattention baseline",
     "bench": "measure speed and memory",
 }
 

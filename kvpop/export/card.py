@@ -4,6 +4,12 @@ from typing import Any
 
 import yaml
 
+_TUNINGS = {
+    "frozen": "The model's own weights stay as they are.",
+    "lora": "They come with a LoRA adapter, which `kvpop.attach` applies for the length of its block.",
+    "full": "They come with fine-tuned weights, which `kvpop.attach` swaps in for the length of its block.",
+}
+
 
 def model_card(config: dict[str, Any]) -> str:
     """`config` is an export's configuration, as plain data."""
@@ -18,6 +24,7 @@ def model_card(config: dict[str, Any]) -> str:
 
 They choose which tokens stay in a KV cache of fixed size. They were trained at {budget["slots"]} slots a KV head
 ({budget["sinks"]} sinks, a window of {budget["window"]}), for the weights with fingerprint `{backbone["fingerprint"]}`.
+{_TUNINGS[config["tuning"]]}
 Check them with `kvpop eval` on your own text, at your own length and budget.
 
 ```python

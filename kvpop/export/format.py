@@ -1,9 +1,11 @@
-"""An export is a folder: `config.json`, `scorers.safetensors` and a model card."""
+"""An export is a folder: `config.json`, `scorers.safetensors`, a model card, and any trained backbone weights."""
 
+import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -19,6 +21,8 @@ from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 
 FORMAT, FORMAT_VERSION = "kvpop-export", 1
 CONFIG_FILE, SCORERS_FILE, CARD_FILE = "config.json", "scorers.safetensors", "README.md"
+BACKBONE_FILE = "backbone.safetensors"
+Tuning = Literal["frozen", "lora", "full"]
 
 
 class Backbone(BaseModel):
@@ -38,6 +42,8 @@ class ExportConfig(BaseModel):
     backbone: Backbone
     scorer: ScorerConfig
     budget: Budget
+    tuning: Tuning = "frozen"
+    lora_scale: float = 1.0
     training: dict[str, Any] = {}
     """How the scorers were made. For people to read; loading does not depend on it."""
 
@@ -46,6 +52,16 @@ class ExportConfig(BaseModel):
 class Export:
     config: ExportConfig
     scorer: Scorer
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """The adapter, or the whole backbone."""
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Of a sample of every tensor: training moves them all, and hashing gigabytes would delay each start."""
+        digest = hashlib.sha256(repr(self.config.lora_scale).encode())
+        for name in sorted(self.weights):
+            digest.update(self.weights[name].flatten()[:4096].float().numpy().tobytes())
+        return digest.hexdigest()[:12]
 
 
 def write_export(export: Export, folder: Path) -> None:
@@ -55,6 +71,8 @@ def write_export(export: Export, folder: Path) -> None:
         (draft / CONFIG_FILE).write_text(export.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
         (draft / CARD_FILE).write_text(model_card(export.config.model_dump()), encoding="utf-8")
         save_file(export.scorer.state_dict(), draft / SCORERS_FILE)
+        if export.config.tuning != "frozen":
+            save_file(export.weights, draft / BACKBONE_FILE)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -62,7 +80,9 @@ def check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if names and not (SCORERS_FILE in names and names <= {CONFIG_FILE, SCORERS_FILE, CARD_FILE}):
+    if names and not (
+        SCORERS_FILE in names and names <= {CONFIG_FILE, SCORERS_FILE, CARD_FILE, BACKBONE_FILE}
+    ):
         raise KvpopError(f"{folder} holds something other than an export. Name a new or an empty folder.")
 
 
@@ -77,7 +97,8 @@ def read_export(folder: Path) -> Export:
     }:
         raise KvpopError(f"{path} does not hold the scorers that {CONFIG_FILE} describes. Export them again.")
     scorer.load_state_dict(weights)
-    return Export(config, scorer.requires_grad_(False))
+    tuned = {} if config.tuning == "frozen" else _read_tensors(folder / BACKBONE_FILE)
+    return Export(config, scorer.requires_grad_(False), tuned)
 
 
 def _read_config(path: Path) -> ExportConfig:
@@ -97,8 +118,8 @@ def _read_config(path: Path) -> ExportConfig:
         return ExportConfig.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        raise KvpopError(f"{path} has a bad field {field}: {problem['msg']}. Export it again.") from error
+        name = ".".join(map(str, problem["loc"]))
+        raise KvpopError(f"{path} has a bad field {name}: {problem['msg']}. Export it again.") from error
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

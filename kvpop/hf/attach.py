@@ -13,6 +13,7 @@ from kvpop.hf.generation import guarded_generation
 from kvpop.hf.models import describe, numerics, shape_of
 from kvpop.hf.policies import PolicyLike, load_policy
 from kvpop.hf.routing import routed
+from kvpop.hf.tuning import tuned
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def attach(
 
     Args:
         model: A causal language model from transformers.
-        policy: A baseline's name, an export's folder or Hub id, or a `kvpop.Policy`.
+        policy: A baseline (`snapkv`, `snapkv:interval=8`), an export's folder or Hub id, or a `kvpop.Policy`.
         budget: Slots for each KV head. This and the next three default to the policy's own settings.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay, the current one included.
@@ -51,7 +52,7 @@ def attach(
         "model": backbone.name,
         "fingerprint": backbone.fingerprint,
         "dtype": numerics(model),
-        "policy": loaded.policy.identity,
+        "policy": loaded.identity,
         **{name: str(value) for name, value in limits.arguments().items()},
     }
     cache = FixedCache(model, CacheState(shape, loaded.policy, limits), origin)
@@ -61,6 +62,7 @@ def attach(
 
     with ExitStack() as undo:
         undo.enter_context(routed(model))
+        undo.enter_context(tuned(model, loaded.export))
         undo.enter_context(guarded_generation(model))
         undo.enter_context(model.get_decoder().register_forward_pre_hook(route, with_kwargs=True))
         undo.callback(setattr, cache._attachment, "open", False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from kvpop.cache import CacheState, Chunk, Step
+from kvpop.cache import CacheState, begin_call
 from kvpop.cache.storage import load_state, save_state
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
@@ -68,7 +68,8 @@ class FixedCache(Cache):
         self._rows_may_multiply = False
         parameters = inspect.signature(model.forward).parameters
         self._argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
-        super().__init__(layers=[_PassThrough(state, self._rope_limit is None) for _ in state.rules])
+        static = self._rope_limit is None and state.policy.eviction == "ranked"
+        super().__init__(layers=[_PassThrough(state, static) for _ in state.rules])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FixedCache":
         twin = FixedCache(self._model, self._state.clone(), self._origin)
@@ -79,6 +80,11 @@ class FixedCache(Cache):
     def nbytes(self) -> int:
         """Bytes of all per-sequence state: keys, values, bookkeeping and the scorers' memory."""
         return sum(tensor.nbytes for tensor in self._state.tensors().values())
+
+    @property
+    def peak_slots(self) -> list[int]:
+        """For each sequence, the most tokens that any KV head has held."""
+        return self._state.peak_slots().tolist()
 
     def positions(self, layer: int) -> Tensor:
         """The position of the token in each slot, `[batch, kv_heads, slots]`, in no order; -1 where empty."""
@@ -184,7 +190,7 @@ class FixedCache(Cache):
         position_ids = self._position_ids(kwargs.get("position_ids"), real, inputs, decoding)
         if in_prompt:
             self._extend_prompt(real, inputs)
-        call = Step(state, real, input_ids) if decoding else Chunk(state, width, real, input_ids)
+        call = begin_call(state, width, real, input_ids, decoding)
         state.in_call = True
         return args, {**kwargs, **routing_arguments(call, position_ids)}
 

@@ -1,5 +1,6 @@
 """Generating for a batch of prompts, such that a row's text does not depend on the rest of its batch."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,6 +52,11 @@ class Sampling:
         if own.min_p:
             steps.append(MinPLogitsWarper(own.min_p))
         return LogitsProcessorList([*steps, _GumbelNoise(seeds)])
+
+
+def sample_seed(seed: int, name: str) -> int:
+    """The seed of one sample, whichever batch it runs in."""
+    return int.from_bytes(hashlib.blake2b(f"{seed},{name}".encode(), digest_size=7).digest())
 
 
 class _GumbelNoise:

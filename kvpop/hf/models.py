@@ -69,6 +69,7 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
     by_layer = text.model_type not in ("llama", "mistral", "phi3")
     kinds = text.layer_types if by_layer else ["sliding_attention"] * text.num_hidden_layers
     return ModelShape(
+        query_heads=text.num_attention_heads,
         kv_heads=text.num_key_value_heads,
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
         hidden_size=text.hidden_size,

@@ -4,10 +4,10 @@ import copy
 import os
 from dataclasses import dataclass
 
-from kvpop.baselines import BASELINES
+from kvpop.baselines import BASELINES, build_baseline
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone, Export, read_export
-from kvpop.export.locate import locate_export
+from kvpop.export.hub import locate_export
 from kvpop.policy import Budget, Policy
 from kvpop.scorers import ScorerPolicy
 
@@ -18,6 +18,13 @@ class LoadedPolicy:
 
     policy: Policy
     export: Export | None = None
+
+    @property
+    def identity(self) -> str:
+        """Tells apart any two policies that could give different results. Known once the policy is bound."""
+        if self.export is None or not self.export.weights:
+            return self.policy.identity
+        return f"{self.policy.identity}, {self.export.config.tuning} weights {self.export.weights_digest}"
 
     def budget(
         self, slots: int | None, sinks: int | None, window: int | None, protect_prompt: bool | int | None
@@ -59,8 +66,8 @@ def load_policy(policy: PolicyLike) -> LoadedPolicy:
         return LoadedPolicy(copy.copy(policy.policy), policy.export)
     if isinstance(policy, Policy):
         return LoadedPolicy(copy.copy(policy))
-    if isinstance(policy, str) and policy.lower() in BASELINES:
-        return LoadedPolicy(BASELINES[policy.lower()]())
+    if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
+        return LoadedPolicy(build_baseline(policy))
     folder = locate_export(os.fspath(policy)) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy

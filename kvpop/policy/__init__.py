@@ -1,8 +1,19 @@
 """What every policy shares: a budget, and the rule that turns priorities into lifetimes."""
 
-from kvpop.policy.base import Policy, PolicyState, Tokens
+from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.lifetimes import LayerRule
+from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.shape import ModelShape
 
-__all__ = ["Budget", "LayerRule", "ModelShape", "Policy", "PolicyState", "Tokens"]
+__all__ = [
+    "Budget",
+    "Eviction",
+    "Held",
+    "LayerRule",
+    "ModelShape",
+    "Policy",
+    "PolicyState",
+    "RoundPolicy",
+    "Tokens",
+]

@@ -1,6 +1,7 @@
 """The interface between a policy and the cache."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from kvpop.policy.shape import ModelShape
 
 # A policy's memory of a batch of sequences; every tensor is [layers, batch, ...].
 PolicyState = dict[str, Tensor]
+# One token a step by priority; many at once when the cache is full; or by a gate, with no hard budget.
+Eviction = Literal["ranked", "rounds", "gated"]
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Policy:
         raise NotImplementedError(f"{type(self).__name__} must define score(self, tokens).")
 
     # The rest is the cache's side, which the built-in policies extend.
+
+    eviction: Eviction = "ranked"
 
     @property
     def identity(self) -> str:

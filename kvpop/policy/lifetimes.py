@@ -49,6 +49,13 @@ class LayerRule:
         ranked = priorities.detach().masked_fill(positions < protected, torch.inf)
         return running_topk(ranked, self.slots, self.window, self.expiry(positions))
 
+    def gated(self, priorities: Tensor, positions: Tensor, protected: int) -> Tensor:
+        """Lifetimes `[b, H, N]` with no budget: a token with a priority below 0 dies as it leaves the window."""
+        ends = self.unevicted(positions)
+        leaving = (torch.arange(ends.shape[-1], device=ends.device) + self.window).to(ends)
+        dropped = (priorities < 0) & (positions >= protected)
+        return torch.where(dropped, torch.minimum(ends, leaving), ends).masked_fill(positions < 0, 0)
+
     def victim(self, priorities: Tensor, positions: Tensor, now: Tensor, protected: Tensor) -> Tensor:
         """The slot `[b, H, 1]` that the token at position `now` takes: a free one, else the worst.
 

@@ -1,12 +1,13 @@
 """The sizes of a model that matter to a cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class ModelShape:
     """`horizons` has one entry a layer: its sliding window, or None for full attention."""
 
+    query_heads: int = field(repr=False)
     kv_heads: int
     head_dim: int
     hidden_size: int

@@ -2,13 +2,20 @@
 
 from kvpop.policy import ModelShape
 from kvpop.scorers.base import Scorer, ScorerConfig, ScorerInputs, ScorerKind
+from kvpop.scorers.dms import DmsScorer
 from kvpop.scorers.mlp import MlpScorer
 from kvpop.scorers.mlstm import MlstmScorer
 from kvpop.scorers.policy import ScorerPolicy
+from kvpop.scorers.streaming import StreamingScorer
 
 __all__ = ["Scorer", "ScorerConfig", "ScorerInputs", "ScorerKind", "ScorerPolicy", "build_scorer"]
 
-_SCORERS: dict[str, type[Scorer]] = {"mlp": MlpScorer, "mlstm": MlstmScorer}
+_SCORERS: dict[str, type[Scorer]] = {
+    "mlp": MlpScorer,
+    "mlstm": MlstmScorer,
+    "streaming": StreamingScorer,
+    "dms": DmsScorer,
+}
 
 
 def build_scorer(config: ScorerConfig, shape: ModelShape) -> Scorer:

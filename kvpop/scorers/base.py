@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kvpop.errors import KvpopError
-from kvpop.policy import ModelShape, PolicyState
+from kvpop.policy import Eviction, ModelShape, PolicyState
 
-ScorerKind = Literal["mlp", "mlstm"]
+ScorerKind = Literal["mlp", "mlstm", "streaming", "dms"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Scorer(nn.Module):
     """Gives each token a priority: a learned score, plus a head's learned preference for newer tokens."""
 
     reads_hidden = False
+    eviction: Eviction = "ranked"
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ class ScorerPolicy(Policy):
     """Runs `scorer` over all the layers it is given at once. `defaults` is the budget it was trained at."""
 
     def __init__(self, scorer: Scorer, defaults: Budget) -> None:
-        self.scorer, self.delay = scorer, scorer.config.delay
+        self.scorer, self.delay, self.eviction = scorer, scorer.config.delay, scorer.eviction
         self.budget, self.sinks, self.window = defaults.slots, defaults.sinks, defaults.window
         self.protect_prompt = defaults.protect_prompt
 

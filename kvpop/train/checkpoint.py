@@ -35,7 +35,18 @@ def export_of(checkpoint: dict[str, Any]) -> Export:
     config = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
     scorer = build_scorer(config.scorer, config.backbone.shape)
     scorer.load_state_dict(_weights_under(checkpoint, "distiller.scorer."))
-    return Export(config, scorer.requires_grad_(False))
+    return Export(
+        config, scorer.requires_grad_(False), _weights_under(checkpoint, "distiller.models.student.")
+    )
+
+
+def saved_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The scorers, and whatever else is trained. Frozen backbone weights load from the model's own files."""
+    return {
+        name: weight
+        for name, weight in module.named_parameters()
+        if weight.requires_grad or name.startswith("distiller.scorer.")
+    }
 
 
 def _weights_under(checkpoint: dict[str, Any], prefix: str) -> dict[str, torch.Tensor]:

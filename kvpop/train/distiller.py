@@ -2,24 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
 from kvpop.data import Batch, Span
 from kvpop.errors import KvpopError
 from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
-from kvpop.hf.models import describe, load_model
 from kvpop.hf.policies import load_policy
-from kvpop.hf.routing import Attend, routed, routing_arguments
+from kvpop.hf.routing import Attend
 from kvpop.policy import LayerRule
 from kvpop.scorers import build_scorer
+from kvpop.train.backbone import Models, hidden_states
+from kvpop.train.dms import GatedPass
 from kvpop.train.features import FeatureStore
 from kvpop.train.losses import boundary_loss, distillation_loss, topk_recall
 from kvpop.train.passes import DensePass, FeaturePass, Features, SparsePass, positions_like
@@ -34,8 +33,8 @@ class Distiller(nn.Module):
     def __init__(self, recipe: Recipe, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.recipe = recipe
-        self.student = load_model(recipe.name, dtype).requires_grad_(False)
-        self.backbone = describe(self.student)
+        self.models = Models(recipe, dtype)
+        self.backbone = self.models.description
         shape = self.backbone.shape
         self.rules = [
             LayerRule(i, recipe.budget, recipe.window, horizon) for i, horizon in enumerate(shape.horizons)
@@ -46,19 +45,20 @@ class Distiller(nn.Module):
                 "so nothing would ever be evicted. Lower the budget."
             )
         self.scorer = build_scorer(recipe.scorer_config(), shape)
-        self.store = (
-            FeatureStore(Path(recipe.keep_features), self.student, recipe) if recipe.keep_features else None
-        )
-        # Open for good: the backward pass of a checkpointed layer runs attention again.
-        self._routes = ExitStack()
-        self._routes.enter_context(routed(self.student))
-        if recipe.activation_checkpointing:
-            _checkpoint_layers(self.student)
+        if recipe.ranks_tokens and not (recipe.soft_gates or recipe.score_weight):
+            self.scorer.requires_grad_(False)
+        folder = recipe.keep_features
+        self.store = FeatureStore(Path(folder), self.models.student, recipe) if folder else None
 
     def start_from(self, name: str) -> None:
         loaded = load_policy(name)
         if loaded.export is None:
             raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
+        if loaded.export.weights:
+            raise KvpopError(
+                f"model.init_from takes scorers alone, and {name} also holds backbone weights. "
+                "To train that run further, resume its checkpoint with a higher trainer.max_steps."
+            )
         loaded.check_backbone(self.backbone, allow_other_weights=False)
         if loaded.export.config.scorer != self.scorer.config:
             raise KvpopError(
@@ -67,45 +67,58 @@ class Distiller(nn.Module):
             )
         self.scorer.load_state_dict(loaded.export.scorer.state_dict())
 
-    def forward(self, batch: Batch, validate: bool = False) -> Measures:
-        return self._validate(batch) if validate else self._losses(batch)
-
-    def hidden_states(self, model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
-        """The last layer's output, `[b, S, C]`."""
-        routing = routing_arguments(attend, batch.position_ids)
-        return model.get_decoder()(input_ids=batch.input_ids, use_cache=False, **routing).last_hidden_state
+    def forward(self, batch: Batch, step: int = 0, validate: bool = False) -> Measures:
+        if validate:
+            return self._validate(batch)
+        recipe = self.recipe
+        measures = self._gated_losses(batch, step) if recipe.scorer == "dms" else self._ranked_losses(batch)
+        loss = recipe.kl_weight * measures.get("kl", 0) + recipe.score_weight * measures.get("score_loss", 0)
+        return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
 
     def sparse_pass(self, batch: Batch, *, soft: bool = False, targets: bool = False) -> SparsePass:
         return SparsePass(batch.spans, self.rules, self.scorer, self.recipe, soft=soft, targets=targets)
 
-    def _losses(self, batch: Batch) -> Measures:
+    def gated_pass(self, batch: Batch, step: int | None = None) -> GatedPass:
+        return GatedPass(batch, self.rules, self.scorer, self.recipe.limits(), step)
+
+    def _ranked_losses(self, batch: Batch) -> Measures:
         recipe = self.recipe
-        measures: Measures = {}
         if self.store is not None:
-            features = self._kept_features(batch, self.store)
+            return {"score_loss": self._score_loss(batch, self._kept_features(batch, self.store))}
+        measures: Measures = {}
+        attend = self.sparse_pass(
+            batch, soft=recipe.soft_gates, targets=recipe.ranks_tokens and recipe.score_weight > 0
+        )
+        if recipe.kl_weight > 0:
+            # A trained backbone can also go wrong before the first eviction.
+            measures["kl"] = self._kl_loss(batch, attend, recipe.budget if recipe.backbone == "frozen" else 0)
         else:
-            attend = self.sparse_pass(batch, soft=recipe.kl_weight > 0, targets=recipe.score_weight > 0)
-            if recipe.kl_weight > 0:
-                measures["kl"] = self._kl_loss(batch, attend)
-            else:
-                with torch.no_grad():
-                    self.hidden_states(self.student, batch, attend)
-            features = attend.features
-        if recipe.score_weight > 0:
-            measures["score_loss"] = self._score_loss(batch, features)
-        loss = recipe.kl_weight * measures.get("kl", 0) + recipe.score_weight * measures.get("score_loss", 0)
-        return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
+            with torch.no_grad():
+                hidden_states(self.models.student, batch, attend)
+        if attend.targets:
+            measures["score_loss"] = self._score_loss(batch, attend.features)
+        return measures
+
+    def _gated_losses(self, batch: Batch, step: int) -> Measures:
+        attend = self.gated_pass(batch, step)
+        kl = self._kl_loss(batch, attend, 0)
+
+        def evicted(index: int, _: Span) -> Tensor:
+            return torch.stack([share for key, share in attend.evicted.items() if key[0] == index]).mean()
+
+        def shortfall(index: int, span: Span) -> Tensor:
+            return (1 - self.recipe.budget / (span.stop - span.start) - evicted(index, span)).relu()
+
+        shares = {"score_loss": shortfall, "evicted": evicted}
+        return {"kl": kl, **{name: _mean_over_rows(batch, 0, share) for name, share in shares.items()}}
 
     def _teach(self, batch: Batch) -> tuple[Tensor, Head]:
-        with torch.no_grad():
-            return self.hidden_states(self.student, batch, DensePass(batch.spans, self.rules)), Head.of(
-                self.student
-            )
+        with self.models.teacher() as teacher:
+            return hidden_states(teacher, batch, DensePass(batch.spans, self.rules)), Head.of(teacher)
 
-    def _kl_loss(self, batch: Batch, attend: SparsePass) -> Tensor:
+    def _kl_loss(self, batch: Batch, attend: Attend, skip: int) -> Tensor:
         teacher, teacher_head = self._teach(batch)
-        student, head = self.hidden_states(self.student, batch, attend), Head.of(self.student)
-        skip = self.recipe.budget
+        student, head = hidden_states(self.models.student, batch, attend), Head.of(self.models.student)
 
         def mean_kl(_: int, span: Span) -> Tensor:
             tokens = span.row, slice(span.start + skip, span.stop)
@@ -146,7 +159,7 @@ class Distiller(nn.Module):
                 alone = Batch(tokens[None], positions_like(tokens)[None], [Span(0, 0, len(tokens), None)])
                 attend = FeaturePass(alone.spans, self.rules, self.recipe.target_epsilon)
                 with torch.no_grad():
-                    self.hidden_states(self.student, alone, attend)
+                    hidden_states(self.models.student, alone, attend)
                 store.save(tokens, list(attend.features.values()))
             features |= {(index, layer): kept for layer, kept in enumerate(store.load(tokens))}
         return features
@@ -155,20 +168,28 @@ class Distiller(nn.Module):
     def _validate(self, batch: Batch) -> Measures:
         """The hard pass on a batch of one document."""
         teacher, teacher_head = self._teach(batch)
-        attend = self.sparse_pass(batch, targets=True)
-        student, start = self.hidden_states(self.student, batch, attend), self.recipe.budget
-        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(self.student))
+        recipe, model = self.recipe, self.models.student
+        gated = recipe.scorer == "dms"
+        attend = self.gated_pass(batch) if gated else self.sparse_pass(batch, targets=recipe.ranks_tokens)
+        student, start = hidden_states(model, batch, attend), recipe.budget
+        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(model))
+        measures = {"kl": kl.mean(), "top1": top1.mean()}
+        if isinstance(attend, GatedPass):
+            measures["evicted"] = torch.stack(list(attend.evicted.values())).mean()
+        elif attend.targets:
+            measures |= {
+                "recall": self._recall(attend),
+                "score_loss": self._score_loss(batch, attend.features),
+            }
+        return measures
+
+    def _recall(self, attend: SparsePass) -> Tensor:
         recalls = []
         for (_, layer), features in attend.features.items():
             rule, (protected,) = self.rules[layer], attend.protected
             ideal = rule.top(features.target, positions_like(features.target), protected)
             recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))
-        return {
-            "kl": kl.mean(),
-            "top1": top1.mean(),
-            "recall": torch.stack(recalls).mean(),
-            "score_loss": self._score_loss(batch, attend.features),
-        }
+        return torch.stack(recalls).mean()
 
 
 def _mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
@@ -182,11 +203,3 @@ def _mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span]
     return torch.stack(
         [shares[index] * document_loss(index, span) for index, span in enumerate(batch.spans)]
     ).sum()
-
-
-def _checkpoint_layers(model: PreTrainedModel) -> None:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
-    for layer in model.get_decoder().layers:
-        # transformers recomputes only layers in training mode. Their children, and so dropout, stay off.
-        layer.training = True

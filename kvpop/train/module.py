@@ -15,6 +15,7 @@ from kvpop.errors import KvpopError
 from kvpop.export import ExportConfig
 from kvpop.train.distiller import Distiller, Measures
 from kvpop.train.recipe import Recipe
+from kvpop.train.sharding import ShardedStrategy
 
 _FROZEN_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
@@ -27,6 +28,8 @@ class ScorerTraining(LightningModule):
         self.recipe = Recipe(**settings)
         # Checkpoints leave the frozen weights out.
         self.strict_loading = False
+        self.resumed: ExportConfig | None = None
+        """What the checkpoint that this run continues says of itself."""
         self._validated: list[tuple[float, Measures]] = []
 
     def configure_model(self) -> None:
@@ -36,27 +39,42 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 f"trainer.precision must be 32-true or bf16-mixed; got {self.trainer.precision}."
             )
-        self.distiller = Distiller(self.recipe, _FROZEN_DTYPES[self.trainer.precision])
-        if self.recipe.init_from is not None and not self.resuming:
-            self.distiller.start_from(self.recipe.init_from)
-
-    resuming = False
+        dtype = _FROZEN_DTYPES[self.trainer.precision]
+        self.distiller = Distiller(self.recipe, dtype)
+        if self.resumed is None:
+            if self.recipe.init_from is not None:
+                self.distiller.start_from(self.recipe.init_from)
+        elif self.resumed.backbone.fingerprint != self.distiller.backbone.fingerprint:
+            raise KvpopError(
+                f"The checkpoint was trained for {self.resumed.backbone}, and model.name is now "
+                f"{self.distiller.backbone}. Resume with the same weights, or start a new run."
+            )
+        if isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.shard(self.distiller, dtype)
 
     def export_config(self) -> ExportConfig:
+        recipe = self.recipe
         return ExportConfig(
             backbone=self.distiller.backbone,
-            scorer=self.recipe.scorer_config(),
-            budget=self.recipe.limits(),
-            training={"steps": self.global_step, **asdict(self.recipe)},
+            scorer=recipe.scorer_config(),
+            budget=recipe.limits(),
+            tuning=recipe.backbone,
+            lora_scale=recipe.lora_alpha / recipe.lora_rank,
+            training={"steps": self.global_step, **asdict(recipe)},
         )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups: dict[bool, list[Tensor]] = {}
+        groups: dict[tuple[str, bool], list[Tensor]] = {}
         for name, weight in self.distiller.named_parameters():
             if weight.requires_grad:
-                groups.setdefault(name.endswith("weight") and weight.ndim > 1, []).append(weight)
+                rate = "scorer_lr" if name.startswith("scorer.") else "backbone_lr"
+                groups.setdefault((rate, name.endswith("weight") and weight.ndim > 1), []).append(weight)
         return torch.optim.AdamW(
-            [{"params": weights, "decays": decays} for decays, weights in groups.items()], betas=(0.9, 0.95)
+            [
+                {"params": weights, "rate": rate, "decays": decays}
+                for (rate, decays), weights in groups.items()
+            ],
+            betas=(0.9, 0.95),
         )
 
     def on_train_start(self) -> None:
@@ -67,14 +85,15 @@ class ScorerTraining(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
         factor = warmup_cosine(self.global_step, self.recipe.warmup_steps, self.trainer.max_steps)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = factor * self.recipe.scorer_lr
+        groups = self.trainer.optimizers[0].param_groups
+        for group in groups:
+            group["lr"] = factor * getattr(self.recipe, group["rate"])
             group["weight_decay"] = self.recipe.weight_decay * group["decays"]
-        self.log("lr", factor * self.recipe.scorer_lr, batch_size=1)
+        self.log_dict({group["rate"]: group["lr"] for group in groups}, batch_size=1)
         self._started = time.perf_counter()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        measures = self.distiller(batch)
+        measures = self.distiller(batch, self.global_step)
         for name, value in measures.items():
             self.log(f"train/{name}", value, prog_bar=name != "loss", sync_dist=True, batch_size=1)
         if not self.trainer.strategy.reduce_boolean_decision(bool(measures["loss"].isfinite())):
@@ -96,6 +115,8 @@ class ScorerTraining(LightningModule):
         self._validated.append((weight, self.distiller(batch, validate=True)))
 
     def on_validation_epoch_end(self) -> None:
+        if isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.reshard()
         validated, self._validated = self._validated, []
         names = list(validated[0][1])
         totals = sum(weight * torch.stack([m["kl"].new_ones(()), *m.values()]) for weight, m in validated)

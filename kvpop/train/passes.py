@@ -14,10 +14,10 @@ from kvpop.data import Span
 from kvpop.kernels import Gates, sparse_attention
 from kvpop.policy import LayerRule
 from kvpop.scorers import Scorer
+from kvpop.scorers.target import attention_target
 from kvpop.train.recipe import Recipe
-from kvpop.train.target import attention_target
 
-_UNGATED = 1e9
+UNGATED = 1e9
 
 
 class Features(NamedTuple):
@@ -28,7 +28,7 @@ class Features(NamedTuple):
     target: Tensor
 
 
-class _Document(NamedTuple):
+class LayerDocument(NamedTuple):
     """One document in one layer, on its way into attention."""
 
     index: int
@@ -72,11 +72,11 @@ class DensePass:
             row, tokens = slice(span.row, span.row + 1), slice(span.start, span.stop)
             vectors = query[row, :, tokens], keys[row, :, tokens], values[row, :, tokens]
             output[row, :, tokens] = self._attend(
-                _Document(index, self.rules[layer], *vectors, hidden[row, tokens], scale)
+                LayerDocument(index, self.rules[layer], *vectors, hidden[row, tokens], scale)
             )
         return output
 
-    def _attend(self, document: _Document) -> Tensor:
+    def _attend(self, document: LayerDocument) -> Tensor:
         if document.rule.horizon is not None:
             return document.attend_densely()[0]
         return functional.scaled_dot_product_attention(
@@ -97,7 +97,7 @@ class FeaturePass(DensePass):
         self.epsilon = epsilon
         self.features: dict[tuple[int, int], Features] = {}
 
-    def _attend(self, document: _Document) -> Tensor:
+    def _attend(self, document: LayerDocument) -> Tensor:
         output, lse = document.attend_densely()
         self.features[document.index, document.rule.layer] = document.features(lse, self.epsilon)
         return output
@@ -127,7 +127,7 @@ class SparsePass(DensePass):
         self.features: dict[tuple[int, int], Features] = {}
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
 
-    def _attend(self, document: _Document) -> Tensor:
+    def _attend(self, document: LayerDocument) -> Tensor:
         rule, key = document.rule, (document.index, document.rule.layer)
         if not rule.ranks or document.keys.shape[2] <= rule.slots:
             return super()._attend(document)
@@ -148,7 +148,7 @@ class SparsePass(DensePass):
             self.features[key] = document.features(lse, self.recipe.target_epsilon)
         return output
 
-    def _gated_ends(self, priorities: Tensor, document: _Document, protected: int) -> Tensor:
+    def _gated_ends(self, priorities: Tensor, document: LayerDocument, protected: int) -> Tensor:
         """Tokens just below the cutoff stay in view, so that the KL can ask for them back."""
         wider = replace(document.rule, slots=round(document.rule.slots * self.recipe.gate_budget))
         positions = document.positions
@@ -159,6 +159,6 @@ class SparsePass(DensePass):
         levels = scaled.gather(-1, cutoffs.clamp(min=0).long())
         positions = positions_like(scaled)
         # Nothing is gated before the cache first overflows. If protected tokens fill it, all others are shut out.
-        levels = levels.masked_fill(cutoffs < protected, _UNGATED / 2)
-        levels = levels.masked_fill(positions < self.recipe.budget, -_UNGATED)
-        return Gates(scaled.masked_fill(positions < protected, _UNGATED), levels, self.recipe.window)
+        levels = levels.masked_fill(cutoffs < protected, UNGATED / 2)
+        levels = levels.masked_fill(positions < self.recipe.budget, -UNGATED)
+        return Gates(scaled.masked_fill(positions < protected, UNGATED), levels, self.recipe.window)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvpop.errors import KvpopError
+from kvpop.export import Tuning
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig, ScorerKind
 
@@ -16,8 +17,18 @@ _POSITIVE = (
     "target_epsilon",
     "kl_top_k",
     "gate_temperature",
+    "lora_rank",
+    "lora_alpha",
 )
-_NOT_NEGATIVE = ("score_weight", "margin_weight", "kl_weight", "scorer_lr", "warmup_steps", "weight_decay")
+_NOT_NEGATIVE = (
+    "score_weight",
+    "margin_weight",
+    "kl_weight",
+    "scorer_lr",
+    "backbone_lr",
+    "warmup_steps",
+    "weight_decay",
+)
 
 
 @dataclass(frozen=True)
@@ -30,14 +41,18 @@ class Recipe:
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: Also keep each document's prompt (true), or this many leading tokens.
-        scorer: The kind of scorer.
+        scorer: mlp or mlstm; or streaming or dms, to train those baselines.
         scorer_width: The width of its hidden layer.
         memory_width: The width of the mLSTM's keys and values.
         delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
         decay: The starting value of each head's learned decay.
         decay_step: Tokens for each application of the decay.
         init_from: An export whose scorers training starts from.
-        score_weight: The weight of the boundary loss.
+        backbone: What else the KL trains: nothing, a LoRA adapter, or all weights.
+        lora_rank: The adapter's rank.
+        lora_alpha: The adapter's update is scaled by this over its rank.
+        backbone_lr: The peak learning rate of the adapter or the weights.
+        score_weight: The weight of the boundary loss; for dms, of evicting too little.
         lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
         loss_temperature: Divides priority differences in the boundary loss.
         margin_weight: How much more a decision counts for each nat of the target's margin.
@@ -65,6 +80,10 @@ class Recipe:
     decay: float = 0.999
     decay_step: int = 1
     init_from: str | None = None
+    backbone: Tuning = "frozen"
+    lora_rank: int = 16
+    lora_alpha: float = 32.0
+    backbone_lr: float = 8e-5
     score_weight: float = 1.0
     lse: Literal["sparse", "dense"] = "sparse"
     loss_temperature: float = 1.0
@@ -91,10 +110,24 @@ class Recipe:
         self._require(
             "kl_weight", self.kl_weight > 0 or self.score_weight > 0, "above 0 when score_weight is 0"
         )
+        if self.backbone != "frozen" or not self.ranks_tokens:
+            self._require("kl_weight", self.kl_weight > 0, "above 0 to train a backbone or dms")
+        if self.scorer == "streaming":
+            self._require("backbone", self.backbone != "frozen", "lora or full, as streaming has no weights")
         if self.keep_features is not None:
             reason = "with keep_features, which stores what no scorer changes and skips the backbone"
             self._require("kl_weight", self.kl_weight == 0, f"0 {reason}")
             self._require("lse", self.lse == "dense", f"dense {reason}")
+
+    @property
+    def ranks_tokens(self) -> bool:
+        """Whether there is a scorer that learns the attention target."""
+        return self.scorer in ("mlp", "mlstm")
+
+    @property
+    def soft_gates(self) -> bool:
+        """Whether the KL reaches the scorers. A trained backbone sees the hard pass, as in the paper."""
+        return self.kl_weight > 0 and self.backbone == "frozen"
 
     def limits(self) -> Budget:
         return Budget(self.budget, self.sinks, self.window, self.protect_prompt)

@@ -1,5 +1,6 @@
 """Writing `last.ckpt`."""
 
+import signal
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
@@ -9,19 +10,22 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
-from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, LAST
+from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, LAST, saved_parameters
 
 
 class SaveLast(Checkpoint):
-    """Saves every `every` steps and at the end. `header` is what the checkpoint should say about its run."""
+    """Saves every `every` steps, at the end, and on SIGTERM. `header` is what the file should say about its run."""
 
     def __init__(self, every: int, header: dict[str, Any]) -> None:
         self.every, self.header = every, header
-        self._step = 0
+        self._step, self._terminating = 0, False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._step = trainer.global_step
+        # In place of Lightning's handler, which stops in the middle of a step. Lightning restores the original.
+        signal.signal(signal.SIGTERM, self._note_termination)
         last = Path(trainer.default_root_dir) / LAST
         continues = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last.resolve()
         if trainer.is_global_zero and last.exists() and not continues:
@@ -33,14 +37,22 @@ class SaveLast(Checkpoint):
         if trainer.global_step == self._step:
             return  # Gradients are still accumulating.
         self._step = trainer.global_step
-        if self._step % self.every == 0 or self._step == trainer.max_steps:
+        # A signal may reach only one rank.
+        terminating = trainer.strategy.reduce_boolean_decision(self._terminating, all=False)
+        finished = self._step == trainer.max_steps
+        if terminating or finished or self._step % self.every == 0:
             self._save(trainer)
+        if terminating and not finished:
+            rank_zero_info(f"\nStopped by SIGTERM after step {self._step}. Go on with --ckpt_path last.")
+            trainer.strategy.barrier()
+            # Lightning kills all ranks when one of those it started fails.
+            raise SystemExit(128 + signal.SIGTERM if trainer.is_global_zero else 0)
+
+    def _note_termination(self, *_: Any) -> None:
+        self._terminating = True
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        trained = {name for name, weight in module.named_parameters() if weight.requires_grad}
-        checkpoint["state_dict"] = {
-            name: w for name, w in checkpoint["state_dict"].items() if name in trained
-        }
+        checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in saved_parameters(module)}
         checkpoint["kvpop"] = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -48,7 +60,23 @@ class SaveLast(Checkpoint):
             **self.header,
         }
 
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        # Lightning counts batches, and the run may go on with another number of them in each step.
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
+        for counters in (progress["total"], progress["current"]):
+            counters.update(dict.fromkeys(counters, batches))
+        progress["is_last_batch"] = False
+
     def _save(self, trainer: Trainer) -> None:
         last = Path(trainer.default_root_dir) / LAST
-        with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
-            trainer.save_checkpoint(draft, weights_only=False)
+        for logger in trainer.loggers:
+            logger.save()
+        try:
+            with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
+                trainer.save_checkpoint(draft, weights_only=False)
+        except OSError as error:
+            raise KvpopError(
+                f"Cannot save step {self._step} to {last}: {error}. Any earlier checkpoint there is intact: "
+                "make room, and go on with --ckpt_path last."
+            ) from error

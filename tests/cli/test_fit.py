@@ -1,8 +1,16 @@
 import csv
+import errno
 import json
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from kvpop.train.checkpoint import read_checkpoint
 
 DEBUG = ("fit", "--config", "debug", "--trainer.max_steps", 3)
 
@@ -14,25 +22,15 @@ def test_fit_export_generate_and_eval(kvpop, scorer):
     assert "val/kl" in kvpop(*DEBUG, "--model.scorer", scorer, "--data.validation", "held-out.txt").out
     with next(Path("runs/debug").rglob("metrics.csv")).open() as file:
         logged = {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
-    assert {"train/kl", "train/score_loss", "tokens_per_second", "lr", "val/kl", "val/recall"} <= set(logged)
+    assert {"train/kl", "train/score_loss", "tokens_per_second", "scorer_lr", "val/kl", "val/recall"} <= set(
+        logged
+    )
     kvpop("export", "runs/debug/last.ckpt", "scorers")
     assert (
         "dense would hold"
         in kvpop("generate", "--policy", "scorers", "--prompt", "Hi", "--max_new_tokens", 70).err
     )
-    options = (
-        "--data",
-        "held-out.txt",
-        "--protect_prompt",
-        "false",
-        "--dtype",
-        "float32",
-        "--output",
-        "results",
-    )
-    assert "random" in kvpop("eval", "--policy", "scorers", *options).out
-    (row,) = (row for row in json.loads(Path("results").read_text())["rows"] if row["policy"] == "scorers")
-    assert row["kl"] == pytest.approx(logged["val/kl"], abs=1e-4)
+    assert evaluated(kvpop) == pytest.approx(logged["val/kl"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +65,92 @@ def test_a_new_run_sets_an_earlier_checkpoint_aside(kvpop):
 
 
 def test_export_refuses_what_is_not_a_checkpoint(refused):
-    import torch
-
     torch.save({"kvpop": Path("an object")}, "pickled.ckpt")
     Path("cut.ckpt").write_bytes(Path("pickled.ckpt").read_bytes()[:50])
     for name in ("pickled.ckpt", "cut.ckpt", "absent.ckpt"):
         assert name in refused("export", name, "scorers")
+
+
+def test_a_flag_with_a_checkpoint_is_applied_or_refused(kvpop, refused):
+    kvpop(*DEBUG, "--model.scorer", "mlstm", "--trainer.default_root_dir", "run")
+    resume = ("fit", "--ckpt_path", "run/last.ckpt")
+    assert "model.scorer is mlstm" in refused(*resume, "--model.scorer", "mlp")
+    assert "below the 3 steps" in refused(*resume, "--trainer.max_steps", 2)
+    assert "same weights" in refused(*resume, "--trainer.max_steps", 4, "--model.name", "tiny:qwen3")
+    before = read_checkpoint(Path(shutil.copy("run/last.ckpt", "before.ckpt")))
+    kvpop(*resume, "--trainer.max_steps", 5, "--model.scorer_lr", 0)
+    after = read_checkpoint(Path("run/last.ckpt"))
+    assert after["global_step"] == 5
+    torch.testing.assert_close(after["state_dict"], before["state_dict"], atol=0, rtol=0)
+
+
+def test_data_that_changed_under_a_run_is_refused(kvpop, refused):
+    Path("text.txt").write_text("All work and no play. " * 40)
+    kvpop(*DEBUG, "--data.train", "text.txt", "--data.validation", "text.txt")
+    Path("text.txt").write_text("All play and no work. " * 40)
+    assert "has changed" in refused("fit", "--ckpt_path", "runs/debug/last.ckpt", "--trainer.max_steps", 4)
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(kvpop, refused, monkeypatch):
+    kvpop(*DEBUG)
+
+    def write_half(_, checkpoint, path, **options):
+        Path(path).write_bytes(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("lightning.pytorch.plugins.TorchCheckpointIO.save_checkpoint", write_half)
+    assert "No space left" in refused(*DEBUG, "--trainer.max_steps", 4, "--ckpt_path", "last")
+    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 3
+    assert sorted(path.name for path in Path("runs/debug").iterdir()) == ["last.ckpt", "logs"]
+
+
+@pytest.mark.slow
+def test_wandb_without_an_account_logs_to_a_folder(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
+    environment |= {
+        "HOME": str(tmp_path),
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    command = [sys.executable, "-m", "kvpop", *map(str, DEBUG), "--wandb", "tests"]
+    subprocess.run(command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=300)
+    (record,) = tmp_path.glob("runs/debug/wandb/offline-run-*/*.wandb")
+    assert b"train/kl" in record.read_bytes()
+    assert list(tmp_path.rglob("metrics.csv"))
+
+
+@pytest.mark.parametrize(
+    ("scorer", "backbone"),
+    [("mlp", "lora"), ("mlstm", "full"), ("streaming", "full"), ("dms", "frozen"), ("dms", "lora")],
+)
+def test_an_export_runs_as_it_validated(kvpop, scorer, backbone):
+    Path("held-out.txt").write_text(
+        "".join(f"Line {n} says that {n} times {n} is {n * n}. " for n in range(4))
+    )
+    settings = ("--model.scorer", scorer, "--model.backbone", backbone, "--model.backbone_lr", 3e-3)
+    validated = float(
+        kvpop(*DEBUG, *settings, "--data.validation", "held-out.txt").out.split("val/kl ")[1].split()[0]
+    )
+    kvpop("export", "runs/debug", "scorers")
+    assert Path("scorers/backbone.safetensors").exists() == (backbone != "frozen")
+    assert evaluated(kvpop) == pytest.approx(validated, abs=2e-4) and validated > 0.01
+    assert (
+        "tokens" in kvpop("generate", "--policy", "scorers", "--prompt", "Hi" * 40, "--max_new_tokens", 9).err
+    )
+
+
+def evaluated(kvpop):
+    options = (
+        "--data",
+        "held-out.txt",
+        "--protect_prompt",
+        "false",
+        "--dtype",
+        "float32",
+        "--output",
+        "results",
+    )
+    assert "random" in kvpop("eval", "--policy", "scorers", *options).out
+    rows = map(json.loads, Path("results/rows.jsonl").read_text().splitlines())
+    (row,) = (row for row in rows if row["policy"] == "scorers")
+    return row["score"]

@@ -7,6 +7,7 @@ from support import BUDGET, WINDOW, assert_close, attach, feed, held, masked_log
 from kvpop.data import Document, collate
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.scorers import ScorerPolicy
+from kvpop.train.backbone import hidden_states
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
 
@@ -37,7 +38,7 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, de
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.sparse_pass(batch)
-    trained = network.student.lm_head(network.hidden_states(network.student, batch, hard))
+    trained = network.models.student.lm_head(hidden_states(network.models.student, batch, hard))
 
     model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.recipe.limits())
     decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)
@@ -73,7 +74,7 @@ def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
     network, batch = distiller(gate_temperature=1e-6), collate([[document(100)]])
     soft, hard = network.sparse_pass(batch, soft=True), network.sparse_pass(batch)
     with torch.no_grad():
-        outputs = [network.hidden_states(network.student, batch, attend) for attend in (soft, hard)]
+        outputs = [hidden_states(network.models.student, batch, attend) for attend in (soft, hard)]
         priorities = torch.randn(1, 2, 100, dtype=torch.float64)
         ends, cutoffs = network.rules[0].top(priorities, torch.arange(100).expand(1, 2, 100), 4)
         gates = soft._gates(priorities, cutoffs, 4)
@@ -89,7 +90,7 @@ def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
 def test_the_target_is_the_formula(lse):
     network, batch = distiller(lse=lse), collate([[document(70)]])
     attend, calls = network.sparse_pass(batch, targets=True), []
-    network.hidden_states(network.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
+    hidden_states(network.models.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
     _, query, keys, _, _, scale = calls[1]
     logits = (query @ keys.repeat_interleave(2, 1).mT * scale)[0].double()
     steps = torch.arange(70)
@@ -113,7 +114,7 @@ def test_nothing_crosses_a_packed_boundary_or_padding(scorer):
 def test_recomputation_changes_nothing(scorer):
     batch, calls = collate([[document(60), document(90, 1)]]), []
     network = distiller(scorer=scorer, activation_checkpointing=True)
-    network.student.model.layers[1].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
+    network.models.student.model.layers[1].self_attn.q_proj.register_forward_hook(lambda *_: calls.append(1))
     torch.testing.assert_close(gradients(network, batch), gradients(distiller(scorer=scorer), batch))
     assert len(calls) == 3  # Teacher, student, and the student again.
 
@@ -125,7 +126,7 @@ def test_kept_features_skip_the_backbone_for_every_scorer(tmp_path):
     first = gradients(network, batch)
     assert next(tmp_path.iterdir()).stat().st_size == pytest.approx(47_520, abs=400)
     for other in (distiller(scorer="mlstm", **settings), network):
-        other.student = None
+        other.models.student = None
         again = gradients(other, batch)
     torch.testing.assert_close(again, first)
     assert batch.input_ids[0] not in distiller("tiny:qwen3", **settings).store

@@ -1,9 +1,9 @@
-"""Finding an export on disk or on the Hugging Face Hub."""
+"""Exports on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 
 from kvpop.errors import KvpopError
 
@@ -23,3 +23,18 @@ def locate_export(name: str) -> Path | None:
         raise KvpopError(
             f"{name!r} is not a folder here, and the Hub has no such export for you: {reason}"
         ) from error
+
+
+def push_export(folder: Path, repository: str, private: bool) -> str:
+    """Upload in one commit, and return the repository's address."""
+    api = HfApi()
+    try:
+        created = api.create_repo(repository, private=private, exist_ok=True)
+        api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message="Upload kvpop scorers")
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise KvpopError(
+            f"The export is in {folder}, but pushing it to {repository} failed: {reason} "
+            "Check the name, and log in with `hf auth login`."
+        ) from error
+    return str(created)

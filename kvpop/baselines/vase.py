@@ -1,0 +1,30 @@
+"""VaSE: a quarter of the budget for the widest values, and the rest sampled in proportion to SnapKV."""
+
+import torch
+from torch import Tensor
+
+from kvpop.baselines.snapkv import SnapKV
+from kvpop.kernels import random_draws, random_streams
+from kvpop.policy import Held
+
+_ABOVE_ANY_DRAW = 1e6
+
+
+class Vase(SnapKV):
+    @property
+    def identity(self) -> str:
+        return f"Vase(interval={self.freed}, seed={self.seed})"
+
+    def rate(self, held: Held) -> Tensor:
+        streams = random_streams(self.seed, held.rule.layer, self.shape.kv_heads).to(held.keys.device)
+        uniform = (random_draws(streams[:, None], held.now, held.positions).double() + 0.5) / 2**32
+        # The top k of log-weights plus Gumbel noise are a sample without replacement.
+        sampled = super().rate(held).double().clamp(min=1e-300).log() - (-uniform.log()).log()
+        width = (held.values.amax(-1) - held.values.amin(-1)).double()
+        contested = held.bounded(width).isfinite()
+        rank = (
+            width.masked_fill(~contested, -torch.inf)
+            .argsort(dim=-1, descending=True, stable=True)
+            .argsort(-1)
+        )
+        return torch.where(rank < held.rule.slots // 4, _ABOVE_ANY_DRAW - rank, sampled)

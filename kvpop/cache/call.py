@@ -1,0 +1,42 @@
+"""One forward pass through the cache."""
+
+import torch
+from torch import Tensor
+
+from kvpop.cache.state import UNKNOWN_HISTORY, CacheState, checksum
+
+
+class Call:
+    """Attends for each layer in turn, and advances the cache after the last.
+
+    `real` `[b, width]` is False on padding, or None if there is none.
+    """
+
+    def __init__(self, state: CacheState, width: int, real: Tensor | None, input_ids: Tensor | None) -> None:
+        self.state, self.width, self.real, self.input_ids = state, width, real, input_ids
+
+    def __call__(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    ) -> Tensor:
+        """`query` and the result are `[b, Hq, T, D]`, `keys` and `values` `[b, H, T, D]`, `hidden` `[b, T, C]`."""
+        with torch.no_grad():
+            output = self._attend(layer, query, keys, values, hidden, scale)
+            if layer == len(self.state.rules) - 1:
+                self._finish()
+                self.state.in_call = False
+        return output
+
+    def _attend(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        rows = self.state.rows
+        if self.input_ids is None:
+            rows.checksums.fill_(UNKNOWN_HISTORY)
+        else:
+            added = checksum(self.input_ids.to(rows.columns.device), rows.columns[:, None])
+            rows.checksums.add_(added * (rows.checksums != UNKNOWN_HISTORY))
+        rows.lengths.add_(self.width if self.real is None else self.real.sum(1))
+        rows.columns.add_(self.width)

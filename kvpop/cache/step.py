@@ -1,0 +1,69 @@
+"""A decoding step."""
+
+import torch
+from torch import Tensor
+
+from kvpop.cache.call import Call
+from kvpop.cache.slots import take_vectors
+from kvpop.cache.state import CacheState
+from kvpop.kernels import decode_attention
+from kvpop.policy import Tokens
+
+
+class Step(Call):
+    """One token a row, written over a dead slot. Shapes are static and the host reads nothing back."""
+
+    def __init__(self, state: CacheState, real: Tensor | None, input_ids: Tensor | None) -> None:
+        super().__init__(state, 1, real, input_ids)
+        self.now = state.rows.lengths.int()[:, None, None]
+        self.protected = state.rows.protected.int()[:, None, None]
+        self.lengths = (state.rows.lengths + (1 if real is None else real[:, 0])).clamp(min=1).int()
+        self.unscored: list[Tokens] = []
+        self.judged: list[Tensor] = []
+
+    def _attend(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+    ) -> Tensor:
+        slots, rule, policy = self.state.layers[layer], self.state.rules[layer], self.state.policy
+        now = self.now.to(keys.device)
+        standing = policy.standing(layer, slots.priorities, slots.positions, now)
+        slot = rule.victim(standing, slots.positions, now, self.protected.to(keys.device))
+        tokens = Tokens(layer, keys, values, now.expand_as(slot), hidden)
+        if self.real is None:
+            slots.put(slot, keys, values, tokens.positions)
+        else:
+            old = slots.take(slot)
+            slots.put(
+                slot,
+                self._where_real(keys, old.keys),
+                self._where_real(values, old.values),
+                self._where_real(tokens.positions, old.positions),
+            )
+        if policy.delay:
+            # Until a token is that old this finds the first one, whose true score comes later.
+            slot = (slots.positions == (now - policy.delay).clamp(min=0)).byte().argmax(-1, keepdim=True)
+            tokens.lagged = take_vectors(slots.keys, slot), take_vectors(slots.values, slot)
+        self.unscored.append(tokens)
+        self.judged.append(slot)
+        filled = self.lengths.to(keys.device).clamp(max=rule.capacity)
+        visible = (torch.arange(rule.capacity, device=keys.device) < filled[:, None, None]).expand_as(
+            standing
+        )
+        return decode_attention(query, slots.keys, slots.values, visible, scale, filled)
+
+    def _finish(self) -> None:
+        # No token is judged in the step that writes it, so all layers are scored together, afterwards.
+        memory = dict(self.state.memory)
+        priorities = self.state.policy.prioritize(self.unscored, memory)
+        for slots, slot, priority in zip(self.state.layers, self.judged, priorities, strict=True):
+            if self.real is not None:
+                priority = self._where_real(priority, slots.priorities.gather(2, slot))
+            slots.priorities.scatter_(2, slot, priority)
+        for name, old in self.state.memory.items():
+            old.copy_(self._where_real(memory[name], old, axis=1))
+        super()._finish()
+
+    def _where_real(self, new: Tensor, old: Tensor, axis: int = 0) -> Tensor:
+        if self.real is None:
+            return new
+        return torch.where(self.real.to(new.device).view(-1, *[1] * (new.ndim - 1 - axis)), new, old)

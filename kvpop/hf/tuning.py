@@ -1,0 +1,57 @@
+"""Applying an export's adapter or weights to a model, for as long as it is attached."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from kvpop.errors import KvpopError
+from kvpop.export import Export
+
+_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+@contextmanager
+def tuned(model: PreTrainedModel, export: Export | None) -> Iterator[None]:
+    with ExitStack() as undo:
+        if export is not None and export.config.tuning == "lora":
+            _add_adapter(model, export.weights, export.config.lora_scale, undo)
+        elif export is not None and export.config.tuning == "full":
+            _swap_weights(model, export.weights, undo)
+        yield
+
+
+def _add_adapter(model: PreTrainedModel, weights: dict[str, Tensor], scale: float, undo: ExitStack) -> None:
+    """Hooks, not a merge: subtracting an update again would not give back the same bits."""
+    modules = dict(model.named_modules())
+    for name in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
+        if name not in modules:
+            raise KvpopError(f"The export adapts {name}, which this model lacks. Load the plain model.")
+        device = modules[name].weight.device
+        down, up = weights[name + _DOWN], weights[name + _UP] * scale
+        update = partial(_low_rank_update, down.to(device, model.dtype), up.to(device, model.dtype))
+        undo.enter_context(modules[name].register_forward_hook(update))
+
+
+def _low_rank_update(down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + functional.linear(functional.linear(inputs[0], down), up)
+
+
+def _swap_weights(model: PreTrainedModel, weights: dict[str, Tensor], undo: ExitStack) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in weights:
+        parameter = parameters.get(name)
+        if parameter is None or weights[name].shape != parameter.shape:
+            raise KvpopError(
+                f"The export's {name} fits no weight of this model. Load the plain, unquantised model."
+            )
+        # The originals wait on the host, so that the device holds one model.
+        undo.callback(_set_data, parameter, parameter.data.cpu())
+        _set_data(parameter, weights[name])
+
+
+def _set_data(parameter: nn.Parameter, data: Tensor) -> None:
+    parameter.data = data.to(parameter.device, parameter.dtype)

@@ -1,0 +1,53 @@
+"""A JSON Lines file that a long job appends to, and reads back after a kill."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kvpop.errors import KvpopError
+from kvpop.files import check_format, check_writable
+
+
+class Journal:
+    """Every line carries the format's `name` and `version`."""
+
+    def __init__(self, path: Path, name: str, version: int) -> None:
+        check_writable(path)
+        self.path, self._header = path, {"format": name, "format_version": version}
+        self._name, self._version = name, version
+        self._whole_bytes: int | None = None
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """The records so far. A last line that a kill cut short is left out, and `append` overwrites it."""
+        whole, opening = 0, json.dumps(self._header)[:-1].encode()
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if not line.endswith(b"\n") and line[: len(opening)] == opening[: len(line)]:
+                        break
+                    whole += len(line)
+                    if line.strip():
+                        yield self._record(number, line)
+        self._whole_bytes = whole
+
+    def append(self, records: Iterable[dict[str, Any]]) -> None:
+        assert self._whole_bytes is not None, "read() comes first: it finds where the whole lines end."
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab") as file:
+            file.truncate(self._whole_bytes)
+            lines = "".join(json.dumps(self._header | record) + "\n" for record in records)
+            self._whole_bytes += file.write(lines.encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _record(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads(line)
+        except ValueError as error:
+            raise KvpopError(
+                f"{self.path}, line {number}, is not JSON. Remove it, or write elsewhere."
+            ) from error
+        check_format(self.path, record, self._name, self._version)
+        return {key: value for key, value in record.items() if key not in self._header}

@@ -1,0 +1,53 @@
+"""The training pass of the `dms` baseline: noisy gates on every token, and no top-k."""
+
+import torch
+from torch import Tensor
+
+from kvpop.data import Batch
+from kvpop.kernels import Gates, random_draws, random_streams
+from kvpop.policy import Budget, LayerRule
+from kvpop.scorers import Scorer
+from kvpop.train.passes import UNGATED, DensePass, LayerDocument
+
+_TEMPERATURE = 0.1
+
+
+class GatedPass(DensePass):
+    """With a `step`, gates are soft and noisy, and `evicted` notes each (document, layer)'s share of closed ones.
+
+    Without one it is the hard pass, which equals decoding.
+    """
+
+    def __init__(
+        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, step: int | None
+    ) -> None:
+        super().__init__(batch.spans, rules)
+        self.batch, self.scorer, self.budget, self.step = batch, scorer, budget, step
+        self.evicted: dict[tuple[int, int], Tensor] = {}
+
+    def _attend(self, document: LayerDocument) -> Tensor:
+        rule, positions = document.rule, document.positions
+        if not rule.ranks:
+            return super()._attend(document)
+        protected = self.budget.protected(self.spans[document.index].prompt_length)
+        priorities = self.scorer.rank_sequence(rule.layer, document.keys, document.values, document.hidden)
+        key = document.index, rule.layer
+        if self.step is None:
+            ends = rule.gated(priorities, positions, protected)
+            self.evicted[key] = (ends < rule.unevicted(positions)).float().mean()
+            return document.attend(ends)[0]
+        logits = ((priorities + self._noise(document, self.step)) / _TEMPERATURE).float()
+        logits = logits.masked_fill(positions < protected, UNGATED)
+        closed = (-logits[..., : -rule.window]).sigmoid().sum(-1).mean() / logits.shape[-1]
+        self.evicted.setdefault(key, closed)
+        return document.attend(
+            rule.unevicted(positions), Gates(logits, torch.zeros_like(logits), rule.window)
+        )[0]
+
+    def _noise(self, document: LayerDocument, step: int) -> Tensor:
+        """Logistic, from the step and the tokens alone: resuming, recomputing and the rank change nothing."""
+        span, heads = self.spans[document.index], document.keys.shape[1]
+        tokens = self.batch.input_ids[span.row, span.start : span.stop]
+        streams = random_streams(step, document.rule.layer, heads).to(tokens.device)
+        draws = random_draws(streams[:, None], tokens.sum(), document.positions)
+        return ((draws.double() + 0.5) / 2**32).logit()
