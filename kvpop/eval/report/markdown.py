@@ -37,7 +37,8 @@ def _cell(line: Line, named: bool) -> str:
     for name, result in line.against.items():
         verdict = "**better**" if result.verdict == "better" else result.verdict
         verdicts.append(f"{_escape(name)}: {verdict}" if named else verdict)
-    return f"{words.score(line)} {'; '.join(verdicts)}".rstrip()
+    spread = words.seed_spread(line)
+    return " ".join(filter(None, [words.score(line), spread and f"({spread})", "; ".join(verdicts)]))
 
 
 def _escape(text: str) -> str:

@@ -29,6 +29,10 @@ def notes(groups: _Groups, against: Sequence[str]) -> list[str]:
         for note in _table_notes(table, dense, against):
             places[note].append((task, budget))
     found = [_scope(where, list(tables)) + note for note, where in places.items()]
+    if any(line.seeds > 1 for line, _ in groups):
+        found.append(
+            "Intervals and verdicts are over cases. Weigh a gap against the spread of the seeds as well."
+        )
     if any(line.against for line, _ in groups):
         found.append(
             f"Better or worse needs a 95% interval of the paired difference that excludes 0, and p < {LEVEL} in "

@@ -80,14 +80,14 @@ def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> lis
     ]
     for index, policy in enumerate(policies):
         lines = [line for section in sections.values() for line in section if line.policy == policy]
-        style, dashes = _style(index), "--" if policy == reference else "-"
+        style = {**_style(index), "linestyle": "--" if policy == reference else "-"}
         # A small shift, so that intervals at one budget do not hide each other.
         places = [(line.budget or 0) * 1.015 ** (index - (len(policies) - 1) / 2) for line in lines]
-        axes.plot(places, [line.score.value for line in lines], dashes, color=style["color"], linewidth=1.2)
+        axes.plot(places, [line.score.value for line in lines], linewidth=1.2, markersize=0, **style)
         for line, place in zip(lines, places, strict=True):
             _point(axes, line, place, style, reference, upright=True)
         if lines:
-            handles.append(Line2D([], [], linestyle=dashes, label=_label(policy), **style))
+            handles.append(Line2D([], [], label=_label(policy), **style))
     axes.set_xscale("log")
     axes.set_xticks([budget or 0 for budget in sections], [str(budget) for budget in sections])
     axes.xaxis.set_minor_locator(NullLocator())
@@ -120,7 +120,7 @@ def _finish(axes: Axes, summary: Summary, task: str, handles: list[Line2D], upri
         label = _label(f"not distinguishable from {summary.against[0]}", 40)
         handles.append(Line2D([], [], color="grey", marker="o", mfc="white", linestyle="", label=label))
     if handles:
-        legend = axes.legend(
+        axes.legend(
             handles,
             [str(handle.get_label()) for handle in handles],
             loc="upper center",
@@ -131,7 +131,6 @@ def _finish(axes: Axes, summary: Summary, task: str, handles: list[Line2D], upri
             fontsize=8,
             frameon=False,
         )
-        legend.set_in_layout(True)
 
 
 def _style(index: int) -> dict[str, Any]:

@@ -101,10 +101,9 @@ def _figure(field: str, form: str, line: Line) -> str:
 
 
 def _score(line: Line) -> Text:
-    text, means = Text(words.score(line)), line.seed_means.values()
-    if min(means) < max(means):
-        low, high = (words.number(line.task, end(means)) for end in (min, max))
-        text.append(f"\nseeds {low} to {high}", style="dim")
+    text = Text(words.score(line))
+    if spread := words.seed_spread(line):
+        text.append(f"\n{spread}", style="dim")
     return text
 
 

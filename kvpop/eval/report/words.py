@@ -25,6 +25,12 @@ def score(line: Line) -> str:
     return f"{number(line.task, line.score.value)}{unit} {interval(line.task, line.score)}".rstrip()
 
 
+def seed_spread(line: Line) -> str:
+    means = line.seed_means.values()
+    low, high = number(line.task, min(means)), number(line.task, max(means))
+    return f"seeds {low} to {high}" if min(means) < max(means) else ""
+
+
 def difference(task: str, comparison: Comparison) -> str:
     gap = comparison.difference
     return f"{number(task, gap.value, '+')} {interval(task, gap, '+')}".rstrip()
