@@ -57,6 +57,11 @@ def load_benchmark(
             f"{name} runs code that the model wrote, with your rights and in no security sandbox. "
             "Pass --allow_code to permit that, best inside a container."
         )
+    # Otherwise every reply would be graded wrong, and nothing would say why.
+    if benchmark.runs_code and Limits().value([], "1") is None:
+        raise KvpopError(
+            f"{name} cannot start Python in a clean environment. Use one that runs without PYTHONHOME."
+        )
     if not tokenizer.chat_template:
         raise KvpopError(
             f"{name} needs a chat template, and this model has none. Use an instruction-tuned model."

@@ -61,19 +61,20 @@ def _release_files(name: str) -> Iterator[str]:
 def _csv_entries(path: Path) -> Iterator[Entry]:
     fix = "Save it as comma-separated values, with the field names in the first row."
     with reading(path), path.open(encoding="utf-8-sig") as file:
+        reader = csv.reader(file, strict=True, skipinitialspace=True)
         try:
-            rows = [
-                (n, row) for n, row in enumerate(csv.reader(file, strict=True), 1) if "".join(row).strip()
-            ]
+            rows = [(n, row) for n, row in enumerate(reader, 1) if "".join(row).strip()]
         except csv.Error as error:
             raise KvpopError(f"{path} is not valid CSV ({error}). {fix}") from error
     if len(rows) < 2:
         raise KvpopError(f"{path} has no records. {fix}")
     header = rows[0][1]
+    if len(header) == 1:
+        raise KvpopError(f"The first row of {path} has no commas. {fix}")
     for number, row in rows[1:]:
         place = f"{path}, row {number}"
         with located(place):
-            if len(row) != len(header) or len(header) == 1:
+            if len(row) != len(header):
                 raise KvpopError(f"It has {len(row)} cell(s), and the header has {len(header)}. {fix}")
             record = lower_keys(dict(zip(header, row, strict=True)))
         yield Entry(f"{path.name}:{number}", place, record)

@@ -52,6 +52,9 @@ def _succeeds(folder: Path, wall_seconds: float) -> bool:
     home.mkdir()
     # A fixed hash seed, so that code which depends on a set's order always gets the same verdict.
     environment = {"HOME": str(home), "TMPDIR": str(home), "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+    # Some interpreters find their own library only through this.
+    if "LD_LIBRARY_PATH" in os.environ:
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
     # Files and not pipes: the size limit covers them, and a process left behind cannot hold them open on us.
     with (folder / "stdin").open("rb") as stdin, (folder / "stdout").open("wb") as stdout:
         process = subprocess.Popen(

@@ -15,7 +15,7 @@ _LETTER = rf"{_MARKUP}([A-D])(?![\w'’-])"  # noqa: RUF001
 _NO_ARTICLE = r"(?!(?<=A) (?!is\b|because\b)[a-z])"
 # From the clearest statement of a choice to the weakest.
 _STATEMENTS = (
-    rf"\\boxed{_LETTER}",
+    rf"\\boxed{_LETTER}(?!\)?,)",
     rf"(?i:answer|correct (?:choice|option))[\s*]*(?:is[\s*]*:?|:)(?:[\s*]*(?i:option|choice))?{_LETTER}{_NO_ARTICLE}",
     rf"\A{_LETTER}(?:[\s*$.)\]}}]*\Z|\**[.)][^\n]*\s*\Z)",
 )

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from textwrap import dedent
 from typing import Any
 
@@ -17,7 +18,7 @@ from kvpop.eval.tasks.problem import Problem, text_field
 _SCRIPT = "Write a Python program that reads standard input and prints the answer. Put it in one code block."
 _METHOD = "Complete this Python code. Reply with all of it in one code block."
 # LeetCode supplies these names, so its starter code and its solutions import nothing.
-_MODULES = "string re math operator bisect heapq itertools functools collections typing"
+_MODULES = "typing string re math operator bisect heapq itertools functools collections"
 _PRELUDE = "\n".join(
     [
         *(f"from {module} import *" for module in _MODULES.split()),
@@ -26,7 +27,7 @@ _PRELUDE = "\n".join(
     ]
 )
 _TOLERANCE = 1e-6
-_DECIMAL = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+_FRACTION = re.compile(r"-?\d+\.\d+")
 
 
 def problem(record: Record) -> Problem:
@@ -52,7 +53,7 @@ def judge(limits: Limits, answer: dict[str, Any], reply: str) -> bool:
 
 def _prints(limits: Limits, code: str, test: Record) -> bool:
     output = limits.output([_PRELUDE, code], test["input"])
-    return output is not None and _same(_words(test["output"]), _words(output))
+    return output is not None and _same(_words(test["output"]), _words(output), _same_word)
 
 
 def _returns(limits: Limits, code: str, function: str, test: Record) -> bool:
@@ -62,7 +63,7 @@ def _returns(limits: Limits, code: str, function: str, test: Record) -> bool:
     call = f"{callee}(*__import__('json').loads({json.dumps(arguments)!r}))"
     value = limits.value([_PRELUDE, code], call)
     try:
-        return value is not None and _same(expected, json.loads(value))
+        return value is not None and _same(expected, json.loads(value), _same_value)
     except (ValueError, RecursionError):  # a number too long or a list too deep to read back
         return False
 
@@ -71,16 +72,27 @@ def _words(output: str) -> list[list[str]]:
     return [line.split() for line in output.strip().splitlines()]
 
 
-def _same(expected: Any, found: Any) -> bool:
-    """Equal, but for a tolerance where the expected value is written as a decimal fraction."""
+def _same(expected: Any, found: Any, same_item: Callable[[Any, Any], bool]) -> bool:
     if isinstance(expected, list) and isinstance(found, list):
-        return len(expected) == len(found) and all(map(_same, expected, found))
-    if expected == found:
-        return True
-    numbers = _DECIMAL.fullmatch(str(expected)), _DECIMAL.fullmatch(str(found))
-    if not numbers[0] or not numbers[0][1] or not numbers[1]:
+        pairs = zip(expected, found, strict=False)
+        return len(expected) == len(found) and all(_same(*pair, same_item) for pair in pairs)
+    return expected == found or same_item(expected, found)
+
+
+def _same_word(expected: str, found: str) -> bool:
+    return _FRACTION.fullmatch(expected) is not None and _close(expected, found)
+
+
+def _same_value(expected: Any, found: Any) -> bool:
+    return isinstance(expected, float) and isinstance(found, int | float) and _close(expected, found)
+
+
+def _close(expected: str | float, found: str | float) -> bool:
+    """Only for fractions: a tolerance would let a large whole number be off by one."""
+    try:
+        return math.isclose(float(expected), float(found), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    except (ValueError, OverflowError):
         return False
-    return math.isclose(float(str(expected)), float(str(found)), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
 
 
 def _call_of(test: Record) -> tuple[list[Any], Any]:

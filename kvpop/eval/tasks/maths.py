@@ -23,6 +23,8 @@ def problem(record: Record) -> Problem:
     answer = text_field(record, "answer", "expected_answer")
     # GSM8K's field is a worked solution, whose last line is "#### 1,200".
     _, mark, number = answer.rpartition("####")
+    if not number.strip():
+        raise KvpopError("`answer` has nothing after ####. Put the final number there.")
     return Problem(f"{question}\n\n{_REQUEST}", (number.replace(",", "") if mark else answer).strip())
 
 
@@ -57,7 +59,9 @@ class MathsJudge:
         weakref.finalize(self, _stop, worker)
         assert worker.stdout
         if not worker.stdout.readline():
-            raise KvpopError("math-verify did not start; its error is above. Run pip install -U math-verify.")
+            raise KvpopError(
+                "math-verify does not work here; see the error above. Run pip install -U math-verify."
+            )
         return worker
 
 

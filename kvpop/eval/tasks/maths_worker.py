@@ -20,11 +20,13 @@ def main(seconds: float, memory: int) -> None:
 
     # It warns that its own timeouts are off.
     logging.disable(logging.WARNING)
-    # The first call builds the parser, which is not the first reply's time to pay.
-    agree(r"\frac{1}{2}", r"\boxed{\sqrt{2}}")
     with suppress(ValueError):  # a lower limit is in force, or the system has none
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # math-verify turns its own failures into "wrong". This also builds the parser before a reply is timed.
+    if not agree(r"\frac{1}{2}", r"\boxed{\sqrt{0.25}}"):
+        sys.exit("math-verify finds that 1/2 is not the root of 0.25.")
+    # Ctrl-C reaches this process too, and its death would be taken for a verdict.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     print("ready", flush=True)
     for line in sys.stdin:
         # SIGPROF has no handler, so the kernel ends the process, even inside one huge multiplication.

@@ -1,0 +1,85 @@
+import pickle
+import time
+
+import pytest
+
+from kvpop.eval.tasks import Case, Task, gpqa
+from kvpop.eval.tasks.maths import MathsJudge
+
+
+def grade(judge, answer, text, truncated=False):
+    case = Case("case", [0], 1, answer)
+    return Task("task", [case], judge, 8).grade(case, text, truncated)
+
+
+@pytest.fixture(scope="module")
+def maths():
+    return MathsJudge()
+
+
+@pytest.mark.parametrize(
+    ("answer", "wrong", "text"),
+    [
+        ("72", "7272", r"So \boxed{72}. Final answer: \boxed{72}"),
+        ("72", "24", "She sold 48 in April and 24 in May, so **72** clips."),
+        ("72", "2", "The answer is **72** clips in 2 months."),
+        ("72", "0", r"It goes inside \boxed{}. It is \boxed{72}"),
+        ("1200", "200", "It costs 1,200 dollars."),
+        ("1200", "1.2", r"\boxed{1,200}"),
+        ("0.5", "2", r"\boxed{\frac{1}{2}}"),
+        (r"\frac{1}{2}", r"\frac{1}{5}", "It is 0.5"),
+        ("025", "250", r"\boxed{25}"),
+        (r"8\sqrt{10}", "8", r"$\boxed{\sqrt{640}}$"),
+        ("72", "5", r"<think>\boxed{5}</think> It is 72."),
+    ],
+)
+def test_spellings_of_an_answer(maths, answer, wrong, text):
+    assert grade(maths, answer, text)
+    assert not grade(maths, wrong, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "truncated", "right"),
+    [
+        (r"<think>So \boxed{72}. Wait", True, False),
+        (r"So \boxed{72}. Wait", True, False),
+        (r"<think>So \boxed{72}.", False, False),
+        (r"<think>So \boxed{72}.</think>", True, False),
+        (r"Hm.</think>It is \boxed{72}, since", True, True),
+    ],
+)
+def test_an_answer_counts_only_after_the_reasoning(maths, text, truncated, right):
+    assert grade(maths, "72", text, truncated) is right
+
+
+def test_a_tower_of_powers_is_wrong_in_time_and_grading_goes_on():
+    judge = pickle.loads(pickle.dumps(MathsJudge(seconds=0.5)))
+    assert judge("72", "72")
+    worker, start = judge._worker, time.monotonic()
+    assert not judge("72", r"\boxed{9^{9^{9^9}}}")
+    assert time.monotonic() - start < 10
+    assert worker.returncode is not None
+    assert judge("72", "72")
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        (r"(A) fails, so \boxed{C}", "C"),
+        (r"\boxed{A}? No: $\boxed{\text{(D) neon}}$", "D"),
+        (r"\boxed{\textbf{B}} is my answer: A is not.", "B"),
+        ("The correct answer is **(B)**, not C.", "B"),
+        ("**Answer:** A", "A"),
+        ("The answer is A because it floats.", "A"),
+        ("The answer is option D.", "D"),
+        ("C", "C"),
+        ("(B) neon\n", "B"),
+        ("Answer: A photon is emitted.", None),
+        (r"\boxed{Carbon}", None),
+        (r"\boxed{A, B}", None),
+        ("(A) iron\n(B) neon", None),
+        ("A gas is light.", None),
+    ],
+)
+def test_a_choice(text, letter):
+    assert [choice for choice in "ABCD" if grade(gpqa.judge, choice, text)] == ([letter] if letter else [])
