@@ -27,6 +27,13 @@ class Calibration:
     model: str
     fingerprint: str
 
+    def check(self, model: str, fingerprint: str | None) -> None:
+        if fingerprint not in (None, self.fingerprint):
+            raise KvpopError(
+                f"This calibration is for {self.model} (fingerprint {self.fingerprint}), not for {model} "
+                f"({fingerprint}). Run `kvpop calibrate` for this model."
+            )
+
     def save(self, path: Path) -> None:
         tensors = {
             "mean": torch.view_as_real(self.mean),

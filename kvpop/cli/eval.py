@@ -1,135 +1,177 @@
 """`kvpop eval`."""
 
-import json
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
-from rich.console import Console
-from rich.filesize import decimal
-from rich.progress import track
-from rich.table import Column, Table
-from rich.text import Text
+from tqdm import tqdm
 
-from kvpop.cli.models import Precision, model_name, open_model
-from kvpop.cli.options import run
+from kvpop.cli.models import Precision, model_name, open_model, placement
+from kvpop.cli.options import parse
 from kvpop.data import load_corpus
 from kvpop.errors import KvpopError
-from kvpop.eval.kl import KlTask
-from kvpop.files import atomic_path
-from kvpop.hf.models import describe, load_tokenizer
-from kvpop.hf.policies import load_policy
+from kvpop.eval.arms import Entrants
+from kvpop.eval.plan import Plan, Section
+from kvpop.eval.report import print_summary, summarise, write_report
+from kvpop.eval.results import Results
+from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.shards import run_sharded
+from kvpop.eval.tasks import TASKS, load_task
+from kvpop.eval.worker import Worker
+from kvpop.hf.completion import Sampling
+from kvpop.hf.models import describe, load_tokenizer, numerics
 
-FORMAT, FORMAT_VERSION = "kvpop-results", 1
+_TASKS = ("kl", *TASKS)
 
 
 def evaluate(
     *,
-    policy: list[str],
-    data: list[str],
-    task: Literal["kl"] = "kl",
+    policy: Sequence[str],
+    task: Sequence[str] = ("kl",),
+    data: Sequence[str] = (),
     model: str = "",
-    budget: int | None = None,
+    budget: Sequence[int] = (),
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int | Literal["own"] = True,
+    charge_state: bool = False,
+    seed: Sequence[int] = (0,),
+    against: Sequence[str] = (),
     length: int = 1024,
-    limit: int | None = None,
-    seed: int = 0,
+    limit: Sequence[int | str] = (),
+    samples: int = 1,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    batch_size: int = 8,
+    allow_code: bool = False,
     allow_other_weights: bool = False,
-    device: str = "auto",
+    device: Sequence[str] = ("auto",),
     dtype: Precision = "auto",
     output: str = "",
+    _command: str = "",
 ) -> None:
-    """Compare policies with the dense model, at the same budget and on the same text.
+    """Compare policies with Random Attention, at the same memory and protection.
 
     Args:
-        policy: Baselines' names and exports. random is always among them.
-        data: JSON Lines, Parquet or text files, folders, hf:NAME or builtin:NAME.
-        task: kl is the teacher-forced KL and top-1 agreement, from the first eviction on.
+        policy: Baselines, exports, or MODULE:CLASS; LABEL=POLICY names one. random is always among them.
+        task: kl, passcode, planted-fact, multi-key, math500, gsm8k, aime24, aime25, hmmt, gpqa-diamond,
+            humaneval or livecodebench.
+        data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
         model: A Hub id or a folder. This and the next three default to the first export's.
         budget: Slots for each KV head.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens for all policies; own gives each its default.
-        length: Tokens of each document, at most.
-        limit: Use the first this many documents.
-        seed: For random.
+        charge_state: Take as many slots from a policy as its own state has bytes.
+        seed: For sampling and random policies. Policies that share a label take one seed each.
+        against: Labels to compare with, beside random.
+        length: Tokens of a kl document, at most, and of a probe.
+        limit: Use the first this many cases. TASK=COUNT is for one task.
+        samples: Replies to each problem of a benchmark.
+        max_new_tokens: A benchmark's longest reply.
+        temperature: 0 is greedy. This and the next two default to the model's own.
+        top_p: Sample from the likeliest tokens that have this much probability together.
+        top_k: Sample from this many likeliest tokens.
+        batch_size: Replies to generate at once.
+        allow_code: Run the code that the model writes. It is limited in time and memory, but not sandboxed.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
-        device: cpu, cuda or cuda:N.
+        device: cpu, cuda or cuda:N. Several devices share the work.
         dtype: auto is bfloat16 on a GPU and float32 on the CPU.
-        output: A JSON file for each document's result.
+        output: A folder for the rows and the report. Rows that it already holds are not computed again.
     """
-    policies = {name: load_policy(name) for name in ["random", *policy]}
-    name = model_name(model, list(policies.values()))
-    leader = next((loaded for loaded in policies.values() if loaded.export is not None), policies["random"])
-    shared = leader.budget(budget, sinks, window, False)
+    if min(samples, batch_size) < 1:
+        raise KvpopError("--samples and --batch_size must be 1 or more.")
+    entrants = Entrants(policy)
     protection = None if protect_prompt == "own" else protect_prompt
-    budgets = {
-        key: loaded.budget(shared.slots, shared.sinks, shared.window, protection)
-        for key, loaded in policies.items()
-    }
-    if length <= shared.slots:
-        raise KvpopError(
-            f"--length {length} is not above the budget of {shared.slots}, so nothing would be evicted."
-        )
-    documents = list(
-        load_corpus(data, load_tokenizer(name), length=length, min_length=shared.slots + 1, limit=limit)
-    )
-    for limits in budgets.values():
-        for document in documents:
-            limits.protected(document.prompt_length)
-    network = open_model(name, device, dtype)
-    backbone = describe(network)
-    for key, loaded in policies.items():
-        loaded.check_backbone(backbone, allow_other_weights)
-        loaded.policy.bind(backbone.shape, budgets[key], seed, network.device)
-
-    kl_task, rows = KlTask(network, documents), []
-    progress = Console(stderr=True)
-    for index in track(range(len(documents)), "Evaluating", console=progress, transient=True):
-        for key, loaded in policies.items():
-            result = kl_task.run(index, loaded, budgets[key], seed, allow_other_weights)
-            settings = {"policy": key, "document": documents[index].id, **vars(budgets[key])}
-            rows.append(settings | result._asdict())
-    title = (
-        f"{name}: {len(documents)} documents of up to {length} tokens, "
-        f"budget {shared.slots} (sinks {shared.sinks}, window {shared.window})"
-    )
-    _print_table(title, rows)
-    if output:
-        header = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "task": task,
-            "model": name,
-            "seed": seed,
-        }
-        with atomic_path(Path(output)) as draft:
-            draft.write_text(
-                json.dumps({**header, "length": length, "rows": rows}, indent=1), encoding="utf-8"
+    arms = entrants.arms(budget, list(dict.fromkeys(seed)), sinks, window, protection)
+    for label in set(against) - {*entrants.sources, DENSE}:
+        raise KvpopError(f"--against {label} is none of the policies: {', '.join(entrants.sources)}.")
+    devices, precision = placement(device, dtype)
+    results = Results(Path(output) if output else None)
+    name = model_name(model, list(entrants.loaded.values()))
+    tokenizer, sections = load_tokenizer(name), []
+    for each in dict.fromkeys(task):
+        sources, count = _for_task(each, data, task), _limit(_for_task(each, limit, task))
+        if each == "kl":
+            sections.append(_kl(sources, tokenizer, length, count, max(arm.budget or 0 for arm in arms)))
+        else:
+            cases = load_task(
+                each, tokenizer, data=sources, length=length, limit=count, allow_code=allow_code
             )
+            longest = cases.max_new_tokens if max_new_tokens is None else max_new_tokens
+            sections.append(Section.of_task(cases, Sampling(longest, temperature, top_p, top_k), samples))
+        sections[-1].check_protection(arms)
+    for arm in arms:
+        if not any(entrants.suits(arm, each.name, each.cases[0].fact is not None) for each in sections):
+            raise KvpopError(f"{arm.label} suits none of these tasks: oracle needs kl, and planted a probe.")
+
+    network = open_model(name, devices[0] if len(devices) == 1 else "cpu", precision)
+    backbone, weights = describe(network), network.dtype
+    arms = [
+        entrants.bound(arm, backbone, weights.itemsize, allow_other_weights, charge_state) for arm in arms
+    ]
+    for section in sections:
+        section.check_protection(arms)
+    plan = Plan(
+        sections, entrants, arms, name, {"fingerprint": backbone.fingerprint, "dtype": numerics(network)}
+    )
+    jobs = plan.jobs(results.rows, batch_size)
+    outcomes = (
+        Worker(network, tokenizer).run(jobs)
+        if len(devices) == 1
+        else run_sharded(name, weights, devices, jobs)
+    )
+    del network
+    finished = len(plan) - sum(len(job.items) for job in jobs)
+    for key, outcome in tqdm(outcomes, "Evaluating", len(plan), initial=finished, unit="row", smoothing=0):
+        results.add(plan.row(key, outcome))
+
+    rows = plan.rows(results.rows)
+    summary = summarise(rows, [*against, NULL])
+    print_summary(summary)
+    if output:
+        write_report(rows, summary, Path(output), _command)
+        print(f"Report: {Path(output) / 'report.html'}")
 
 
-def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
-    by_policy: dict[str, list[dict[str, Any]]] = {}
-    for row in rows:
-        by_policy.setdefault(row["policy"], []).append(row)
-    null = fmean(row["kl"] for row in by_policy["random"])
-    numbers = [Column(name, justify="right") for name in ("KL", "of random's", "top-1", "cache")]
-    table = Table(Column("policy", overflow="fold"), "prompt kept", *numbers, title=Text(title))
-    for name, own in by_policy.items():
-        kl, protection = fmean(row["kl"] for row in own), own[0]["protect_prompt"]
-        table.add_row(
-            Text(name),
-            "yes" if protection is True else f"{protection} tokens" if protection else "no",
-            f"{kl:.4f}",
-            f"{kl / null:.2f}" if null > 0 else "-",
-            f"{fmean(row['top1'] for row in own):.1%}",
-            decimal(max(row["nbytes"] for row in own)),
+def _for_task(task: str, values: Sequence[Any], tasks: Sequence[str]) -> list[str]:
+    """The values given as TASK=VALUE for this task, or else those given for all."""
+    if task not in _TASKS:
+        raise KvpopError(f"There is no task {task!r}. Choose from: {', '.join(_TASKS)}.")
+    given: dict[str, list[str]] = {}
+    for value in map(str, values):
+        owner, equals, rest = value.partition("=")
+        if equals and owner in _TASKS:
+            if owner not in tasks:
+                raise KvpopError(
+                    f"{value} is for a task that --task does not name. Add it, or leave this out."
+                )
+            given.setdefault(owner, []).append(rest)
+        else:
+            given.setdefault("", []).append(value)
+    return given.get(task) or given.get("", [])
+
+
+def _limit(given: list[str]) -> int | None:
+    if len(given) > 1 or not all(value.isdecimal() for value in given):
+        raise KvpopError(f"--limit takes one count, or one TASK=COUNT for each task; got {' '.join(given)}.")
+    return int(given[0]) if given else None
+
+
+def _kl(sources: list[str], tokenizer: Any, length: int, limit: int | None, budget: int) -> Section:
+    if not sources:
+        raise KvpopError("The task kl needs text. Give --data a file, a folder, hf:NAME or builtin:held-out.")
+    if length <= budget:
+        raise KvpopError(
+            f"--length {length} is not above the budget of {budget}, so nothing would be evicted."
         )
-    Console().print(table)
+    return Section.of_documents(
+        list(load_corpus(sources, tokenizer, length=length, min_length=budget + 1, limit=limit)), length
+    )
 
 
 def main(argv: list[str]) -> None:
-    run(evaluate, "eval", argv)
+    evaluate(**parse(evaluate, "eval", argv), _command=shlex.join(["kvpop", "eval", *argv]))

@@ -115,10 +115,11 @@ class FitCLI(LightningCLI):
             kwargs["logger"] = default_loggers(given.default_root_dir, config.wandb)
         elif config.wandb:
             raise KvpopError("--wandb adds to the default logger. Leave out either it or trainer.logger.")
+        self.header = self._load_data()
         callbacks = given.callbacks or []
         kwargs["callbacks"] = [
             *(callbacks if isinstance(callbacks, list) else [callbacks]),
-            SaveLast(config.checkpoint_every, self._load_data()),
+            SaveLast(config.checkpoint_every, self.header),
             *([] if given.enable_progress_bar is False else [StepBar()]),
         ]
         try:

@@ -21,7 +21,7 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer, shape_of
-from kvpop.hf.policies import load_policy
+from kvpop.hf.policies import open_policy
 
 
 def generate(
@@ -52,7 +52,7 @@ def generate(
     """Generate text inside a fixed cache.
 
     Args:
-        policy: A baseline's name, or an export's folder or Hub id.
+        policy: A baseline, an export's folder or Hub id, or MODULE:CLASS.
         prompt: What to ask. With --file, it follows the file's text.
         file: A text file to use as the prompt.
         batch: A JSON Lines file of `prompt`, `messages` or `text` records. Replies come as JSON Lines.
@@ -76,7 +76,7 @@ def generate(
         dtype: auto is bfloat16 on a GPU and float32 on the CPU.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
-    loaded = load_policy(policy)
+    loaded = open_policy(policy)
     limits = loaded.budget(budget, sinks, window, protect_prompt)
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):

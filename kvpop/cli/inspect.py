@@ -19,7 +19,7 @@ from kvpop.files import atomic_path, check_writable
 from kvpop.hf.attach import attach
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer
-from kvpop.hf.policies import LoadedPolicy, load_policy
+from kvpop.hf.policies import LoadedPolicy, open_policy
 from kvpop.policy import Budget
 
 
@@ -45,7 +45,7 @@ def inspect(
     """Write a page that shows how long each token of a text survives, beside the random policy.
 
     Args:
-        policy: Baselines' names, or exports' folders or Hub ids.
+        policy: Baselines, exports' folders or Hub ids, or MODULE:CLASS.
         output: The HTML file to write.
         prompt: The prompt. The text of --file follows it, or else the dense model's own reply.
         file: A text file: the whole text, or what follows --prompt.
@@ -69,7 +69,7 @@ def inspect(
         raise KvpopError(
             f"--output would overwrite the text in {file}. Name another file, such as page.html."
         )
-    policies = {name: load_policy(name) for name in [*policy, NULL]}
+    policies = {name: open_policy(name) for name in [*policy, NULL]}
     limits = _shared_budget(list(policies.values()), budget, sinks, window, protect_prompt)
     if not limits.slots < length <= LONGEST:
         raise KvpopError(

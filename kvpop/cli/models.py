@@ -21,14 +21,21 @@ def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
     return given or names[0]
 
 
-def open_model(name: str, device: str, dtype: Precision) -> transformers.PreTrainedModel:
+def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Precision]:
     """By default a GPU in bf16, or else the CPU in fp32."""
-    transformers.logging.disable_progress_bar()
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = [
+        ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name for name in devices
+    ]
     available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if device not in available and f"{device}:0" not in available:
-        raise KvpopError(f"There is no device {device!r} here. Choose from: {', '.join(available)}.")
+    for device in chosen:
+        if device not in available and f"{device}:0" not in available:
+            raise KvpopError(f"There is no device {device!r} here. Choose from: {', '.join(available)}.")
     if dtype == "auto":
-        dtype = "float32" if device == "cpu" else "bfloat16"
+        dtype = "float32" if chosen[0] == "cpu" else "bfloat16"
+    return chosen, dtype
+
+
+def open_model(name: str, device: str, dtype: Precision) -> transformers.PreTrainedModel:
+    transformers.logging.disable_progress_bar()
+    (device,), dtype = placement([device], dtype)
     return load_model(name, getattr(torch, dtype), device)

@@ -1,56 +1,52 @@
 """The `kl` task: teacher-forced divergence from the dense model, through the real cache."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpop.data import Document
 from kvpop.eval.divergence import divergence
-from kvpop.hf.attach import attach
+from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import Head
-from kvpop.hf.policies import LoadedPolicy
-from kvpop.policy import Budget
+from kvpop.hf.models import shape_of
+from kvpop.hf.routing import routed, routing_arguments
+from kvpop.kernels import sparse_attention
+from kvpop.policy import LayerRule
+from kvpop.scorers.target import attention_target
+
+_TARGET_EPSILON = 1e-6
 
 
-class KlResult(NamedTuple):
-    """Means over the positions of one document at which a full cache has evicted something."""
-
-    kl: float
-    top1: float
-    nbytes: int
-
-
-class KlTask:
-    """Runs the dense model once for each document, however many policies are compared with it."""
-
-    def __init__(self, model: PreTrainedModel, documents: Sequence[Document]) -> None:
-        self.model, self.documents = model, documents
-        self._dense: dict[int, Tensor] = {}
+class TeacherForcing:
+    """One document, and what the dense model makes of it. Build it while nothing is attached."""
 
     @torch.no_grad()
-    def run(
-        self, index: int, policy: LoadedPolicy, budget: Budget, seed: int, allow_other_weights: bool
-    ) -> KlResult:
-        model, document = self.model, self.documents[index]
-        input_ids, decoder = document.tokens[None].to(model.device), model.get_decoder()
-        if index not in self._dense:
-            self._dense[index] = decoder(input_ids, use_cache=False).last_hidden_state[0].cpu()
+    def __init__(self, model: PreTrainedModel, tokens: list[int], oracle_window: int | None = None) -> None:
+        self.model, self.input_ids = model, torch.tensor([tokens], device=model.device)
         # Detached, it keeps the dense weights even while an export's own are swapped in.
-        dense_head = Head.of(model)._replace(weight=model.get_output_embeddings().weight.detach())
-        with attach(
-            model,
-            policy,
-            budget.slots,
-            sinks=budget.sinks,
-            window=budget.window,
-            protect_prompt=budget.protected(document.prompt_length),
-            seed=seed,
-            allow_other_weights=allow_other_weights,
-        ) as cache:
-            hidden = decoder(input_ids, **cache.as_argument()).last_hidden_state[0]
-            start = budget.slots
-            kl, top1 = divergence(self._dense[index][start:], dense_head, hidden[start:], Head.of(model))
-            return KlResult(kl.mean().item(), top1.mean().item(), cache.nbytes)
+        self._head = Head.of(model)._replace(weight=model.get_output_embeddings().weight.detach())
+        self._dense = model.get_decoder()(self.input_ids, use_cache=False).last_hidden_state[0]
+        self.targets = None if oracle_window is None else self._targets(oracle_window)
+
+    @torch.no_grad()
+    def compare(self, cache: FixedCache, start: int) -> tuple[float, float]:
+        """Mean KL and top-1 agreement from position `start` on."""
+        hidden = self.model.get_decoder()(self.input_ids, **cache.as_argument()).last_hidden_state[0]
+        kl, top1 = divergence(self._dense[start:], self._head, hidden[start:], Head.of(self.model))
+        return kl.mean().item(), top1.mean().item()
+
+    def _targets(self, window: int) -> list[Tensor]:
+        length, horizons = self.input_ids.shape[1], shape_of(self.model.config).horizons
+        positions, targets = torch.arange(length, device=self.model.device)[None], []
+
+        def attend(
+            layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, scale: float
+        ) -> Tensor:
+            rule = LayerRule(layer, length, window, horizons[layer])
+            ends = rule.unevicted(positions.to(keys.device).expand(keys.shape[:3]))
+            output, lse = sparse_attention(query, keys, values, ends, scale)
+            targets.append(attention_target(query, keys, lse, scale, rule, _TARGET_EPSILON))
+            return output
+
+        with routed(self.model):
+            self.model.get_decoder()(self.input_ids, use_cache=False, **routing_arguments(attend, positions))
+        return targets

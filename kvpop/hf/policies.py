@@ -1,10 +1,17 @@
 """From what a user calls a policy to the policy, checked against a model."""
 
 import copy
+import hashlib
+import inspect
 import os
-from dataclasses import dataclass
+import pkgutil
+import re
+import runpy
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kvpop.baselines import BASELINES, build_baseline
+from kvpop.baselines.triattention import TriAttention
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone, Export, read_export
 from kvpop.export.hub import locate_export
@@ -18,12 +25,14 @@ class LoadedPolicy:
 
     policy: Policy
     export: Export | None = None
+    source_digest: str = ""
+    """Of the file that defines a user's policy, so that results do not outlive an edit."""
 
     @property
     def identity(self) -> str:
         """Tells apart any two policies that could give different results. Known once the policy is bound."""
         if self.export is None or not self.export.weights:
-            return self.policy.identity
+            return f"{self.policy.identity} {self.source_digest}".rstrip()
         return f"{self.policy.identity}, {self.export.config.tuning} weights {self.export.weights_digest}"
 
     def budget(
@@ -42,6 +51,8 @@ class LoadedPolicy:
         )
 
     def check_backbone(self, actual: Backbone, allow_other_weights: bool) -> None:
+        if isinstance(self.policy, TriAttention):
+            self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
         if self.export is None:
             return
         trained = self.export.config.backbone
@@ -63,7 +74,7 @@ PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
 def load_policy(policy: PolicyLike) -> LoadedPolicy:
     # Copies, because binding a policy to one model must not disturb its use with another.
     if isinstance(policy, LoadedPolicy):
-        return LoadedPolicy(copy.copy(policy.policy), policy.export)
+        return replace(policy, policy=copy.copy(policy.policy))
     if isinstance(policy, Policy):
         return LoadedPolicy(copy.copy(policy))
     if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
@@ -77,3 +88,21 @@ def load_policy(policy: PolicyLike) -> LoadedPolicy:
         )
     export = read_export(folder)
     return LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)
+
+
+def open_policy(name: str) -> LoadedPolicy:
+    """A policy named on a command line, which may also be `MODULE:CLASS` or `FILE.py:CLASS`."""
+    match = re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
+    if match is None or match[1].lower() in BASELINES or Path(name).exists():
+        return load_policy(name)
+    place, attribute = match.groups()
+    try:
+        kind = runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)
+    except (ImportError, OSError, KeyError, AttributeError) as error:
+        raise KvpopError(
+            f"Cannot import the policy {name}: {error!r}. Give FILE.py:CLASS, or MODULE:CLASS on Python's path."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        raise KvpopError(f"{name} is not a subclass of kvpop.Policy. Name one.")
+    source = Path(place if place.endswith(".py") else inspect.getfile(kind)).read_bytes()
+    return LoadedPolicy(kind(), source_digest=hashlib.sha256(source).hexdigest()[:12])

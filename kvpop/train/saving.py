@@ -62,11 +62,14 @@ class SaveLast(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # Lightning counts batches, and the run may go on with another number of them in each step.
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        loop = checkpoint["loops"]["fit_loop"]
+        progress = loop["epoch_loop.batch_progress"]
         batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
         for counters in (progress["total"], progress["current"]):
             counters.update(dict.fromkeys(counters, batches))
         progress["is_last_batch"] = False
+        # The loggers' step, which is saved just before Lightning advances it.
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
 
     def _save(self, trainer: Trainer) -> None:
         last = Path(trainer.default_root_dir) / LAST

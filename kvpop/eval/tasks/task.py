@@ -12,8 +12,8 @@ class Case:
     id: str
     tokens: list[int]
     """The whole prompt, ready for generation."""
-    prompt_length: int
-    """The leading tokens that prompt protection keeps."""
+    prompt_length: int | None
+    """The leading tokens that prompt protection keeps; None for plain text."""
     answer: Any
     """What the task's judge compares a reply with. JSON can hold it; for code it is the tests, and large."""
     fact: tuple[int, int] | None = None

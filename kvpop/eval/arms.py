@@ -1,0 +1,127 @@
+"""The grid of an evaluation: each policy at each budget and seed."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from kvpop.baselines.oracle import Oracle
+from kvpop.baselines.planted import Planted
+from kvpop.errors import KvpopError
+from kvpop.eval.rows import DENSE, NULL
+from kvpop.export import Backbone
+from kvpop.hf.policies import LoadedPolicy, load_policy, open_policy
+from kvpop.policy import Budget
+
+_LABELLED = re.compile(r"([^:=/]+)=(.+)")
+# A slot's priority and position.
+_BOOKKEEPING_BYTES = 12
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`budget` is the one that arms are compared at; `limits` is what this one runs with. Dense has neither."""
+
+    label: str
+    source: str
+    seed: int
+    budget: int | None = None
+    limits: Budget | None = None
+    identity: str = DENSE
+
+
+class Entrants:
+    """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.sources: dict[str, list[str]] = {}
+        for name in dict.fromkeys(names):
+            match = None if Path(name).exists() else _LABELLED.fullmatch(name)
+            label, source = match.groups() if match else (name, name)
+            label = label.lower() if label.lower() in (DENSE, NULL) else label
+            if label in (DENSE, NULL) and source.lower() != label:
+                raise KvpopError(f"The label {label} is taken. Give {source} another.")
+            if label != DENSE:
+                self.sources.setdefault(label, []).append(source)
+        self.sources[NULL] = [NULL]
+        self.loaded = {source: open_policy(source) for sources in self.sources.values() for source in sources}
+
+    def arms(
+        self,
+        budgets: Sequence[int],
+        seeds: Sequence[int],
+        sinks: int | None,
+        window: int | None,
+        protect_prompt: bool | int | None,
+    ) -> list[Arm]:
+        """What is not given comes from the first export, and is then the same for all."""
+        leader = next((each for each in self.loaded.values() if each.export is not None), self.loaded[NULL])
+        shared = [leader.budget(slots, sinks, window, False) for slots in dict.fromkeys(budgets) or [None]]
+        arms = []
+        for label, sources in self.sources.items():
+            for common in shared:
+                for seed, source in self._by_seed(label, sources, common.slots, seeds):
+                    limits = self.loaded[source].budget(
+                        common.slots, common.sinks, common.window, protect_prompt
+                    )
+                    arms.append(Arm(label, source, seed, common.slots, limits))
+            if not any(arm.label == label for arm in arms):
+                raise KvpopError(f"{label} runs only at the budget it was trained for. Add that to --budget.")
+        return arms
+
+    def bound(
+        self, arm: Arm, backbone: Backbone, itemsize: int, allow_other_weights: bool, charge_state: bool
+    ) -> Arm:
+        """Check `arm` against the model, and fill in what depends on it."""
+        assert arm.limits is not None
+        loaded, shape, limits = load_policy(self.loaded[arm.source]), backbone.shape, arm.limits
+        loaded.check_backbone(backbone, allow_other_weights)
+        inform(loaded, targets=[], fact=(0, 0))
+        loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
+        if charge_state and loaded.policy.eviction != "gated":
+            state = sum(tensor.nbytes for tensor in loaded.policy.new_state(1).values())
+            slot = shape.layers * shape.kv_heads * (2 * shape.head_dim * itemsize + _BOOKKEEPING_BYTES)
+            limits = replace(limits, slots=limits.slots - math.ceil(state / slot))
+            loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
+        # A user's policy may draw from torch's generator, which is seeded for it.
+        drawn = f", seed {arm.seed}" if loaded.source_digest else ""
+        return replace(arm, limits=limits, identity=loaded.identity + drawn)
+
+    def suits(self, arm: Arm, task: str, has_fact: bool) -> bool:
+        policy = self.loaded[arm.source].policy if arm.limits else None
+        return (task == "kl" or not isinstance(policy, Oracle)) and (
+            has_fact or not isinstance(policy, Planted)
+        )
+
+    def batches(self, arm: Arm) -> bool:
+        """Whether rows may share a cache: a gate's storage, and a planted fact, belong to one row."""
+        policy = self.loaded[arm.source].policy if arm.limits else None
+        return policy is None or (policy.eviction != "gated" and not isinstance(policy, Planted))
+
+    def _by_seed(
+        self, label: str, sources: list[str], slots: int, seeds: Sequence[int]
+    ) -> list[tuple[int, str]]:
+        # A gate evicts the share it was trained to, whatever budget it is given.
+        policies = {source: self.loaded[source].policy for source in sources}
+        fitting = [
+            name for name, policy in policies.items() if policy.eviction != "gated" or policy.budget == slots
+        ]
+        if len(fitting) > 1 and len(fitting) != len(seeds):
+            raise KvpopError(
+                f"{len(fitting)} policies share the label {label}, so each stands for one training seed. "
+                f"Give --seed {len(fitting)} seeds, or use other labels."
+            )
+        return list(zip(seeds, fitting * len(seeds), strict=False))
+
+
+def inform(
+    loaded: LoadedPolicy, *, targets: list[torch.Tensor] | None = None, fact: tuple[int, int] | None = None
+) -> None:
+    """Tell the two controls what only a task knows."""
+    if isinstance(loaded.policy, Oracle):
+        loaded.policy.targets = targets
+    elif isinstance(loaded.policy, Planted):
+        loaded.policy.fact = fact

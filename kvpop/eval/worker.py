@@ -1,0 +1,90 @@
+"""Runs jobs on one copy of the model."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache as memoised
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpop.baselines.oracle import Oracle
+from kvpop.eval.arms import inform
+from kvpop.eval.jobs import Item, Job, Outcome
+from kvpop.eval.kl import TeacherForcing
+from kvpop.hf.attach import attach
+from kvpop.hf.cache import FixedCache
+from kvpop.hf.completion import Sampling, complete
+from kvpop.hf.models import shape_of
+from kvpop.hf.policies import open_policy
+
+
+class Worker:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model, self.tokenizer, self.shape = model, tokenizer, shape_of(model.config)
+        self._open = memoised(open_policy)
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
+        """Each row's key and outcome, as soon as it is known."""
+        for items, sampling in jobs:
+            outcomes = self._teacher_forced(items) if sampling is None else self._generated(items, sampling)
+            yield from zip((item.key for item in items), outcomes, strict=True)
+
+    def _teacher_forced(self, items: list[Item]) -> Iterator[Outcome]:
+        oracles = (
+            item.arm.limits for item in items if isinstance(self._open(item.arm.source).policy, Oracle)
+        )
+        window = next((limits.window for limits in oracles if limits), None)
+        text = TeacherForcing(self.model, items[0].tokens, window)
+        for item in items:
+            assert item.arm.limits and item.arm.budget
+            with self._attached(item, item.arm.limits.protected(item.prompt_length), text.targets) as cache:
+                assert cache is not None
+                kl, top1 = text.compare(cache, item.arm.budget)
+                outcome = {"score": kl, "top1": top1, **self._usage(cache, 0, len(item.tokens))}
+            yield outcome
+
+    def _generated(self, items: list[Item], sampling: Sampling) -> list[Outcome]:
+        first = items[0]
+        protection = first.arm.limits.protect_prompt if first.arm.limits else False
+        if protection is True and first.prompt_length != len(first.tokens):
+            protection = first.prompt_length or 0
+        with self._attached(first, protection) as cache:
+            prompts, seeds = [item.tokens for item in items], [item.sampling_seed for item in items]
+            replies = complete(self.model, self.tokenizer, prompts, sampling, seeds, cache)
+            return [
+                {"text": reply.text, "generated": len(reply.tokens), "truncated": reply.truncated}
+                | self._usage(cache, row, len(prompts[row]) + len(reply.tokens) - 1)
+                for row, reply in enumerate(replies)
+            ]
+
+    def _attached(
+        self, item: Item, protection: bool | int, targets: list[Tensor] | None = None
+    ) -> AbstractContextManager[FixedCache | None]:
+        arm = item.arm
+        if arm.limits is None:
+            return nullcontext()
+        loaded = self._open(arm.source)
+        inform(loaded, targets=targets, fact=item.fact)
+        torch.manual_seed(arm.seed)
+        settings = arm.limits.arguments() | {"protect_prompt": protection}
+        # The weights were checked when the arms were made.
+        return attach(self.model, loaded, seed=arm.seed, allow_other_weights=True, **settings)
+
+    def _usage(self, cache: FixedCache | None, row: int, tokens: int) -> Outcome:
+        """Of a row that saw `tokens`. One that ends early is fed padding afterwards, which does not count."""
+        visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
+        if cache is None:
+            nbytes = self.shape.dense_bytes(tokens, self.model.dtype.itemsize)
+            return {"tokens": tokens, "peak_slots": max(visible), "nbytes": nbytes, "evicted": False}
+        state, peaks = cache._state, cache.peak_slots
+        if state.policy.eviction == "gated":
+            held = [int((cache.positions(layer)[row] >= 0).sum(-1).min()) for layer in range(len(visible))]
+        else:
+            held = [rule.capacity for rule in state.rules]
+        return {
+            "tokens": tokens,
+            "peak_slots": min(peaks[row], tokens),
+            "nbytes": cache.nbytes // len(peaks),
+            "evicted": any(count < dense for count, dense in zip(held, visible, strict=True)),
+        }
