@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from support import untrained_export
 
 from kvpop import KvpopError
 from kvpop.export import read_export, write_export
+from kvpop.export.hub import push_export
 from kvpop.hf.policies import load_policy
 from kvpop.hf.tiny import tiny_model
 
@@ -75,3 +77,16 @@ def test_an_export_loads_by_its_hub_id(folder, tmp_path, monkeypatch):
     assert load_policy("someone/scorers").policy.identity == load_policy(folder).policy.identity
     with pytest.raises(KvpopError, match="'someone/else' is not a folder here"):
         load_policy("someone/else")
+
+
+def test_pushing_uploads_the_folder_and_a_failure_keeps_it(tmp_path):
+    with patch("kvpop.export.hub.HfApi", autospec=True) as hub:
+        api = hub.return_value
+        api.create_repo.return_value.repo_id = "you/scorers"
+        push_export(tmp_path, "scorers", private=True)
+        assert api.create_repo.call_args.kwargs["private"] is True
+        uploaded = api.upload_folder.call_args.kwargs
+        assert (uploaded["repo_id"], uploaded["folder_path"]) == ("you/scorers", tmp_path)
+        api.upload_folder.side_effect = OSError("401 Unauthorized")
+        with pytest.raises(KvpopError, match=r"The export is in .* 401 Unauthorized"):
+            push_export(tmp_path, "scorers", private=True)
