@@ -71,7 +71,8 @@ def ablate(
         for name, flags in recipes.items():
             print(f"{name}, seed {each}", file=sys.stderr)
             trained.append(f"{name}={_train(flags, each, folders[name] / f'seed-{each}')}")
-    evaluate(**evaluation | {"policy": [*trained, *evaluation["policy"]]}, _command=_command)
+    evaluation["policy"] = [*trained, *evaluation["policy"]]
+    evaluate(**evaluation, _command=_command)
 
 
 def _flags(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:

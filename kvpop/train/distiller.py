@@ -72,7 +72,8 @@ class Distiller(nn.Module):
             return self._validate(batch)
         recipe = self.recipe
         measures = self._gated_losses(batch, step) if recipe.scorer == "dms" else self._ranked_losses(batch)
-        loss = recipe.kl_weight * measures.get("kl", 0) + recipe.score_weight * measures.get("score_loss", 0)
+        weights = {"kl": recipe.kl_weight, "score_loss": recipe.score_weight}
+        loss = torch.stack([weights[name] * measures[name] for name in weights if name in measures]).sum()
         return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
 
     def sparse_pass(self, batch: Batch, *, soft: bool = False, targets: bool = False) -> SparsePass:
@@ -152,7 +153,7 @@ class Distiller(nn.Module):
         )
 
     def _kept_features(self, batch: Batch, store: FeatureStore) -> dict[tuple[int, int], Features]:
-        features = {}
+        features: dict[tuple[int, int], Features] = {}
         for index, span in enumerate(batch.spans):
             tokens = batch.input_ids[span.row, span.start : span.stop]
             if tokens not in store:

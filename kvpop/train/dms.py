@@ -29,9 +29,9 @@ class GatedPass(DensePass):
         rule, positions = document.rule, document.positions
         if not rule.ranks:
             return super()._attend(document)
-        protected = self.budget.protected(self.spans[document.index].prompt_length)
+        protected = self.budget.protected(self.spans[document.number].prompt_length)
         priorities = self.scorer.rank_sequence(rule.layer, document.keys, document.values, document.hidden)
-        key = document.index, rule.layer
+        key = document.number, rule.layer
         if self.step is None:
             ends = rule.gated(priorities, positions, protected)
             self.evicted[key] = (ends < rule.unevicted(positions)).float().mean()
@@ -46,7 +46,7 @@ class GatedPass(DensePass):
 
     def _noise(self, document: LayerDocument, step: int) -> Tensor:
         """Logistic, from the step and the tokens alone: resuming, recomputing and the rank change nothing."""
-        span, heads = self.spans[document.index], document.keys.shape[1]
+        span, heads = self.spans[document.number], document.keys.shape[1]
         tokens = self.batch.input_ids[span.row, span.start : span.stop]
         streams = random_streams(step, document.rule.layer, heads).to(tokens.device)
         draws = random_draws(streams[:, None], tokens.sum(), document.positions)

@@ -31,7 +31,7 @@ class Features(NamedTuple):
 class LayerDocument(NamedTuple):
     """One document in one layer, on its way into attention."""
 
-    index: int
+    number: int
     rule: LayerRule
     query: Tensor
     keys: Tensor
@@ -99,7 +99,7 @@ class FeaturePass(DensePass):
 
     def _attend(self, document: LayerDocument) -> Tensor:
         output, lse = document.attend_densely()
-        self.features[document.index, document.rule.layer] = document.features(lse, self.epsilon)
+        self.features[document.number, document.rule.layer] = document.features(lse, self.epsilon)
         return output
 
 
@@ -128,14 +128,14 @@ class SparsePass(DensePass):
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        rule, key = document.rule, (document.index, document.rule.layer)
+        rule, key = document.rule, (document.number, document.rule.layer)
         if not rule.ranks or document.keys.shape[2] <= rule.slots:
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
             priorities = self.scorer.rank_sequence(
                 rule.layer, document.keys, document.values, document.hidden
             )
-        protected, first_time = self.protected[document.index], key not in self.ends
+        protected, first_time = self.protected[document.number], key not in self.ends
         if first_time:
             self.ends[key], self._cutoffs[key] = rule.top(priorities, document.positions, protected)
             if self.soft:

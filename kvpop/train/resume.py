@@ -26,7 +26,7 @@ _NOT_RESTORED = ("config", "ckpt_path", "default_root_dir", "logger", "callbacks
 
 def restorable(config: dict[str, Any]) -> dict[str, Any]:
     """The plain settings of a run's `config`, by dotted name."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in config.items():
         if name in ("model", "data", "trainer"):
             settings |= {f"{name}.{key}": item for key, item in restorable(value).items()}

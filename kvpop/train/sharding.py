@@ -21,6 +21,10 @@ class ShardedStrategy(ModelParallelStrategy):
     def __init__(self) -> None:
         super().__init__(save_distributed_checkpoint=False)
 
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
     def shard(self, distiller: Distiller, dtype: torch.dtype) -> None:
         """One unit for each decoder layer, gathered in `dtype`, and one for whatever else is trained."""
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))

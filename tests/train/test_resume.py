@@ -116,16 +116,12 @@ def test_six_steps_equal_three_a_kill_and_three(tmp_path, layout, model):
     assert logged(tmp_path / "alone") == pytest.approx(expected, abs=1e-3)
 
 
-def test_sigterm_on_one_rank_saves_and_ends_both(tmp_path):
-    code, output = launch(tmp_path / "run", LAYOUTS["ddp"], stop=(int(signal.SIGTERM), 1, 2))
+def test_sigterm_on_one_rank_saves_and_one_device_can_go_on(tmp_path):
+    root, options = tmp_path / "run", "--model.backbone lora --trainer.precision bf16-mixed"
+    code, output = launch(root, f"{LAYOUTS['fsdp2']} {options}", stop=(int(signal.SIGTERM), 1, 2))
     assert code == 128 + signal.SIGTERM and "--ckpt_path last" in output, output
-    assert read_checkpoint(tmp_path / "run/last.ckpt")["global_step"] == 3
-    # On fewer devices, with twice the batches in a step.
-    assert (
-        run(
-            tmp_path / "run",
-            "--trainer.strategy auto --trainer.accumulate_grad_batches 4 --trainer.devices=1",
-        )["global_step"]
-        == 6
-    )
-    assert logged(tmp_path / "run")[5, "train/kl"] > 0
+    assert read_checkpoint(root / "last.ckpt")["global_step"] == 3
+    resumed = run(root, "--trainer.strategy auto --trainer.accumulate_grad_batches 4")
+    assert resumed["global_step"] == 6 and resumed["kvpop"]["export"]["tuning"] == "lora"
+    assert sorted(step for step, name in logged(root) if name == "train/kl") == list(range(6))
+    assert_generates(resumed, tmp_path / "export")
