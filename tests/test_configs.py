@@ -1,0 +1,107 @@
+import math
+import os
+import re
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import yaml
+
+from kvpop.cli.fit import PRESETS, fit
+from kvpop.train.checkpoint import export_of, read_checkpoint
+from kvpop.train.recipe import Recipe
+
+ROOT = Path(__file__).parent.parent
+# Ablations have another schema.
+CONFIGS = sorted(
+    path
+    for folder in (ROOT / "configs", PRESETS)
+    for path in folder.rglob("*.y*ml")
+    if "ablations" not in path.relative_to(folder).parts
+)
+FAMILIES = {"Qwen/Qwen3-": "qwen3", "HuggingFaceTB/SmolLM2-": "llama", "tiny:llama": "llama"}
+SMALL = {
+    "model.budget": 24,
+    "model.window": 8,
+    "data.train": "chats.jsonl",
+    "data.validation": "[]",
+    "data.length": 48,
+    "data.validation_limit": 1,
+    "trainer.accelerator": "cpu",
+    "trainer.devices": 1,
+    "trainer.max_steps": 2,
+    "trainer.enable_progress_bar": False,
+}
+# The shape of a row of Nemotron-Math v2.
+CHAT = (
+    '{"uuid": "N", "tools": [], "messages": [{"role": "user", "content": "N + 0?", "reasoning_content": null}, '
+    '{"role": "assistant", "content": "N", "reasoning_content": "Adding nothing leaves N."}]}\n'
+)
+
+
+def load(path):
+    return yaml.safe_load(path.read_text())
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A folder with data. FSDP2 leaves a process group and its variables behind, even with one rank."""
+    monkeypatch.chdir(tmp_path)
+    Path("chats.jsonl").write_text("".join(CHAT.replace("N", str(number)) for number in range(6)))
+    with mock.patch.dict(os.environ):
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
+    config = load(path)
+    recipe, batches = Recipe(**config["model"]), config["trainer"].get("accumulate_grad_batches", 1)
+    assert config["data"]["length"] > recipe.budget
+    assert config["trainer"]["val_check_interval"] % batches == 0
+    (family,) = (family for prefix, family in FAMILIES.items() if recipe.name.startswith(prefix))
+    flags = {**SMALL, "model.name": f"tiny:{family}", "trainer.accumulate_grad_batches": min(batches, 2)}
+    if recipe.init_from is not None:
+        flags["model.init_from"] = "null"
+
+    trainer = fit([f"--config={path}", *(f"--{name}={value}" for name, value in flags.items())])
+
+    assert 0 < trainer.callback_metrics["val/kl"] < math.inf
+    checkpoint = read_checkpoint(Path(config["trainer"]["default_root_dir"]) / "last.ckpt")
+    export = export_of(checkpoint)
+    assert checkpoint["global_step"] == 2
+    assert (export.config.scorer.kind, bool(export.weights)) == (recipe.scorer, recipe.backbone != "frozen")
+    assert any(state["exp_avg"].any() for state in checkpoint["optimizer_states"][0]["state"].values())
+
+
+def test_no_two_recipes_share_a_folder():
+    folders = [load(path)["trainer"]["default_root_dir"] for path in CONFIGS]
+    assert len(set(folders)) == len(folders)
+
+
+def test_the_paper_recipes_and_baselines_are_what_their_names_say():
+    paths = [path for path in CONFIGS if path.parent.name in ("paper", "baselines")]
+    assert len(paths) == 12
+    shared = []
+    for path in paths:
+        size, compression, scorer = re.fullmatch(r"qwen3-(\w+)-(\d+)-(\w+)", path.stem).groups()
+        config = load(path)
+        model, data, trainer = config["model"], config["data"], config["trainer"]
+        assert model.pop("name") == {"4b": "Qwen/Qwen3-4B-Instruct-2507", "8b": "Qwen/Qwen3-8B"}[size]
+        assert round(100 * (1 - model.pop("budget") / data["length"])) == int(compression)
+        assert model.pop("scorer") == scorer
+        assert model.pop("scorer_lr", None) == 1e-3 or path.parent.name == "baselines"
+        assert trainer.pop("default_root_dir") == f"runs/{path.stem}"
+        assert trainer["devices"] * trainer["accumulate_grad_batches"] * data["batch_size"] == 128
+        shared.append(config)
+    assert all(config == shared[0] for config in shared)
+
+
+def test_the_docs_give_the_formulas_memory_for_every_gpu_recipe():
+    table_row = runpy.run_path(str(ROOT / "train" / "estimate_memory.py"))["table_row"]
+    page = (ROOT / "docs" / "scaling.md").read_text()
+    rows = [table_row(path) for path in CONFIGS if path.stem.startswith("qwen3")]
+    assert len(rows) == 13 and [row for row in rows if row not in page] == []
