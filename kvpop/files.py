@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,8 +31,10 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, inputs: Iterable[str] = ()) -> None:
     """Refuse a file that could not be written, before the work that is to fill it."""
+    if any(name and Path(name).resolve() == path.resolve() for name in inputs):
+        raise KvpopError(f"The output would overwrite the input {path}. Name another file.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise KvpopError(f"Cannot write the file {path}. Name a file in a folder that you may write to.")

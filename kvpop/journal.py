@@ -18,11 +18,13 @@ class Journal:
         self.path, self._header = path, {"format": name, "format_version": version}
         self._name, self._version = name, version
         self._whole_bytes: int | None = None
+        self._size = 0
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The records so far. A last line that a kill cut short is left out, and `append` overwrites it."""
         whole, opening = 0, json.dumps(self._header)[:-1].encode()
         if self.path.exists():
+            self._size = self.path.stat().st_size
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
                     if not line.endswith(b"\n") and line[: len(opening)] == opening[: len(line)]:
@@ -36,9 +38,14 @@ class Journal:
         assert self._whole_bytes is not None, "read() comes first: it finds where the whole lines end."
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
+            if file.tell() != self._size:
+                raise KvpopError(
+                    f"Another run is writing to {self.path}. Let it end, or give this one its own output."
+                )
             file.truncate(self._whole_bytes)
             lines = "".join(json.dumps(self._header | record) + "\n" for record in records)
             self._whole_bytes += file.write(lines.encode())
+            self._size = self._whole_bytes
             file.flush()
             os.fsync(file.fileno())
 

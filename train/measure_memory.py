@@ -20,8 +20,9 @@ import transformers
 from estimate_memory import Run, estimate
 
 from kvpop.bench.memory import peak_bytes
-from kvpop.cli.fit import fit
+from kvpop.cli.fit import FitCLI
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
+from kvpop.train.saving import SaveLast
 
 Config = dict[str, Any]
 
@@ -70,7 +71,6 @@ class Case(NamedTuple):
                 "strategy": "fsdp2" if self.ranks > 1 else "auto",
                 "precision": self.precision,
                 "accumulate_grad_batches": accumulated,
-                # Ending before max_steps saves nothing. A save would add copies that a GPU run makes on the host.
                 "max_epochs": 1,
                 "limit_train_batches": batches,
                 "limit_val_batches": 0,
@@ -97,7 +97,10 @@ def _peak_of_rank(case: Case, folder: Path, variables: dict[str, str]) -> int:
 
     def train(config: Config) -> None:
         (path := folder / f"{os.getpid()}.json").write_text(json.dumps(config))
-        fit([f"--config={path}"])
+        cli = FitCLI([f"--config={path}"])
+        # A save would add copies that a GPU run makes on the host.
+        cli.trainer.callbacks = [each for each in cli.trainer.callbacks if not isinstance(each, SaveLast)]
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule)
 
     # Libraries and kernels that load on first use belong to the idle process.
     train(case._replace(model="tiny:qwen3", length=256).config(folder))

@@ -27,10 +27,8 @@ export PYTORCH_ALLOC_CONF=${PYTORCH_ALLOC_CONF:-expandable_segments:True}
 out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$job"' USR1
 
-# Lightning's own requeueing saves in the middle of a step, to a file that --ckpt_path last does not read.
 srun --kill-on-bad-exit=1 kvpop fit --config "$config" --ckpt_path last \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
-    --trainer.plugins '{"class_path": "SLURMEnvironment", "init_args": {"auto_requeue": false}}' \
     "$@" &
 tasks=$!
 

@@ -62,15 +62,16 @@ def ablate(
     if "kl" not in settings.get("task", ["kl"]) and "data" not in (eval or {}):
         del settings["data"]
     evaluation = parse(evaluate, "eval", [f"--config={json.dumps(settings)}"])
-    if "kl" in evaluation["task"] and not evaluation["data"]:
-        raise KvpopError("The task kl needs text. Give --validation, or `data` under `eval`.")
-    folders = {name: _folder(name, flags, Path(output)) for name, flags in recipes.items()}
+    headers = {name: _checked(name, flags, output) for name, flags in recipes.items()}
+    _check_evaluation(evaluation, [header["settings"] for header in headers.values()])
 
     trained = []
     for each in seeds:
         for name, flags in recipes.items():
             print(f"{name}, seed {each}", file=sys.stderr)
-            trained.append(f"{name}={_train(flags, each, folders[name] / f'seed-{each}')}")
+            trained.append(
+                f"{name}={_train(flags, each, _folder(name, headers[name], output) / f'seed-{each}')}"
+            )
     evaluation["policy"] = [*trained, *evaluation["policy"]]
     evaluate(**evaluation, _command=_command)
 
@@ -83,14 +84,33 @@ def _flags(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"--{prefix}{name}={value if isinstance(value, str) else json.dumps(value)}"
 
 
-def _folder(name: str, flags: list[str], output: Path) -> Path:
-    """Checks the variant. The name follows its settings and data, so a changed one is trained anew."""
+def _checked(name: str, flags: list[str], output: str) -> dict[str, Any]:
+    """A variant's settings and the fingerprint of its data."""
     try:
-        header = FitCLI([*flags, f"--trainer.default_root_dir={output}"]).header
+        return FitCLI([*flags, f"--trainer.default_root_dir={output}"]).header
     except KvpopError as error:
         raise KvpopError(f"Variant {name}: {error}") from error
+
+
+def _check_evaluation(evaluation: dict[str, Any], variants: list[dict[str, Any]]) -> None:
+    """All that can be known before training: the first variant stands in for its export."""
+    inherited = {}
+    for ours, theirs in (("model", "name"), ("sinks", "sinks"), ("window", "window"), ("budget", "budget")):
+        if evaluation[ours] in (None, "", []):
+            values = [variant[f"model.{theirs}"] for variant in variants]
+            if len(set(values)) > 1:
+                raise KvpopError(
+                    f"The variants differ in model.{theirs}. Set the {ours} to compare at, under eval."
+                )
+            inherited[ours] = values[:1] if ours == "budget" else values[0]
+    stand_ins: dict[str, Any] = {**evaluation, **inherited, "against": []}
+    evaluate(**stand_ins, _only_check=True)
+
+
+def _folder(name: str, header: dict[str, Any], output: str) -> Path:
+    """Named after the settings and the data, so that a changed variant is trained anew."""
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode()).hexdigest()[:8]
-    return output / "runs" / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest}"
+    return Path(output, "runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest}")
 
 
 def _train(flags: list[str], seed: int, folder: Path) -> Path:

@@ -26,7 +26,7 @@ def calibrate(
         limit: Use the first this many documents.
         device: cpu, cuda or cuda:N.
     """
-    check_writable(Path(output))
+    check_writable(Path(output), inputs=data)
     corpus = load_corpus(data, load_tokenizer(model), length=length, limit=limit)
     # In bf16 the rotary tables are too coarse to read the frequencies from.
     network = open_model(model, device, "float32")

@@ -52,6 +52,7 @@ def evaluate(
     dtype: Precision = "auto",
     output: str = "",
     _command: str = "",
+    _only_check: bool = False,
 ) -> None:
     """Compare policies with Random Attention, at the same memory and protection.
 
@@ -107,6 +108,8 @@ def evaluate(
     for arm in arms:
         if not any(entrants.suits(arm, each.name, each.cases[0].fact is not None) for each in sections):
             raise KvpopError(f"{arm.label} suits none of these tasks: oracle needs kl, and planted a probe.")
+    if _only_check:
+        return
 
     network = open_model(name, devices[0] if len(devices) == 1 else "cpu", precision)
     backbone, weights = describe(network), network.dtype

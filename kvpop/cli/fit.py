@@ -11,7 +11,6 @@ from typing import Any
 import transformers
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -24,11 +23,18 @@ from kvpop.train.checkpoint import LAST, read_checkpoint
 from kvpop.train.datamodule import TextData
 from kvpop.train.loggers import default_loggers, keep_wandb_from_prompting
 from kvpop.train.module import ScorerTraining
+from kvpop.train.placement import placement
 from kvpop.train.progress import StepBar
 from kvpop.train.saving import SaveLast
-from kvpop.train.sharding import ShardedStrategy
 
 PRESETS = Path(__file__).parent.parent / "presets"
+_COUNTS = (
+    "trainer.max_steps",
+    "trainer.accumulate_grad_batches",
+    "trainer.val_check_interval",
+    "trainer.log_every_n_steps",
+    "checkpoint_every",
+)
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs/kvpop",
     "max_steps": 1000,
@@ -101,16 +107,12 @@ class FitCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config, given = self.config, self.config_init.trainer
-        if given.max_steps < 1 or config.checkpoint_every < 1:
-            raise KvpopError("trainer.max_steps and checkpoint_every must be 1 or more.")
+        for name in _COUNTS:
+            if isinstance(config[name], int | float) and not config[name] > 0:
+                raise KvpopError(f"{name} must be 1 or more; got {config[name]}.")
         if isinstance(config.seed_everything, bool):
             raise KvpopError("seed_everything must be a number: every batch is derived from it.")
-        if given.strategy == "fsdp2" or isinstance(given.strategy, ModelParallelStrategy):
-            kwargs["strategy"] = ShardedStrategy()
-        elif "fsdp" in str(given.strategy).lower() or "deepspeed" in str(given.strategy).lower():
-            raise KvpopError("For several devices, trainer.strategy is ddp or fsdp2.")
-        if "strategy" in kwargs and self.model.recipe.keep_features:
-            raise KvpopError("model.keep_features skips the backbone, so there is nothing to shard. Use ddp.")
+        kwargs |= placement(given, self.model.recipe)
         if given.logger in (None, True):
             kwargs["logger"] = default_loggers(given.default_root_dir, config.wandb)
         elif config.wandb:

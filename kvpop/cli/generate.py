@@ -87,7 +87,7 @@ def generate(
             "--raw goes with neither --chat nor --system."
         )
     if output:
-        check_writable(Path(output))
+        check_writable(Path(output), inputs=[batch])
     name = model_name(model, [loaded])
     tokenizer = load_tokenizer(name)
     prompts = read_prompts(batch) if batch else []

@@ -64,11 +64,7 @@ def inspect(
     """
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
-    check_writable(Path(output))
-    if file and Path(file).resolve() == Path(output).resolve():
-        raise KvpopError(
-            f"--output would overwrite the text in {file}. Name another file, such as page.html."
-        )
+    check_writable(Path(output), inputs=[file])
     policies = {name: open_policy(name) for name in [*policy, NULL]}
     limits = _shared_budget(list(policies.values()), budget, sinks, window, protect_prompt)
     if not limits.slots < length <= LONGEST:

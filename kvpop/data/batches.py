@@ -70,11 +70,11 @@ class Batches:
         """The number of rows in an epoch."""
         return len(self._corpus if self._packed is None else self._packed)
 
-    def get(self, index: int, rank: int = 0, world_size: int = 1) -> Batch:
-        """Batch number `index` of one rank. Together, the ranks see what one would with a larger batch."""
+    def get(self, index: int, rank: int = 0, world_size: int = 1, skip: int = 0) -> Batch:
+        """One rank's batch number `index` after `skip` rows. Together, ranks see what one with a larger batch would."""
         if index < 0 or not 0 <= rank < world_size:
             raise KvpopError(f"There is no batch {index} for rank {rank} of {world_size}: both count from 0.")
-        first = (index * world_size + rank) * self._batch_size
+        first = skip + (index * world_size + rank) * self._batch_size
         return collate([self._documents(number) for number in range(first, first + self._batch_size)])
 
     def _documents(self, row_number: int) -> list[Document]:

@@ -32,6 +32,12 @@ class Arm:
     limits: Budget | None = None
     identity: str = DENSE
 
+    def protected(self, prompt_length: int | None) -> int:
+        """Counted at the shared budget, so that an arm that pays for its state protects as much as the others."""
+        assert self.limits is not None and self.budget is not None
+        count = replace(self.limits, slots=self.budget).protected(prompt_length)
+        return replace(self.limits, protect_prompt=count).protected(None)
+
 
 class Entrants:
     """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them."""

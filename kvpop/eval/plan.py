@@ -46,10 +46,10 @@ class Section:
         return cls(task.name, task.cases, asdict(sampling), task, sampling, samples)
 
     def check_protection(self, arms: Sequence[Arm]) -> None:
-        for limits in {arm.limits for arm in arms if arm.limits is not None}:
+        for arm in {(arm.budget, arm.limits): arm for arm in arms}.values():
             for case in self.cases:
                 try:
-                    limits.protected(case.prompt_length)
+                    arm.protected(case.prompt_length)
                 except KvpopError as error:
                     raise KvpopError(f"{self.name}, case {case.id}: {error}") from error
 

@@ -37,8 +37,8 @@ class Worker:
         window = next((limits.window for limits in oracles if limits), None)
         text = TeacherForcing(self.model, items[0].tokens, window)
         for item in items:
-            assert item.arm.limits and item.arm.budget
-            with self._attached(item, item.arm.limits.protected(item.prompt_length), text.targets) as cache:
+            assert item.arm.budget
+            with self._attached(item, item.arm.protected(item.prompt_length), text.targets) as cache:
                 assert cache is not None
                 kl, top1 = text.compare(cache, item.arm.budget)
                 outcome = {"score": kl, "top1": top1, **self._usage(cache, 0, len(item.tokens))}

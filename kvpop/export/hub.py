@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, snapshot_download
 
 from kvpop.errors import KvpopError
+from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
 
 
 def locate_export(name: str) -> Path | None:
@@ -17,7 +18,7 @@ def locate_export(name: str) -> Path | None:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
         return None
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, SCORERS_FILE, BACKBONE_FILE]))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise KvpopError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -12,7 +13,7 @@ from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
 from kvpop.hf.models import describe, numerics, shape_of
 from kvpop.hf.policies import PolicyLike, load_policy
-from kvpop.hf.routing import routed
+from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.tuning import tuned
 
 
@@ -63,6 +64,10 @@ def attach(
     with ExitStack() as undo:
         undo.enter_context(routed(model))
         undo.enter_context(tuned(model, loaded.export))
+        # transformers keeps its compiled step on the model, and must not reuse it under another export's hooks.
+        undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
+        if model.base_model is not model.get_decoder():
+            undo.enter_context(model.base_model.register_forward_pre_hook(pass_input_ids, with_kwargs=True))
         undo.enter_context(guarded_generation(model))
         undo.enter_context(model.get_decoder().register_forward_pre_hook(route, with_kwargs=True))
         undo.callback(setattr, cache._attachment, "open", False)

@@ -190,7 +190,7 @@ class FixedCache(Cache):
         position_ids = self._position_ids(kwargs.get("position_ids"), real, inputs, decoding)
         if in_prompt:
             self._extend_prompt(real, inputs)
-        call = begin_call(state, width, real, input_ids, decoding)
+        call = begin_call(state, width, real, kwargs.get("kvpop_input_ids", input_ids), decoding)
         state.in_call = True
         return args, {**kwargs, **routing_arguments(call, position_ids)}
 

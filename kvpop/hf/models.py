@@ -94,8 +94,8 @@ def numerics(model: PreTrainedModel) -> str:
 def describe(model: PreTrainedModel) -> Backbone:
     """The fingerprint hashes the signs of some weights in every matrix: training flips a few, a cast none."""
     digest = hashlib.sha256(model.config.get_text_config().model_type.encode())
-    for name, weight in model.get_decoder().layers.named_parameters():
-        if weight.ndim == 2 and "lora_" not in name:
+    for weight in model.get_decoder().layers.parameters():
+        if weight.ndim == 2:
             signs = weight.detach().flatten()[:_FINGERPRINT_SAMPLE].float().signbit()
             digest.update(numpy.packbits(signs.cpu().numpy()).tobytes())
     return Backbone(

@@ -104,5 +104,9 @@ def open_policy(name: str) -> LoadedPolicy:
         ) from error
     if not (isinstance(kind, type) and issubclass(kind, Policy)):
         raise KvpopError(f"{name} is not a subclass of kvpop.Policy. Name one.")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError as error:
+        raise KvpopError(f"{name} is built without arguments ({error}). Give each a default.") from error
     source = Path(place if place.endswith(".py") else inspect.getfile(kind)).read_bytes()
     return LoadedPolicy(kind(), source_digest=hashlib.sha256(source).hexdigest()[:12])

@@ -59,6 +59,11 @@ def _padding_mask(q_length: int, attention_mask: Tensor | None = None, **_: Any)
     return None if attention_mask is None else attention_mask[:, None, -q_length:, None].bool()
 
 
+def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """For a multimodal model, which hands its decoder only embeddings."""
+    return args, {**kwargs, "kvpop_input_ids": args[0] if args else kwargs.get("input_ids")}
+
+
 def _pass_hidden(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return args, {**kwargs, "kvpop_hidden": args[0] if args else kwargs["hidden_states"]}
 

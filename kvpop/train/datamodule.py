@@ -38,6 +38,7 @@ class TextData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
+        self.resumed = {"step": 0, "rows": 0}
         for name in ("length", "batch_size", "train_limit", "validation_limit"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise KvpopError(f"data.{name} must be 1 or more; got {getattr(self, name)}.")
@@ -72,9 +73,20 @@ class TextData(LightningDataModule):
             self.corpus, batch_size=self.batch_size, length=self.length, packing=self.packing, seed=seed
         )
 
+    def state_dict(self) -> dict[str, int]:
+        """Rows are counted apart from steps, because a run may go on with another number of them in a step."""
+        trainer = self.trainer
+        assert trainer is not None
+        in_a_step = trainer.accumulate_grad_batches * trainer.world_size * self.batch_size
+        rows = self.resumed["rows"] + (trainer.global_step - self.resumed["step"]) * in_a_step
+        return {"step": trainer.global_step, "rows": rows}
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self.resumed = state_dict
+
     def train_dataloader(self) -> "_TrainingBatches":
         assert self.trainer is not None
-        return _TrainingBatches(self.batches, self.trainer)
+        return _TrainingBatches(self, self.trainer)
 
     def val_dataloader(self) -> "_ValidationBatches":
         assert self.trainer is not None
@@ -83,17 +95,18 @@ class TextData(LightningDataModule):
 
 @dataclass
 class _TrainingBatches:
-    """A batch follows from the seed, the step and the rank, so a resumed run has no loader state to restore."""
+    """A batch follows from the seed, the rows before it and the rank, so all ranks resume from one number."""
 
-    batches: Batches
+    data: TextData
     trainer: Trainer
 
     def __len__(self) -> int:
         return self.trainer.max_steps * self.trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Batch]:
-        for index in count(self.trainer.global_step * self.trainer.accumulate_grad_batches):
-            yield self.batches.get(index, self.trainer.global_rank, self.trainer.world_size)
+        seen = self.data.state_dict()["rows"]
+        for index in count():
+            yield self.data.batches.get(index, self.trainer.global_rank, self.trainer.world_size, seen)
 
 
 @dataclass

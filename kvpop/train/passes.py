@@ -77,7 +77,10 @@ class DensePass:
         return output
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        if document.rule.horizon is not None:
+        # On CUDA, SDPA serves grouped queries in fp32 only by building the whole matrix.
+        if document.rule.horizon is not None or (
+            document.query.is_cuda and document.query.dtype == torch.float32
+        ):
             return document.attend_densely()[0]
         return functional.scaled_dot_product_attention(
             document.query,

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from support import untrained_export
 
+from kvpop.eval.arms import Arm
 from kvpop.eval.worker import Worker
 from kvpop.hf.tiny import tiny_model
+from kvpop.policy import Budget
 
 SMALL = (
     "eval",
@@ -147,6 +149,10 @@ def test_state_can_be_charged_to_the_budget(kvpop):
     assert usage["stateful"][:2] == (32, 29) and usage["stateful"][2] <= usage["random"][2]
 
 
+def test_a_charged_policy_protects_as_much_as_the_others():
+    assert Arm("", "", 0, 128, Budget(100, window=16, protect_prompt=True)).protected(None) == 56
+
+
 def test_the_policy_in_the_docs_runs_and_an_edit_outdates_its_rows(kvpop):
     (example,) = re.findall(
         r"```python\n(# value_norm.py\n.*?)```", (DOCS / "policies.md").read_text(), re.DOTALL
@@ -192,6 +198,9 @@ def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
     Path("grid.yaml").write_text(json.dumps(grid))
     command = ("ablate", "--config", "grid.yaml", "--validation", "builtin:held-out", "--output", "out")
     assert "Variant bad" in refused(*command, "--variants", '{"bad": {"model.budget": 3}}')
+    assert "snapkvv" in refused(*command, "--eval", '{"policy": ["snapkvv"]}')
+    assert "differ in model.window" in refused(*command, "--variants", '{"a": {}, "b": {"model.window": 9}}')
+    assert not list(Path().rglob("*.ckpt"))
     first = kvpop(*command).out
     assert {(row["policy"], row["seed"]) for row in rows("out")} == {
         ("mlp", 5),

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvpop.data import Batches
 from kvpop.train.checkpoint import read_checkpoint
 
 DEBUG = ("fit", "--config", "debug", "--trainer.max_steps", 3)
@@ -45,6 +46,8 @@ def test_fit_export_generate_and_eval(kvpop, scorer):
         (("--model.keep_features", "kept"), "model.kl_weight must be 0"),
         (("--model.init_from", "nowhere"), "nowhere"),
         (("--trainer.precision", "bf16-true"), "bf16-mixed"),
+        (("--trainer.accumulate_grad_batches", 0), "must be 1 or more"),
+        (("--trainer.strategy", "fsdp"), "ddp or fsdp2"),
         (("--data.train", "absent.jsonl"), "absent.jsonl"),
         (("--data.train", "short.jsonl"), "evicted"),
         (("--data.train", "broken.jsonl"), "broken.jsonl, line 40"),
@@ -94,11 +97,11 @@ def test_data_that_changed_under_a_run_is_refused(kvpop, refused):
 def test_a_full_disk_leaves_the_previous_checkpoint(kvpop, refused, monkeypatch):
     kvpop(*DEBUG)
 
-    def write_half(_, checkpoint, path, **options):
-        Path(path).write_bytes(b"PK")
+    def write_half(checkpoint, file):
+        file.write(b"PK")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("lightning.pytorch.plugins.TorchCheckpointIO.save_checkpoint", write_half)
+    monkeypatch.setattr("torch.save", write_half)
     assert "No space left" in refused(*DEBUG, "--trainer.max_steps", 4, "--ckpt_path", "last")
     assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 3
     assert sorted(path.name for path in Path("runs/debug").iterdir()) == ["last.ckpt", "logs"]
@@ -154,3 +157,24 @@ def evaluated(kvpop):
     rows = map(json.loads, Path("results/rows.jsonl").read_text().splitlines())
     (row,) = (row for row in rows if row["policy"] == "scorers")
     return row["score"]
+
+
+def test_a_run_that_ends_early_is_saved(kvpop):
+    kvpop(*DEBUG, "--trainer.max_epochs", 1, "--trainer.limit_train_batches", 1)
+    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 1
+
+
+def test_weights_that_are_not_finite_never_replace_a_checkpoint(kvpop, refused):
+    kvpop(*DEBUG)
+    assert "not finite" in refused(
+        *DEBUG, "--ckpt_path", "last", "--trainer.max_steps", 4, "--model.weight_decay", 1e60
+    )
+    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 3
+
+
+def test_another_batch_size_goes_on_from_the_next_row(kvpop, monkeypatch):
+    read, documents = [], Batches._documents
+    monkeypatch.setattr(Batches, "_documents", lambda *args: (read.append(args[1]), documents(*args))[1])
+    kvpop(*DEBUG, "--data.batch_size", 4)
+    kvpop(*DEBUG, "--ckpt_path", "last", "--data.batch_size", 1, "--trainer.max_steps", 5)
+    assert read == list(range(14))

@@ -67,6 +67,18 @@ def test_the_text_model_inside_a_multimodal_gemma3():
     with attach(model, "random", 100) as cache:
         assert_close(greedy(model, cache, prompts, attention_mask=(prompts != 0).long())[1], expected)
         assert len(held(cache)[1][1][0]) == 45 + 11
+        with pytest.raises(KvpopError, match="not those that the cache"):
+            greedy(model, cache, tokens(90, seed=1))
+
+
+def test_an_adapter_of_the_users_own_makes_another_model(model, trained):
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
+    with pytest.raises(KvpopError, match="allow_other_weights"), attach(adapted, trained["mlp"]):
+        pass
+    with attach(adapted, trained["mlp"], allow_other_weights=True) as cache:
+        greedy(adapted, cache, tokens(40))
+        assert cache.peak_slots == [32]
 
 
 def test_rope_that_changes_with_length_is_refused_before_it_changes():

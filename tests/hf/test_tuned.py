@@ -3,9 +3,10 @@
 import pytest
 import torch
 from support import BUDGET, WINDOW, assert_close, attach, feed, greedy, masked_logits, tokens, visibility
+from transformers import CompileConfig
 
 from kvpop.data import Document, collate
-from kvpop.export import Export, ExportConfig, write_export
+from kvpop.export import Export, ExportConfig, read_export, write_export
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.scorers import ScorerPolicy
 from kvpop.train.backbone import hidden_states
@@ -94,3 +95,23 @@ def test_dms_learns_to_evict_the_wanted_share():
         network(batch, step)["loss"].backward()
         optimizer.step()
     assert network(batch, validate=True)["evicted"] == pytest.approx(0.5, abs=0.12)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_step_is_not_reused_under_another_adapter(model, trained, tmp_path):
+    plain, name = read_export(trained["mlp"]), "model.layers.0.mlp.up_proj"
+    weights = {
+        f"{name}.lora_A.default.weight": torch.ones(2, 64),
+        f"{name}.lora_B.default.weight": torch.ones(128, 2),
+    }
+    write_export(Export(plain.config.model_copy(update={"tuning": "lora"}), plain.scorer, weights), tmp_path)
+    config = CompileConfig(fullgraph=True, backend="eager", mode=None)
+    config._compile_all_devices = True
+    torch._dynamo.reset()
+    for export in (trained["mlp"], tmp_path):
+        with attach(model, export) as cache:
+            _, expected = greedy(model, cache, tokens(40))
+            cache.reset()
+            assert_close(
+                greedy(model, cache, tokens(40), compile_config=config, disable_compile=False)[1], expected
+            )
