@@ -18,6 +18,12 @@ class OneLineErrors:
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise KvpopError(f"{message}\nSee `{self.prog} --help`.") from ex
 
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().parse_args(*args, **kwargs)  # type: ignore[misc]
+        except UnicodeDecodeError as error:
+            raise KvpopError("The file given to --config is not UTF-8 text. Save it as UTF-8.") from error
+
 
 class _Parser(OneLineErrors, ArgumentParser):
     pass

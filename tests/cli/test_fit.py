@@ -178,3 +178,12 @@ def test_another_batch_size_goes_on_from_the_next_row(kvpop, monkeypatch):
     kvpop(*DEBUG, "--data.batch_size", 4)
     kvpop(*DEBUG, "--ckpt_path", "last", "--data.batch_size", 1, "--trainer.max_steps", 5)
     assert read == list(range(14))
+
+
+def test_a_config_as_windows_saves_it(kvpop, refused):
+    Path("run.yaml").write_text("trainer:\n\n  max_steps: 1\n", encoding="utf-8-sig", newline="\r\n")
+    kvpop("fit", "--config", "debug", "--config", "run.yaml")
+    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 1
+    Path("run.yaml").write_text("seed_everything: 1", encoding="utf-16")
+    for command in ("fit", "eval"):
+        assert "not UTF-8" in refused(command, "--config", "run.yaml")
