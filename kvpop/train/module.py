@@ -77,7 +77,7 @@ class ScorerTraining(LightningModule):
             betas=(0.9, 0.95),
         )
 
-    def on_train_start(self) -> None:
+    def on_fit_start(self) -> None:
         if self.distiller.store is not None:
             corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
             rank_zero_info(self.distiller.store.plan(document.tokens for document in corpus))
