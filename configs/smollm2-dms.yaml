@@ -14,4 +14,5 @@ data:
 trainer:
   default_root_dir: runs/smollm2-dms
   max_steps: 32
+  val_check_interval: 32
   devices: 1

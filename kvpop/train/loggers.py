@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 
 def default_loggers(root: str, wandb_project: str | None) -> list[Logger]:
-    loggers: list[Logger] = [CSVLogger(root, name="logs", flush_logs_every_n_steps=10)]
+    loggers: list[Logger] = [CSVLogger(root, name="logs", flush_logs_every_n_steps=1)]
     if wandb_project:
         loggers.append(WandbLogger(name=Path(root).name, save_dir=root, project=wandb_project))
     return loggers

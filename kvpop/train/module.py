@@ -90,6 +90,8 @@ class ScorerTraining(LightningModule):
             group["lr"] = factor * getattr(self.recipe, group["rate"])
             group["weight_decay"] = self.recipe.weight_decay * group["decays"]
         self.log_dict({group["rate"]: group["lr"] for group in groups}, batch_size=1)
+        # Lightning's own count for the loggers can slip by one on resuming.
+        self.log("step", float(self.global_step), batch_size=1)
         self._started = time.perf_counter()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -118,6 +120,7 @@ class ScorerTraining(LightningModule):
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.reshard()
         validated, self._validated = self._validated, []
+        self.log("step", float(self.global_step - 1), sync_dist=True)
         names = list(validated[0][1])
         totals = sum(weight * torch.stack([m["kl"].new_ones(()), *m.values()]) for weight, m in validated)
         documents, *sums = self.trainer.strategy.reduce(totals, reduce_op="sum")

@@ -64,6 +64,12 @@ class SaveLast(Checkpoint):
         if terminating or finished or self._step % self.every == 0:
             self._save(trainer)
         if terminating and not finished:
+            # Lightning would log this step only after the hook.
+            losses = {
+                name: float(x) for name, x in trainer.callback_metrics.items() if name.startswith("train/")
+            }
+            for logger in trainer.loggers:
+                logger.log_metrics(losses, self._step - 1)
             rank_zero_info(f"\nStopped by SIGTERM after step {self._step}. Go on with --ckpt_path last.")
             trainer.strategy.barrier()
             # Lightning kills all ranks when one of those it started fails.
@@ -88,14 +94,11 @@ class SaveLast(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # Lightning counts batches, and the run may go on with another number of them in each step.
-        loop = checkpoint["loops"]["fit_loop"]
-        progress = loop["epoch_loop.batch_progress"]
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
         for counters in (progress["total"], progress["current"]):
             counters.update(dict.fromkeys(counters, batches))
         progress["is_last_batch"] = False
-        # The loggers' step, which is saved just before Lightning advances it.
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
 
     def _save(self, trainer: Trainer) -> None:
         last = Path(trainer.default_root_dir) / LAST
@@ -107,8 +110,6 @@ class SaveLast(Checkpoint):
                 "Lower the learning rate, and resume from the last checkpoint."
             )
         self._saved_step = self._step
-        for logger in trainer.loggers:
-            logger.save()
         try:
             with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
                 trainer.save_checkpoint(draft, weights_only=False)

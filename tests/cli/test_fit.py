@@ -160,8 +160,8 @@ def evaluated(kvpop):
 
 
 def test_a_run_that_ends_early_is_saved(kvpop):
-    kvpop(*DEBUG, "--trainer.max_epochs", 1, "--trainer.limit_train_batches", 1)
-    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 1
+    kvpop(*DEBUG, "--trainer.max_epochs", 1, "--trainer.limit_train_batches", 2)
+    assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 2
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(kvpop, refused):
