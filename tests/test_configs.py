@@ -69,7 +69,8 @@ def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
 
     trainer = fit([f"--config={path}", *(f"--{name}={value}" for name, value in flags.items())])
 
-    assert 0 < trainer.callback_metrics["val/kl"] < math.inf
+    # The gates of dms start open, so two steps need not change the output.
+    assert 0 < trainer.callback_metrics["train/score_loss" if recipe.scorer == "dms" else "val/kl"] < math.inf
     checkpoint = read_checkpoint(Path(config["trainer"]["default_root_dir"]) / "last.ckpt")
     export = export_of(checkpoint)
     assert checkpoint["global_step"] == 2
