@@ -55,8 +55,10 @@ def real_tokens(mask: Tensor | dict[str, Tensor] | None, width: int) -> Tensor |
 
 
 def _padding_mask(q_length: int, attention_mask: Tensor | None = None, **_: Any) -> Tensor | None:
-    """Only the new columns, so that the mask keeps one shape while decoding."""
-    return None if attention_mask is None else attention_mask[:, None, -q_length:, None].bool()
+    """Only the new columns, copied, so that the mask keeps one shape and stride while decoding."""
+    if attention_mask is None:
+        return None
+    return attention_mask[:, None, -q_length:, None].bool().clone(memory_format=torch.contiguous_format)
 
 
 def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
