@@ -4,7 +4,7 @@ model:
   scorer: dms
   budget: 128
   window: 16
-  scorer_lr: 4.0e-5
+  scorer_lr: 2.0e-4
   score_weight: 3
   warmup_steps: 2
 data:
