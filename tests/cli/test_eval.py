@@ -2,11 +2,15 @@ import csv
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import untrained_export
 
-from kvpop.eval.arms import Arm
+from kvpop.cli.eval import evaluate
+from kvpop.cli.options import parse
+from kvpop.eval.arms import Arm, Entrants
+from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Budget
@@ -209,3 +213,30 @@ def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
     }
     monkeypatch.delattr("subprocess.run")
     assert first.endswith(kvpop(*command).out)
+
+
+@pytest.mark.parametrize(
+    "path", sorted((DOCS.parent / "eval/suites").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_every_suite_names_real_tasks_and_policies(path):
+    suite = parse(evaluate, "eval", ["--config", str(path)])
+    assert set(suite["task"]) <= {"kl", *TASKS}
+    baselines = Entrants([name for name in suite["policy"] if "runs/" not in name])
+    arms = baselines.arms(suite["budget"], [0], suite["sinks"], suite["window"], suite["protect_prompt"])
+    assert {arm.budget for arm in arms} == set(suite["budget"])
+
+
+@pytest.mark.parametrize(
+    "path", sorted((DOCS.parent / "configs/ablations").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_every_shipped_grid_passes_its_checks(refused, path, monkeypatch):
+    Path("grid.yaml").write_text(
+        path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny:llama")
+    )
+    Path("text.txt").write_text("A short text, over and over. " * 20)
+    monkeypatch.setattr(
+        "kvpop.cli.ablate.subprocess", SimpleNamespace(run=lambda *_, **__: SimpleNamespace(returncode=1))
+    )
+    assert "Training in" in refused(
+        "ablate", "--config", "grid.yaml", "--train", "text.txt", "--validation", "text.txt"
+    )
