@@ -61,7 +61,7 @@ def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[L
         handles.append(Line2D([], [], label=words.budget(budget, lines), **style))
     for row in range(0, len(summary.policies), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f3f4f6", zorder=0)
-    axes.set_yticks(range(len(summary.policies)), [_label(name) for name in summary.policies])
+    axes.set_yticks(range(len(summary.policies)), [_policy_label(summary, name) for name in summary.policies])
     for label, name in zip(axes.get_yticklabels(), summary.policies, strict=True):
         if name in summary.against or any(x.policy == name and x.budget is None for x in summary.lines):
             label.set_fontweight("bold")
@@ -70,6 +70,14 @@ def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[L
     if any(line.policy == reference for lines in sections.values() for line in lines):
         handles.append(Line2D([], [], color="grey", linestyle="--", label=_label(str(reference))))
     return handles
+
+
+def _policy_label(summary: Summary, policy: str) -> str:
+    """A plot travels without the notes, so it says itself when a policy holds more than its budget."""
+    peaks = [
+        x.peak_slots for x in summary.lines if x.policy == policy and x.budget and x.peak_slots > x.budget
+    ]
+    return _label(policy) + (f"\n(up to {max(peaks)} slots)" if peaks else "")
 
 
 def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> list[Line2D]:
