@@ -11,7 +11,7 @@ quickstart: .venv/.installed
 		--prompt "Explain what a Python generator is, with an example."
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
