@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,6 +22,33 @@ def pytest_configure():
     # Tiny models gain nothing from threads, and the test workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def missing_packages():
+    names = (
+        "pydantic",
+        "jsonargparse",
+        "docstring_parser",
+        "rich",
+        "scipy",
+        "matplotlib",
+        "datasets",
+        "peft",
+    )
+    return [name for name in names if find_spec(name) is None]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A bare GPU machine can run the kernels' tests, though it cannot import the rest."""
+    if config.option.markexpr == "gpu" and missing_packages():
+        return True if {collection_path.name, collection_path.parent.name}.isdisjoint({"kernels"}) else None
+    return None
+
+
+def pytest_report_header(config):
+    if config.option.markexpr == "gpu" and missing_packages():
+        return f"Only the kernels are tested: the rest needs {', '.join(missing_packages())}."
+    return None
 
 
 def pytest_runtest_setup(item):
