@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpop.baselines.snapkv import SnapKV
-from kvpop.kernels import random_draws, random_streams
+from kvpop.kernels import random_streams, uniform_draws
 from kvpop.policy import Held
 
 _ABOVE_ANY_DRAW = 1e6
@@ -17,7 +17,7 @@ class Vase(SnapKV):
 
     def rate(self, held: Held) -> Tensor:
         streams = random_streams(self.seed, held.rule.layer, self.shape.kv_heads).to(held.keys.device)
-        uniform = (random_draws(streams[:, None], held.now, held.positions).double() + 0.5) / 2**32
+        uniform = uniform_draws(streams[:, None], held.now, held.positions)
         # The top k of log-weights plus Gumbel noise are a sample without replacement.
         sampled = super().rate(held).double().clamp(min=1e-300).log() - (-uniform.log()).log()
         width = (held.values.amax(-1) - held.values.amin(-1)).double()

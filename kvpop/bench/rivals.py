@@ -1,7 +1,6 @@
 """The caches that are measured, side by side on one set of weights."""
 
 import copy
-import inspect
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpop.hf.attach import attach
-from kvpop.hf.cache import CACHE_ARGUMENTS, FixedCache
+from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
 from kvpop.hf.policies import PolicyLike
 from kvpop.policy import Budget
@@ -41,8 +40,8 @@ def attached(model: PreTrainedModel, name: str, budget: Budget) -> AbstractConte
 class Decoder:
     """Each call is one step of greedy decoding."""
 
-    def __init__(self, model: PreTrainedModel, cache_argument: dict[str, Any], batch: int) -> None:
-        self._model, self._cache_argument = model, cache_argument
+    def __init__(self, model: PreTrainedModel, argument: dict[str, Any], batch: int) -> None:
+        self._model, self._cache_argument = model, argument
         self._tokens = random_tokens(model, batch).T
 
     @torch.no_grad()
@@ -57,8 +56,7 @@ def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
     twin = twin_of(model)
     twin.set_attn_implementation("sdpa")
     cache = DynamicCache(config=twin.config)
-    parameters = inspect.signature(twin.forward).parameters
-    argument = {next(name for name in CACHE_ARGUMENTS if name in parameters): cache}
+    argument = {cache_argument(twin): cache}
     twin(input_ids=random_tokens(twin, position), use_cache=True, logits_to_keep=1, **argument)
     cache.batch_repeat_interleave(batch)
     return Decoder(twin, argument, batch)

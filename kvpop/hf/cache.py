@@ -66,8 +66,7 @@ class FixedCache(Cache):
         self._chunk_size = 512 if model.device.type == "cpu" else 4096
         self._prompt_columns = 0
         self._rows_may_multiply = False
-        parameters = inspect.signature(model.forward).parameters
-        self._argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
+        self._argument = cache_argument(model)
         static = self._rope_limit is None and state.policy.eviction == "ranked"
         super().__init__(layers=[_PassThrough(state, static) for _ in state.rules])
 
@@ -249,6 +248,12 @@ class FixedCache(Cache):
             state.start(batch, inputs.device)
         state.rows.protected.copy_(torch.tensor(protected))
         self._prompt_columns = max(0, self._prompt_columns - width)
+
+
+def cache_argument(model: PreTrainedModel) -> str:
+    """The name under which the installed transformers prefers to be given a cache."""
+    parameters = inspect.signature(model.forward).parameters
+    return next(name for name in CACHE_ARGUMENTS if name in parameters)
 
 
 def cache_among(kwargs: dict[str, Any], model: PreTrainedModel) -> FixedCache:

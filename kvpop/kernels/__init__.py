@@ -11,7 +11,7 @@ from kvpop.kernels.dispatch import (
     running_topk,
     sparse_attention,
 )
-from kvpop.kernels.random.draws import random_draws, random_streams
+from kvpop.kernels.random.draws import random_draws, random_streams, uniform_draws
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
 
@@ -25,4 +25,5 @@ __all__ = [
     "random_streams",
     "running_topk",
     "sparse_attention",
+    "uniform_draws",
 ]

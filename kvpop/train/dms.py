@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpop.data import Batch
-from kvpop.kernels import Gates, random_draws, random_streams
+from kvpop.kernels import Gates, random_streams, uniform_draws
 from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
 from kvpop.train.passes import UNGATED, DensePass, LayerDocument
@@ -49,5 +49,4 @@ class GatedPass(DensePass):
         span, heads = self.spans[document.number], document.keys.shape[1]
         tokens = self.batch.input_ids[span.row, span.start : span.stop]
         streams = random_streams(step, document.rule.layer, heads).to(tokens.device)
-        draws = random_draws(streams[:, None], tokens.sum(), document.positions)
-        return ((draws.double() + 0.5) / 2**32).logit()
+        return uniform_draws(streams[:, None], tokens.sum(), document.positions).logit()

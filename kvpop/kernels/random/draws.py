@@ -28,6 +28,11 @@ def random_draws(streams: Tensor, now: Tensor | int, positions: Tensor | int) ->
     return _mix(round_keys(streams, torch.as_tensor(now, device=streams.device)) ^ tokens)
 
 
+def uniform_draws(streams: Tensor, now: Tensor | int, positions: Tensor) -> Tensor:
+    """`random_draws` as float64 strictly between 0 and 1."""
+    return (random_draws(streams, now, positions).double() + 0.5) / 2**32
+
+
 def round_keys(streams: Tensor, now: Tensor) -> Tensor:
     """The half of a draw that all tokens of a round share: int64 in `[0, 2**32)`."""
     return _mix(_mix((now.long() ^ streams) & _LOW_BITS) ^ ((streams >> 32) & _LOW_BITS))
