@@ -5,7 +5,6 @@ model:
   sinks: 4
   window: 256
   scorer: mlp
-  scorer_lr: 1.0e-3
   backbone: frozen
   warmup_steps: 20
   activation_checkpointing: true

@@ -9,6 +9,7 @@ model:
   warmup_steps: 2
 data:
   length: 512
+  facts: 0
   train_limit: 64
   validation_limit: 2
 trainer:

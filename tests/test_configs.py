@@ -14,17 +14,18 @@ from kvpop.train.checkpoint import export_of, read_checkpoint
 from kvpop.train.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent
-# Ablations have another schema.
+# Ablations have another schema, and the preset paper goes on top of another config.
 CONFIGS = sorted(
     path
     for folder in (ROOT / "configs", PRESETS)
     for path in folder.rglob("*.y*ml")
-    if "ablations" not in path.relative_to(folder).parts
+    if "ablations" not in path.relative_to(folder).parts and path.stem != "paper"
 )
 FAMILIES = {"Qwen/Qwen3-": "qwen3", "HuggingFaceTB/SmolLM2-": "llama", "tiny:llama": "llama"}
 SMALL = {
     "model.budget": 24,
     "model.window": 8,
+    "model.calibration_documents": 1,
     "data.train": "chats.jsonl",
     "data.validation": "[]",
     "data.length": 48,
@@ -94,7 +95,11 @@ def test_the_paper_recipes_and_baselines_are_what_their_names_say():
         assert model.pop("name") == {"4b": "Qwen/Qwen3-4B-Instruct-2507", "8b": "Qwen/Qwen3-8B"}[size]
         assert round(100 * (1 - model.pop("budget") / data["length"])) == int(compression)
         assert model.pop("scorer") == scorer
-        assert model.pop("scorer_lr", None) == 1e-3 or path.parent.name == "baselines"
+        if path.parent.name == "paper":
+            method = load(PRESETS / "paper.yaml")["model"]
+            # A trained backbone has no KL stage, and keeps no features.
+            assert all(model.pop(key) == value for key, value in method.items() if value is not None)
+        model.pop("scorer_lr", None)
         assert trainer.pop("default_root_dir") == f"runs/{path.stem}"
         assert trainer["devices"] * trainer["accumulate_grad_batches"] * data["batch_size"] == 128
         shared.append(config)

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+import yaml
 from estimate_memory import Run, estimate
 
 from kvpop.bench.memory import peak_bytes
-from kvpop.cli.fit import FitCLI
+from kvpop.cli.fit import PRESETS, FitCLI
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
 from kvpop.train.saving import SaveLast
 
@@ -58,6 +59,8 @@ class Case(NamedTuple):
                 "backbone": self.backbone,
                 "scorer": self.scorer,
                 "activation_checkpointing": self.checkpointing,
+                # The paper's method holds both losses at once, which takes the most.
+                **yaml.safe_load((PRESETS / "paper.yaml").read_text())["model"],
             },
             "data": {
                 "train": str(folder / "text.txt"),

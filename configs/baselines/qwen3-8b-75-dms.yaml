@@ -17,6 +17,7 @@ data:
   validation_limit: 64
   length: 16384
   packing: true
+  facts: 0
   batch_size: 1
 trainer:
   default_root_dir: runs/qwen3-8b-75-dms

@@ -5,6 +5,11 @@ model:
   sinks: 4
   window: 256
   scorer: mlstm
+  allocation: even
+  hidden_state: false
+  decay_unit: token
+  loss: boundary
+  lse: sparse
   scorer_lr: 1.0e-3
   backbone: full
   backbone_lr: 8.0e-5
@@ -17,6 +22,7 @@ data:
   validation_limit: 64
   length: 16384
   packing: true
+  facts: 0
   batch_size: 1
 trainer:
   default_root_dir: runs/qwen3-4b-88-mlstm

@@ -38,7 +38,7 @@ class Random(RoundPolicy):
         return torch.zeros_like(tokens.positions)
 
     def lifetimes(self, rule: LayerRule, priorities: Tensor, positions: Tensor, protected: int) -> Tensor:
-        streams = self._streams[rule.layer].to(positions.device)
+        streams = self._streams[rule.layer].narrow(0, rule.first_head, positions.shape[1])
         return random_lifetimes(
             positions, streams, protected, rule.slots, rule.window, rule.expiry(positions)
         )

@@ -9,19 +9,23 @@ from kvpop.cache.call import Call
 from kvpop.cache.slots import Slots
 from kvpop.cache.state import CacheState
 from kvpop.kernels import sparse_attention
-from kvpop.policy import LayerRule, Tokens
+from kvpop.policy import LayerRule, Part, Tokens
 
 
 class Run(NamedTuple):
-    """The held tokens of some `rows`, oldest first, followed by the `new` ones that `query` belongs to."""
+    """The held tokens of some `rows` and heads, oldest first, followed by the `new` ones that `query` belongs to."""
 
-    rule: LayerRule
+    part: Part
     rows: slice
     slots: Slots
     new: Tokens
     query: Tensor
     scale: float
     protected: int
+
+    @property
+    def rule(self) -> LayerRule:
+        return self.part.rule
 
 
 class Chunk(Call):
@@ -63,46 +67,61 @@ class Chunk(Call):
         return output
 
     def _advance(self, rows: slice, query: Tensor, tokens: Tokens, scale: float) -> Tensor:
-        rule, held = self.state.rules[tokens.layer], self.state.layers[tokens.layer].of(rows)
-        unscored = torch.zeros_like(tokens.positions, dtype=torch.float64)
-        new = Slots(tokens.keys, tokens.values, unscored, tokens.positions)
-        oldest_first = held.take(held.positions[..., : self._held_count(rule, rows)].argsort(-1))
-        slots = Slots(*(torch.cat(pair, dim=2) for pair in zip(oldest_first, new, strict=True)))
-        run = Run(rule, rows, slots, tokens, query, scale, self.protected[rows.start])
-        if rule.ranks:
-            ends, kept = self._lifetimes(run)
-        else:
-            ends = rule.unevicted(slots.positions)
-            kept = ends == ends.shape[-1]
-        if self.state.observer is not None:
-            self.state.observer(rule.layer, ends)
-        output, _ = sparse_attention(query, slots.keys, slots.values, ends, scale)
-        self._keep(run, kept)
-        return output
+        runs = [self._run(part, rows, query, tokens, scale) for part in self.state.parts[tokens.layer]]
+        if any(run.rule.ranks for run in runs):
+            self._score(runs)
+        outputs = []
+        for run in runs:
+            if run.rule.ranks:
+                ends, kept = self._lifetimes(run)
+            else:
+                ends = run.rule.unevicted(run.slots.positions)
+                kept = ends == ends.shape[-1]
+            if self.state.observer is not None:
+                self.state.observer(tokens.layer, ends)
+            outputs.append(sparse_attention(run.query, run.slots.keys, run.slots.values, ends, scale)[0])
+            self._keep(run, kept)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
-    def _held_count(self, rule: LayerRule, rows: slice) -> int:
-        return min(self.starts[rows.start], rule.capacity)
+    def _run(self, part: Part, rows: slice, query: Tensor, tokens: Tokens, scale: float) -> Run:
+        held = self._held(part, rows)
+        unscored = torch.zeros_like(tokens.positions, dtype=torch.float64)
+        new = (x[:, part.heads] for x in (tokens.keys, tokens.values, unscored, tokens.positions))
+        # Only ranked eviction leaves no slot empty once the cache has filled.
+        ranked = self.state.policy.eviction == "ranked"
+        count = min(self.starts[rows.start], part.rule.capacity) if ranked else held.fullest()
+        oldest_first = held.take(held.positions[..., :count].argsort(-1))
+        slots = Slots(*(torch.cat(pair, dim=2) for pair in zip(oldest_first, new, strict=True)))
+        query = query[:, part.queries(query.shape[1] // tokens.keys.shape[1])]
+        return Run(part, rows, slots, tokens, query, scale, self.protected[rows.start])
+
+    def _held(self, part: Part, rows: slice) -> Slots:
+        return self.state.layers[part.rule.layer].of(rows).part(part)
 
     def _lifetimes(self, run: Run) -> tuple[Tensor, Tensor]:
         """Each token's lifetime, and whether it keeps its slot after the call: `[b, H, N]` both."""
-        self._score(run.slots, run.rows, run.new)
         ends = self.state.policy.lifetimes(run.rule, run.slots.priorities, run.slots.positions, run.protected)
         return ends, ends == ends.shape[-1]
 
     def _keep(self, run: Run, kept: Tensor) -> None:
-        held = self.state.layers[run.rule.layer].of(run.rows)
+        held = self._held(run.part, run.rows)
         order = (~kept).argsort(dim=-1, stable=True)[..., : held.positions.shape[-1]]
         survivors = run.slots._replace(positions=run.slots.positions.masked_fill(~kept, -1)).take(order)
         held.positions.fill_(-1)
         for storage, tensor in zip(held, survivors, strict=True):
             storage[:, :, : tensor.shape[2]] = tensor
 
-    def _score(self, run: Slots, rows: slice, tokens: Tokens) -> None:
-        """Fill in `run.priorities` for the tokens that the arrival of `tokens` lets the policy judge."""
-        policy, total = self.state.policy, run.keys.shape[2]
-        judged = torch.arange(total - tokens.keys.shape[2], total, device=run.keys.device) - policy.delay
+    def _score(self, runs: list[Run]) -> None:
+        """Fill in the priorities of the tokens that the arrival of the new ones lets the policy judge."""
+        policy, tokens, rows = self.state.policy, runs[0].new, runs[0].rows
+        count = tokens.keys.shape[2]
         if policy.delay:
-            tokens.lagged = run.keys[:, :, judged.clamp(min=0)], run.values[:, :, judged.clamp(min=0)]
+            from_end = torch.arange(-count, 0, device=tokens.keys.device) - policy.delay
+            judged = [(run.slots, (from_end + run.slots.keys.shape[2]).clamp(min=0)) for run in runs]
+            tokens.lagged = (
+                torch.cat([slots.keys[:, :, index] for slots, index in judged], dim=1),
+                torch.cat([slots.values[:, :, index] for slots, index in judged], dim=1),
+            )
         stored = {
             name: whole[tokens.layer : tokens.layer + 1, rows] for name, whole in self.state.memory.items()
         }
@@ -110,9 +129,10 @@ class Chunk(Call):
         (priorities,) = policy.prioritize([tokens], memory)
         for name, view in stored.items():
             view.copy_(memory[name])
-        stop = max(total - policy.delay, 0)
-        known = min(stop, len(judged))
-        run.priorities[..., stop - known : stop] = priorities[..., len(judged) - known :]
+        for run in runs:
+            stop = max(run.slots.keys.shape[2] - policy.delay, 0)
+            known = min(stop, count)
+            run.slots.priorities[..., stop - known : stop] = priorities[:, run.part.heads, count - known :]
 
     def _finish(self) -> None:
         super()._finish()

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.chunk import Chunk, Run
-from kvpop.policy import LayerRule
 
 _GROWTH = 16
 
@@ -12,11 +11,7 @@ _GROWTH = 16
 class GrowingChunk(Chunk):
     """Heads that hold fewer tokens than the fullest have holes, at position -1."""
 
-    def _held_count(self, rule: LayerRule, rows: slice) -> int:
-        return self.state.layers[rule.layer].of(rows).fullest()
-
     def _lifetimes(self, run: Run) -> tuple[Tensor, Tensor]:
-        self._score(run.slots, run.rows, run.new)
         ends = run.rule.gated(run.slots.priorities, run.slots.positions, run.protected)
         total = ends.shape[-1]
         deaths = ends.new_zeros(*ends.shape[:2], total + 1).scatter_add_(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.chunk import Chunk, Run
-from kvpop.policy import Held, LayerRule, RoundPolicy
+from kvpop.policy import Held, RoundPolicy
 
 # Bounds the attention weights that exist at once while they are summed.
 _QUERIES_AT_ONCE = 128
@@ -15,8 +15,8 @@ _QUERIES_AT_ONCE = 128
 class RoundsChunk(Chunk):
     """Plays the rounds through to find each token's lifetime. A slot's priority is the attention it has received."""
 
-    def _held_count(self, rule: LayerRule, rows: slice) -> int:
-        return self.state.layers[rule.layer].of(rows).fullest()
+    def _score(self, runs: list[Run]) -> None:
+        """Tokens are rated at each round, not as they arrive."""
 
     def _lifetimes(self, run: Run) -> tuple[Tensor, Tensor]:
         policy, positions = cast(RoundPolicy, self.state.policy), run.slots.positions

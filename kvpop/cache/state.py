@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.cache.slots import Slots
+from kvpop.cache.slots import ABSENT, Slots
 from kvpop.kernels import random_draws
-from kvpop.policy import Budget, LayerRule, ModelShape, Policy, PolicyState
+from kvpop.policy import Budget, ModelShape, Policy, PolicyState
 
 UNKNOWN_HISTORY = -1
 
@@ -38,11 +38,7 @@ class CacheState:
 
     def __init__(self, shape: ModelShape, policy: Policy, budget: Budget) -> None:
         self.shape, self.policy, self.budget = shape, policy, budget
-        self.rules = [
-            LayerRule(layer, budget.slots, budget.window, horizon)
-            for layer, horizon in enumerate(shape.horizons)
-        ]
-        # Told each layer's lifetimes `[b, H, N]` in a chunk.
+        # Told the lifetimes `[b, heads, N]` of each part of each layer in a chunk.
         self.observer: Callable[[int, Tensor], None] | None = None
         self.reset()
 
@@ -51,6 +47,14 @@ class CacheState:
         self.memory: PolicyState = {}
         self.rows = Rows(*(torch.zeros(0, dtype=torch.int64) for _ in Rows._fields))
         self.in_call = False
+        self.make_room(0)
+
+    def make_room(self, protected: int) -> None:
+        """Share out the slots so that every head fits `protected` leading tokens. Call it while the cache is empty."""
+        self.room, self.rules = protected, self.budget.rules(self.shape, protected)
+        self.parts = [rule.parts() for rule in self.rules]
+        # For each layer with packed heads, where they begin: `[H, 1]`.
+        self.starts: list[Tensor | None] = []
 
     @property
     def batch(self) -> int:
@@ -70,7 +74,13 @@ class CacheState:
         """A layer's storage takes its dtype and device from the first keys it sees."""
         if layer == len(self.layers):
             with torch.inference_mode(False):
-                self.layers.append(Slots.empty(self.batch, self.rules[layer].capacity, like))
+                self.add_layer(Slots.under(self.rules[layer], self.batch, like))
+
+    def add_layer(self, slots: Slots) -> None:
+        packed = self.rules[len(self.layers)].head_slots is not None
+        sizes = (slots.positions[0] != ABSENT).sum(-1, keepdim=True)
+        self.starts.append(sizes.cumsum(0) - sizes if packed else None)
+        self.layers.append(slots)
 
     def grow(self, layer: int, slots: int) -> None:
         old = self.layers[layer]

@@ -18,13 +18,14 @@ def save_state(state: CacheState, path: Path, origin: dict[str, str]) -> None:
     """`origin` says what filled the cache; `load_state` holds the file to it."""
     tensors = {name: tensor.contiguous() for name, tensor in state.tensors().items()}
     with atomic_path(path) as draft:
-        save_file(tensors, draft, {"format": FORMAT, "format_version": str(FORMAT_VERSION), **origin})
+        header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(state.room)}
+        save_file(tensors, draft, header | origin)
 
 
 def load_state(state: CacheState, path: Path, origin: dict[str, str], devices: list[torch.device]) -> None:
     """Replace `state` with the file's, or raise and leave it alone. `devices` has one entry a layer."""
     with torch.inference_mode(False):
-        tensors = _read(path, origin)
+        tensors, room = _read(path, origin)
         try:
             rows = Rows(*(tensors[f"rows.{name}"].to(devices[0]) for name in Rows._fields))
             layers = [
@@ -36,11 +37,15 @@ def load_state(state: CacheState, path: Path, origin: dict[str, str], devices: l
         except KeyError as error:
             raise KvpopError(f"{path} lacks the tensor {error}. Save the cache again.") from error
     state.reset()
-    state.rows, state.layers, state.memory = rows, layers, memory
+    state.make_room(room)
+    state.rows, state.memory = rows, memory
+    with torch.inference_mode(False):
+        for slots in layers:
+            state.add_layer(slots)
     state.pin()
 
 
-def _read(path: Path, origin: dict[str, str]) -> dict[str, torch.Tensor]:
+def _read(path: Path, origin: dict[str, str]) -> tuple[dict[str, torch.Tensor], int]:
     try:
         with safe_open(path, "pt") as file:
             saved = file.metadata() or {}
@@ -52,6 +57,7 @@ def _read(path: Path, origin: dict[str, str]) -> dict[str, torch.Tensor]:
                     f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with."
                 )
             # Copies: the cache is written in place, and the file may be replaced while it is in use.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            return tensors, int(saved["room"])
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise KvpopError(f"{path} is missing, truncated or not a saved cache ({error}).") from error

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from kvpop.cli.models import Precision, model_name, open_model, placement
 from kvpop.cli.options import parse
-from kvpop.data import load_corpus
+from kvpop.data import Document, load_corpus
 from kvpop.errors import KvpopError
 from kvpop.eval.arms import Entrants
 from kvpop.eval.plan import Plan, Section
@@ -39,6 +39,8 @@ def evaluate(
     seed: Sequence[int] = (0,),
     against: Sequence[str] = (),
     length: int = 1024,
+    last: int | None = None,
+    prompt_length: int | None = None,
     limit: Sequence[int | str] = (),
     samples: int = 1,
     max_new_tokens: int | None = None,
@@ -57,7 +59,8 @@ def evaluate(
     """Compare policies with Random Attention, at the same memory and protection.
 
     Args:
-        policy: Baselines, exports, or MODULE:CLASS; LABEL=POLICY names one. random is always among them.
+        policy: Baselines, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives one that
+            export's allocation. random is always among them.
         task: kl, passcode, planted-fact, multi-key, math500, gsm8k, aime24, aime25, hmmt, gpqa-diamond,
             humaneval or livecodebench.
         data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
@@ -70,6 +73,8 @@ def evaluate(
         seed: For sampling and random policies. Policies that share a label take one seed each.
         against: Labels to compare with, beside random.
         length: Tokens of a kl document, at most, and of a probe.
+        last: Measure kl only on the last this many positions, and only in documents of the full length.
+        prompt_length: Take this many leading tokens of each kl document as its prompt.
         limit: Use the first this many cases. TASK=COUNT is for one task.
         samples: Replies to each problem of a benchmark.
         max_new_tokens: A benchmark's longest reply.
@@ -85,6 +90,8 @@ def evaluate(
     """
     if min(samples, batch_size) < 1:
         raise KvpopError("--samples and --batch_size must be 1 or more.")
+    if prompt_length is not None and prompt_length < 0:
+        raise KvpopError(f"--prompt_length must be 0 or more; got {prompt_length}.")
     entrants = Entrants(policy)
     protection = None if protect_prompt == "own" else protect_prompt
     arms = entrants.arms(budget, list(dict.fromkeys(seed)), sinks, window, protection)
@@ -97,7 +104,12 @@ def evaluate(
     for each in dict.fromkeys(task):
         sources, count = _for_task(each, data, task), _limit(_for_task(each, limit, task))
         if each == "kl":
-            sections.append(_kl(sources, tokenizer, length, count, max(arm.budget or 0 for arm in arms)))
+            documents = _documents(
+                sources, tokenizer, length, last, count, max(arm.budget or 0 for arm in arms)
+            )
+            if prompt_length is not None:
+                documents = [document._replace(prompt_length=prompt_length) for document in documents]
+            sections.append(Section.of_documents(documents, length, last))
         else:
             cases = load_task(
                 each, tokenizer, data=sources, length=length, limit=count, allow_code=allow_code
@@ -164,16 +176,19 @@ def _limit(given: list[str]) -> int | None:
     return int(given[0]) if given else None
 
 
-def _kl(sources: list[str], tokenizer: Any, length: int, limit: int | None, budget: int) -> Section:
+def _documents(
+    sources: list[str], tokenizer: Any, length: int, last: int | None, limit: int | None, budget: int
+) -> list[Document]:
     if not sources:
         raise KvpopError("The task kl needs text. Give --data a file, a folder, hf:NAME or builtin:held-out.")
     if length <= budget:
         raise KvpopError(
             f"--length {length} is not above the budget of {budget}, so nothing would be evicted."
         )
-    return Section.of_documents(
-        list(load_corpus(sources, tokenizer, length=length, min_length=budget + 1, limit=limit)), length
-    )
+    if last is not None and not 0 < last <= length:
+        raise KvpopError(f"--last must lie between 1 and --length ({length}); got {last}.")
+    least = length if last else budget + 1
+    return list(load_corpus(sources, tokenizer, length=length, min_length=least, limit=limit))
 
 
 def main(argv: list[str]) -> None:

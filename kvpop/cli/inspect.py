@@ -90,6 +90,8 @@ def inspect(
 
     network = open_model(name, device, dtype)
     settings = {"seed": seed, "allow_other_weights": allow_other_weights, **limits.arguments()}
+    # Each policy keeps its own.
+    del settings["allocation"]
     for each in policies.values():
         # A policy that does not suit the model is refused here, before the long work.
         with attach(network, each, **settings):

@@ -15,7 +15,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
     """The model asked for, or else the one that the first export was trained for."""
-    names = [policy.export.config.backbone.name for policy in policies if policy.export is not None]
+    names = [export.config.backbone.name for policy in policies for export in policy.exports]
     if not given and not names:
         raise KvpopError("Name a model with --model, such as --model HuggingFaceTB/SmolLM2-135M-Instruct.")
     return given or names[0]

@@ -3,6 +3,7 @@
 from kvpop.data.batches import Batch, Batches, Span, collate
 from kvpop.data.chat import render_chat
 from kvpop.data.corpus import Corpus, Document
+from kvpop.data.facts import with_facts
 from kvpop.data.load import load_corpus
 from kvpop.data.prompts import Prompt, read_prompts
 from kvpop.data.readers import read_records, read_text
@@ -20,4 +21,5 @@ __all__ = [
     "read_records",
     "read_text",
     "render_chat",
+    "with_facts",
 ]

@@ -1,7 +1,7 @@
 """Tokenized documents in a memory-mapped Arrow file, and selections of them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +26,10 @@ class Document(NamedTuple):
 class Corpus:
     """An ordered selection of the documents in an Arrow file. Tokens stay on disk until they are used."""
 
-    def __init__(self, dataset: Any, rows: np.ndarray) -> None:
-        self._dataset = dataset
-        self._rows = rows
+    def __init__(
+        self, dataset: Any, rows: np.ndarray, edit: Callable[[Document], Document] | None = None
+    ) -> None:
+        self._dataset, self._rows, self._edit = dataset, rows, edit
 
     @classmethod
     def open(cls, path: Path) -> "Corpus":
@@ -45,9 +46,10 @@ class Corpus:
         row = int(self._rows[index])
         table = self._dataset.data
         tokens = table["tokens"][row].values.to_numpy().astype(np.int64)
-        return Document(
+        document = Document(
             table["id"][row].as_py(), torch.from_numpy(tokens), table["prompt_length"][row].as_py()
         )
+        return document if self._edit is None else self._edit(document)
 
     def __iter__(self) -> Iterator[Document]:
         return (self[index] for index in range(len(self)))
@@ -71,6 +73,18 @@ class Corpus:
     def shuffled(self, seed: int) -> "Corpus":
         return self._select(seeded_order(len(self), seed))
 
+    def balanced(self) -> "Corpus":
+        """One document from each source in turn, until it runs out. Each source keeps its order."""
+        sources = self._column("source")
+        turns = np.zeros_like(sources)
+        for source in np.unique(sources):
+            turns[sources == source] = np.arange((sources == source).sum())
+        return self._select(np.lexsort((sources, turns)))
+
+    def edited(self, edit: Callable[[Document], Document]) -> "Corpus":
+        """`edit` runs on a document whenever it is read, and must keep its length."""
+        return Corpus(self._dataset, self._rows, edit)
+
     def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
         """(train, validation), with about `fraction` of the documents in validation and neither side empty.
 
@@ -91,7 +105,7 @@ class Corpus:
         return self._select(~held_out), self._select(held_out)
 
     def _select(self, selection: np.ndarray | slice) -> "Corpus":
-        return Corpus(self._dataset, self._rows[selection])
+        return Corpus(self._dataset, self._rows[selection], self._edit)
 
     def _column(self, name: str) -> np.ndarray:
         return self._dataset.data[name].to_numpy()[self._rows]
@@ -107,7 +121,7 @@ def seeded_order(count: int, *seeds: int) -> np.ndarray:
 def write_corpus(pieces: Iterable[Piece], path: Path) -> None:
     import pyarrow
 
-    numbers = [(name, pyarrow.int64()) for name in ("prompt_length", "group", "length", "digest")]
+    numbers = [(name, pyarrow.int64()) for name in ("prompt_length", "group", "source", "length", "digest")]
     schema = pyarrow.schema([("id", pyarrow.string()), ("tokens", pyarrow.list_(pyarrow.int32())), *numbers])
     rows = map(_row, pieces)
     with path.open("wb") as file, pyarrow.ipc.new_stream(file, schema) as writer:

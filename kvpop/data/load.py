@@ -15,7 +15,7 @@ from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 
 # Raise this whenever the same input would give another Arrow file.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _RECORDS_AT_ONCE = 64
 _QUIET_SECONDS = 15
 
@@ -35,8 +35,14 @@ def load_corpus(
 
     names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     _check_settings(names, length, min_length, limit)
-    opened = [source for name in names for source in open_source(name)]
-    recipe = [_CACHE_VERSION, [source.digest for source in opened], length, min_length, limit]
+    opened = [list(open_source(name)) for name in names]
+    recipe = [
+        _CACHE_VERSION,
+        [[part.digest for part in parts] for parts in opened],
+        length,
+        min_length,
+        limit,
+    ]
     key = hashlib.sha256(json.dumps([recipe, _describe(tokenizer)], default=str).encode()).hexdigest()
     path = Path(datasets.config.HF_DATASETS_CACHE) / "kvpop" / f"{key[:32]}.arrow"
     try:
@@ -44,7 +50,7 @@ def load_corpus(
         # One rank tokenizes while the others wait for its file.
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                entries = (entry for source in opened for entry in source.entries())
+                entries = ((entry for part in parts for entry in part.entries()) for parts in opened)
                 pieces = cut_pieces(entries, tokenizer, length, _RECORDS_AT_ONCE if limit is None else 1)
                 kept = islice(_long_enough(pieces, min_length, names), limit)
                 progress = tqdm(kept, "Tokenizing", unit=" pieces", delay=_QUIET_SECONDS, disable=None)

@@ -1,7 +1,7 @@
 """From records to pieces: runs of at most `length` tokens."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Piece(NamedTuple):
     tokens: np.ndarray
     prompt_length: int | None
     group: int  # pieces that share it stay on one side of a split
+    source: int = 0  # its place among the sources that the user named
 
 
 class _Rendered(NamedTuple):
@@ -32,12 +33,20 @@ class _Rendered(NamedTuple):
 
 
 def cut_pieces(
-    entries: Iterator[Entry], tokenizer: Any, length: int, records_at_once: int
+    sources: Iterable[Iterator[Entry]], tokenizer: Any, length: int, records_at_once: int
 ) -> Iterator[Piece]:
     """The pieces of each entry, in order. The tokenizer spreads `records_at_once` records over the cores."""
+    names = _UniqueNames()
+    for source, entries in enumerate(sources):
+        for piece in _cut(entries, tokenizer, length, records_at_once, names):
+            yield piece._replace(source=source)
+
+
+def _cut(
+    entries: Iterator[Entry], tokenizer: Any, length: int, records_at_once: int, names: "_UniqueNames"
+) -> Iterator[Piece]:
     start = _start_of_text(tokenizer)
     step = length - len(start)
-    names = _UniqueNames()
     while batch := [_render(entry, tokenizer) for entry in islice(entries, records_at_once)]:
         texts = _tokenize(tokenizer, [item.text for item in batch])
         prompts = _tokenize(tokenizer, [item.prompt or "" for item in batch])

@@ -40,7 +40,10 @@ class Arm:
 
 
 class Entrants:
-    """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them."""
+    """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them.
+
+    It also runs under the first allocation that they bring, which tells what scores add to budgets.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self.sources: dict[str, list[str]] = {}
@@ -54,6 +57,11 @@ class Entrants:
                 self.sources.setdefault(label, []).append(source)
         self.sources[NULL] = [NULL]
         self.loaded = {source: open_policy(source) for sources in self.sources.values() for source in sources}
+        for label, sources in self.sources.items():
+            if all(_has_own_allocation(self.loaded[source]) for source in sources):
+                controls = self.sources.setdefault(f"{NULL}@{label}", [f"{NULL}@{each}" for each in sources])
+                self.loaded |= {source: open_policy(source) for source in controls}
+                break
 
     def arms(
         self,
@@ -85,6 +93,7 @@ class Entrants:
         assert arm.limits is not None
         loaded, shape, limits = load_policy(self.loaded[arm.source]), backbone.shape, arm.limits
         loaded.check_backbone(backbone, allow_other_weights)
+        limits.rules(shape)
         inform(loaded, targets=[], fact=(0, 0))
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         if charge_state and loaded.policy.eviction != "gated":
@@ -103,9 +112,12 @@ class Entrants:
         )
 
     def batches(self, arm: Arm) -> bool:
-        """Whether rows may share a cache: a gate's storage, and a planted fact, belong to one row."""
-        policy = self.loaded[arm.source].policy if arm.limits else None
-        return policy is None or (policy.eviction != "gated" and not isinstance(policy, Planted))
+        """Whether rows may share a cache: a gate's storage, a planted fact and room for a prompt belong to one row."""
+        if arm.limits is None:
+            return True
+        policy = self.loaded[arm.source].policy
+        sized_by_prompt = arm.limits.allocation is not None and arm.limits.protect_prompt is True
+        return policy.eviction != "gated" and not isinstance(policy, Planted) and not sized_by_prompt
 
     def _by_seed(
         self, label: str, sources: list[str], slots: int, seeds: Sequence[int]
@@ -121,6 +133,11 @@ class Entrants:
                 f"Give --seed {len(fitting)} seeds, or use other labels."
             )
         return list(zip(seeds, fitting * len(seeds), strict=False))
+
+
+def _has_own_allocation(loaded: LoadedPolicy) -> bool:
+    export = loaded.export
+    return export is not None and loaded.policy.allocation is export.config.budget.allocation is not None
 
 
 def inform(

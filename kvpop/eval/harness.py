@@ -80,6 +80,7 @@ class KvpopLM(HFLM):
 
     def get_model_info(self) -> dict[str, Any]:
         settings = {"policy": self._name, **self._limits.arguments(), **self._settings}
+        settings["allocation"] = str(settings["allocation"])
         return {**super().get_model_info(), "kvpop": settings}
 
     @contextmanager

@@ -25,3 +25,5 @@ class Job(NamedTuple):
 
     items: list[Item]
     sampling: Sampling | None = None
+    last: int | None = None
+    """The positions of the document that count. By default, all from the budget on."""

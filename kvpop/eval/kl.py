@@ -44,7 +44,7 @@ class TeacherForcing:
             rule = LayerRule(layer, length, window, horizons[layer])
             ends = rule.unevicted(positions.to(keys.device).expand(keys.shape[:3]))
             output, lse = sparse_attention(query, keys, values, ends, scale)
-            targets.append(attention_target(query, keys, lse, scale, rule, _TARGET_EPSILON))
+            targets.append(attention_target(query, keys, lse, scale, rule, _TARGET_EPSILON).overall)
             return output
 
         with routed(self.model):

@@ -16,8 +16,8 @@ def lifetimes(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **s
 
     `settings` go to `kvpop.attach`.
     """
-    layers: list[Tensor] = []
+    heads: list[Tensor] = []
     with attach(model, policy, **settings) as cache:
-        cache._state.observer = lambda _, ends: layers.append(ends[0].cpu())
+        cache._state.observer = lambda _, ends: heads.append(ends[0].cpu())
         model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
-    return torch.stack(layers)
+    return torch.cat(heads).unflatten(0, (cache._state.shape.layers, -1))

@@ -16,6 +16,7 @@ from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.rows import DENSE, Row
 from kvpop.eval.tasks import Case, Task
 from kvpop.hf.completion import Sampling, sample_seed
+from kvpop.policy import EVEN
 
 
 @dataclass
@@ -30,14 +31,14 @@ class Section:
     samples: int = 1
 
     @classmethod
-    def of_documents(cls, documents: Sequence[Document], length: int) -> "Section":
+    def of_documents(cls, documents: Sequence[Document], length: int, last: int | None) -> "Section":
         # Two sources may give a document the same id, and statistics pair rows by it.
         unique = len({document.id for document in documents}) == len(documents)
         cases = [
             Case(each.id if unique else f"{index}:{each.id}", each.tokens.tolist(), each.prompt_length, None)
             for index, each in enumerate(documents)
         ]
-        return cls("kl", cases, {"length": length})
+        return cls("kl", cases, {"length": length} | ({"last": last} if last else {}))
 
     @classmethod
     def of_task(cls, task: Task, sampling: Sampling, samples: int) -> "Section":
@@ -102,7 +103,8 @@ class Plan:
                 else 1
             )
             jobs += [
-                Job(items[start : start + size], section.sampling) for start in range(0, len(items), size)
+                Job(items[start : start + size], section.sampling, section.settings.get("last"))
+                for start in range(0, len(items), size)
             ]
         return jobs
 
@@ -125,6 +127,7 @@ class Plan:
             sinks=limits.sinks if limits else None,
             window=limits.window if limits else None,
             protect_prompt=limits.protect_prompt if limits else False,
+            allocation=str((limits and limits.allocation) or EVEN),
             settings=self._settings | section.settings,
             versions=self._versions,
             key=key,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvpop.policy import EVEN
+
 FORMAT, FORMAT_VERSION = "kvpop-results", 1
 DENSE, NULL = "dense", "random"
 
@@ -40,5 +42,7 @@ class Row:
     generated: int | None = None
     truncated: bool | None = None
     text: str | None = None
+    allocation: str = EVEN
+    """How the heads share the budget: even, or by layer or by head, with a digest of the shares."""
     key: str = ""
     """A digest of all that decides this row. A run skips the keys that it finds finished."""

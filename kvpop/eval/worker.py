@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache as memoised
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +27,13 @@ class Worker:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
-        for items, sampling in jobs:
-            outcomes = self._teacher_forced(items) if sampling is None else self._generated(items, sampling)
+        for items, sampling, last in jobs:
+            outcomes = (
+                self._teacher_forced(items, last) if sampling is None else self._generated(items, sampling)
+            )
             yield from zip((item.key for item in items), outcomes, strict=True)
 
-    def _teacher_forced(self, items: list[Item]) -> Iterator[Outcome]:
+    def _teacher_forced(self, items: list[Item], last: int | None) -> Iterator[Outcome]:
         oracles = (
             item.arm.limits for item in items if isinstance(self._open(item.arm.source).policy, Oracle)
         )
@@ -40,7 +43,7 @@ class Worker:
             assert item.arm.budget
             with self._attached(item, item.arm.protected(item.prompt_length), text.targets) as cache:
                 assert cache is not None
-                kl, top1 = text.compare(cache, item.arm.budget)
+                kl, top1 = text.compare(cache, len(item.tokens) - last if last else item.arm.budget)
                 outcome = {"score": kl, "top1": top1, **self._usage(cache, 0, len(item.tokens))}
             yield outcome
 
@@ -67,7 +70,7 @@ class Worker:
         loaded = self._open(arm.source)
         inform(loaded, targets=targets, fact=item.fact)
         torch.manual_seed(arm.seed)
-        settings = arm.limits.arguments() | {"protect_prompt": protection}
+        settings: dict[str, Any] = {**arm.limits.arguments(), "protect_prompt": protection}
         # The weights were checked when the arms were made.
         return attach(self.model, loaded, seed=arm.seed, allow_other_weights=True, **settings)
 
@@ -81,7 +84,7 @@ class Worker:
         if state.policy.eviction == "gated":
             held = [int((cache.positions(layer)[row] >= 0).sum(-1).min()) for layer in range(len(visible))]
         else:
-            held = [rule.capacity for rule in state.rules]
+            held = [min(part.rule.capacity for part in parts) for parts in state.parts]
         return {
             "tokens": tokens,
             "peak_slots": min(peaks[row], tokens),

@@ -14,6 +14,7 @@ _TUNINGS = {
 def model_card(config: dict[str, Any]) -> str:
     """`config` is an export's configuration, as plain data."""
     backbone, budget = config["backbone"], config["budget"]
+    sharing = "shared out by calibration" if budget["allocation"] else "the same in every head"
     header = {"library_name": "kvpop", "tags": ["kvpop", "kv-cache"]}
     if backbone["name"].count("/") == 1 and not backbone["name"].startswith(("/", ".")):
         header["base_model"] = backbone["name"]
@@ -23,7 +24,8 @@ def model_card(config: dict[str, Any]) -> str:
 # kvpop {config["scorer"]["kind"]} scorers for {backbone["name"]}
 
 They choose which tokens stay in a KV cache of fixed size. They were trained at {budget["slots"]} slots a KV head
-({budget["sinks"]} sinks, a window of {budget["window"]}), for the weights with fingerprint `{backbone["fingerprint"]}`.
+({budget["sinks"]} sinks, a window of {budget["window"]}, {sharing}),
+for the weights with fingerprint `{backbone["fingerprint"]}`.
 {_TUNINGS[config["tuning"]]}
 Check them with `kvpop eval` on your own text, at your own length and budget.
 
@@ -34,8 +36,16 @@ with kvpop.attach(model, "FOLDER_OR_HUB_ID") as cache:
     model.generate(**inputs, past_key_values=cache)
 ```
 
-## Training
+{_training(config["training"])}"""
+
+
+def _training(training: dict[str, Any]) -> str:
+    if "config" not in training:
+        return ""
+    return f"""## Training
+
+They are step {training["steps"]} of `kvpop fit --config run.yaml`, with this as `run.yaml`:
 
 ```yaml
-{yaml.safe_dump(config["training"], sort_keys=False)}```
+{yaml.safe_dump(training["config"], sort_keys=False, default_flow_style=None)}```
 """

@@ -1,4 +1,4 @@
-"""Exports on the Hugging Face Hub."""
+"""Where exports are: in a folder, in this package, or on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
@@ -8,9 +8,14 @@ from huggingface_hub import HfApi, snapshot_download
 from kvpop.errors import KvpopError
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
 
+PRETRAINED = "pretrained"
+_SHIPPED = Path(__file__).parent.parent / PRETRAINED
+
 
 def locate_export(name: str) -> Path | None:
     """The folder that `name` stands for, or None if it is neither a path that exists nor like a Hub id."""
+    if name.lower() == PRETRAINED:
+        return _SHIPPED
     path = Path(name).expanduser()
     if name and path.exists():
         return path

@@ -12,7 +12,7 @@ from kvpop.cache import CacheState
 from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
 from kvpop.hf.models import describe, numerics, shape_of
-from kvpop.hf.policies import PolicyLike, load_policy
+from kvpop.hf.policies import AllocationLike, PolicyLike, load_policy
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.tuning import tuned
 
@@ -26,6 +26,7 @@ def attach(
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int | None = None,
+    allocation: AllocationLike | None = None,
     seed: int = 0,
     allow_other_weights: bool = False,
 ) -> Iterator[FixedCache]:
@@ -33,11 +34,14 @@ def attach(
 
     Args:
         model: A causal language model from transformers.
-        policy: A baseline (`snapkv`, `snapkv:interval=8`), an export's folder or Hub id, or a `kvpop.Policy`.
-        budget: Slots for each KV head. This and the next three default to the policy's own settings.
+        policy: A baseline (`snapkv`, `snapkv:interval=8`), an export's folder or Hub id, `pretrained`, or a
+            `kvpop.Policy`.
+        budget: Slots for each KV head, on average. This and the next four default to the policy's own settings.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay, the current one included.
         protect_prompt: True keeps each row's tokens of the first call; a count keeps that many leading tokens.
+        allocation: How the heads share the slots: `even`, an export to take it from, or a share for each layer or
+            for each head of each layer.
         seed: For policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
@@ -45,6 +49,8 @@ def attach(
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shape = shape_of(model.config)
     loaded = load_policy(policy)
+    if allocation is not None:
+        loaded = loaded.allocated(allocation)
     limits = loaded.budget(budget, sinks, window, protect_prompt)
     backbone = describe(model)
     loaded.check_backbone(backbone, allow_other_weights)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvpop.cache import CacheState, begin_call
+from kvpop.cache.slots import ABSENT
 from kvpop.cache.storage import load_state, save_state
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
@@ -90,7 +91,8 @@ class FixedCache(Cache):
         state = self._state
         if not state.layers:
             return torch.full((0, state.shape.kv_heads, state.rules[layer].capacity), -1)
-        return state.layers[layer].positions.long()
+        positions = state.layers[layer].positions
+        return positions.masked_fill(positions == ABSENT, -1).long()
 
     def reset(self) -> None:
         """Forget everything. The next call may have any batch size."""
@@ -155,7 +157,8 @@ class FixedCache(Cache):
     def _one_call(self, width: int, real: Tensor | None, rows_may_multiply: bool = False) -> Iterator[None]:
         """Count the next `width` columns as one call, however they are chunked."""
         if not self._state.batch:
-            self._state.budget.protected(width if real is None else int(real.sum(1).max()))
+            longest = width if real is None else int(real.sum(1).max())
+            self._state.make_room(self._state.budget.protected(longest))
             self._prompt_columns = width
         self._rows_may_multiply = rows_may_multiply
         try:
@@ -245,6 +248,8 @@ class FixedCache(Cache):
             lengths = lengths + state.rows.lengths.cpu()
         protected = [state.budget.protected(length) for length in lengths.tolist()]
         if not state.batch:
+            if not self._prompt_columns:
+                state.make_room(max(protected))
             state.start(batch, inputs.device)
         state.rows.protected.copy_(torch.tensor(protected))
         self._prompt_columns = max(0, self._prompt_columns - width)

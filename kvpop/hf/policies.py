@@ -15,7 +15,7 @@ from kvpop.baselines.triattention import TriAttention
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone, Export, read_export
 from kvpop.export.hub import locate_export
-from kvpop.policy import Budget, Policy
+from kvpop.policy import EVEN, Allocation, Budget, Policy, Shares
 from kvpop.scorers import ScorerPolicy
 
 
@@ -27,6 +27,12 @@ class LoadedPolicy:
     export: Export | None = None
     source_digest: str = ""
     """Of the file that defines a user's policy, so that results do not outlive an edit."""
+    lender: Export | None = None
+    """The export whose allocation it uses, if not its own."""
+
+    @property
+    def exports(self) -> list[Export]:
+        return [export for export in (self.export, self.lender) if export is not None]
 
     @property
     def identity(self) -> str:
@@ -43,32 +49,58 @@ class LoadedPolicy:
         slots = policy.budget if slots is None else slots
         if slots is None:
             raise KvpopError("This policy has no budget of its own. Give one, such as a budget of 256.")
+        allocation = policy.allocation
         return Budget(
             slots,
             policy.sinks if sinks is None else sinks,
             policy.window if window is None else window,
             policy.protect_prompt if protect_prompt is None else protect_prompt,
+            # A round frees slots in all of a layer's heads at once, so they must fill together.
+            allocation.by_layer() if allocation and policy.eviction == "rounds" else allocation,
         )
+
+    def allocated(self, allocation: "AllocationLike") -> "LoadedPolicy":
+        """This policy, with its slots shared out in another way."""
+        policy, lender = copy.copy(self.policy), None
+        if isinstance(allocation, str) and allocation.lower() == EVEN:
+            policy.allocation = None
+        elif isinstance(allocation, str | os.PathLike):
+            lender = load_policy(allocation).export
+            if lender is None or lender.config.budget.allocation is None:
+                raise KvpopError(
+                    f"{allocation} has no allocation to lend. Name an export that `kvpop fit` calibrated, or {EVEN}."
+                )
+            policy.allocation = lender.config.budget.allocation
+        else:
+            policy.allocation = (
+                allocation if isinstance(allocation, Allocation) else Allocation.of(allocation)
+            )
+        if policy.allocation is not None and policy.eviction == "gated":
+            raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
+        return replace(self, policy=policy, lender=lender)
 
     def check_backbone(self, actual: Backbone, allow_other_weights: bool) -> None:
         if isinstance(self.policy, TriAttention):
             self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
-        if self.export is None:
-            return
-        trained = self.export.config.backbone
-        if str(trained.shape) != str(actual.shape):
-            raise KvpopError(
-                f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
-                f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
-            )
-        if trained.fingerprint != actual.fingerprint and not allow_other_weights:
-            raise KvpopError(
-                f"These scorers were trained for {trained}, not for {actual}. Train scorers for this model with "
-                "`kvpop fit`, or set allow_other_weights if it is a fine-tune of that one."
-            )
+        for export in self.exports:
+            _check_made_for(export.config.backbone, actual, allow_other_weights)
+
+
+def _check_made_for(trained: Backbone, actual: Backbone, allow_other_weights: bool) -> None:
+    if str(trained.shape) != str(actual.shape):
+        raise KvpopError(
+            f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
+            f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
+        )
+    if trained.fingerprint != actual.fingerprint and not allow_other_weights:
+        raise KvpopError(
+            f"These scorers were trained for {trained}, not for {actual}. Train scorers for this model with "
+            "`kvpop fit`, or set allow_other_weights if it is a fine-tune of that one."
+        )
 
 
 PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
+AllocationLike = str | os.PathLike[str] | Allocation | Shares
 
 
 def load_policy(policy: PolicyLike) -> LoadedPolicy:
@@ -77,6 +109,8 @@ def load_policy(policy: PolicyLike) -> LoadedPolicy:
         return replace(policy, policy=copy.copy(policy.policy))
     if isinstance(policy, Policy):
         return LoadedPolicy(copy.copy(policy))
+    if isinstance(policy, str) and (pair := _with_lender(policy)):
+        return load_policy(pair[0]).allocated(pair[1])
     if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
         return LoadedPolicy(build_baseline(policy))
     folder = locate_export(os.fspath(policy)) if isinstance(policy, str | os.PathLike) else None
@@ -84,14 +118,27 @@ def load_policy(policy: PolicyLike) -> LoadedPolicy:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
         raise KvpopError(
             f"Unknown policy {shown!r}. Give one of {', '.join(BASELINES)}; an export's folder or Hub id; "
-            "or an instance of kvpop.Policy."
+            "pretrained; or an instance of kvpop.Policy."
         )
     export = read_export(folder)
     return LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)
 
 
+def _with_lender(name: str) -> tuple[str, str] | None:
+    """The two sides of `POLICY@ALLOCATION`. The name of a file or folder may also hold an @."""
+    for at in re.finditer("@", name):
+        policy, lender = name[: at.start()], name[at.end() :]
+        # The path that this @ would be part of, up to the end of its file or folder.
+        path = policy.rpartition("=")[2] + "@" + re.split("[/:,@]", lender)[0]
+        if not Path(path).expanduser().exists():
+            return policy, lender
+    return None
+
+
 def open_policy(name: str) -> LoadedPolicy:
     """A policy named on a command line, which may also be `MODULE:CLASS` or `FILE.py:CLASS`."""
+    if pair := _with_lender(name):
+        return open_policy(pair[0]).allocated(pair[1])
     match = re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
     if match is None or match[1].lower() in BASELINES or Path(name).exists():
         return load_policy(name)

@@ -1,19 +1,24 @@
 """What every policy shares: a budget, and the rule that turns priorities into lifetimes."""
 
+from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
-from kvpop.policy.lifetimes import LayerRule
+from kvpop.policy.lifetimes import LayerRule, Part
 from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.shape import ModelShape
 
 __all__ = [
+    "EVEN",
+    "Allocation",
     "Budget",
     "Eviction",
     "Held",
     "LayerRule",
     "ModelShape",
+    "Part",
     "Policy",
     "PolicyState",
     "RoundPolicy",
+    "Shares",
     "Tokens",
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
+from kvpop.policy.allocation import Allocation
 from kvpop.policy.budget import Budget
 from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.shape import ModelShape
@@ -44,6 +45,7 @@ class Policy:
     sinks: int = 4
     window: int = 32
     protect_prompt: bool | int = False
+    allocation: Allocation | None = None
     delay: int = 0
     """A token's priority arrives this many tokens after the token does."""
 

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kvpop.errors import KvpopError
+from kvpop.policy.allocation import EVEN, Allocation
+from kvpop.policy.lifetimes import LayerRule
+from kvpop.policy.shape import ModelShape
 
 _TEXT_PROMPT = 64
 
@@ -13,13 +19,15 @@ _TEXT_PROMPT = 64
 class Budget:
     """`slots` tokens a KV head: the first `sinks`, the newest `window`, and the best of the rest.
 
-    `protect_prompt` also keeps the whole prompt (True) or that many leading tokens.
+    `protect_prompt` also keeps the whole prompt (True) or that many leading tokens. With an `allocation`,
+    `slots` is the mean over layers and heads.
     """
 
     slots: int
     sinks: int = 4
     window: int = 32
     protect_prompt: bool | int = False
+    allocation: Allocation | None = None
 
     def __post_init__(self) -> None:
         for name, value, least in (
@@ -47,7 +55,24 @@ class Budget:
             "sinks": self.sinks,
             "window": self.window,
             "protect_prompt": self.protect_prompt,
+            "allocation": self.allocation or EVEN,
         }
+
+    def rules(self, shape: ModelShape, protected: int = 0) -> list[LayerRule]:
+        """One for each layer. Every head has room for `protected` leading tokens and the window."""
+        if self.allocation is None:
+            slots: list[tuple[int, ...]] = [(self.slots,)] * shape.layers
+        else:
+            least = min(self.slots, max(protected, self.protected(0)) + self.window + 1)
+            slots = self.allocation.slots(shape, self.slots, least)
+        return [
+            LayerRule(layer, max(heads), self.window, horizon, heads if len(set(heads)) > 1 else None)
+            for layer, (heads, horizon) in enumerate(zip(slots, shape.horizons, strict=True))
+        ]
+
+    def head_slots(self, shape: ModelShape) -> Tensor:
+        """Each head's slots `[layers, H]`, before any room is made for a prompt."""
+        return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in self.rules(shape)])
 
     def protected(self, prompt_length: int | None) -> int:
         """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""

@@ -3,12 +3,27 @@
 Query `q` sees token `t` exactly when `t <= q < ends[t]`. Both forms here give the same lifetimes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvpop.kernels import TopK, running_topk
+
+
+class Part(NamedTuple):
+    """Neighbouring `heads` with equally many slots. The layer's earlier heads hold `start` slots together."""
+
+    heads: slice
+    rule: "LayerRule"
+    start: int
+
+    def queries(self, group: int) -> slice:
+        """Its query heads, of which each KV head has `group`."""
+        heads = self.heads
+        return heads if heads.stop is None else slice(heads.start * group, heads.stop * group)
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,33 @@ class LayerRule:
     slots: int
     window: int
     horizon: int | None = None
+    head_slots: tuple[int, ...] | None = None
+    """Each KV head's, where they differ. `slots` is then the largest."""
+    first_head: int = 0
+    """Of the heads that the rule of a `Part` covers."""
+
+    def parts(self) -> list[Part]:
+        if self.head_slots is None:
+            return [Part(slice(None), self, 0)]
+        parts, head, start = [], 0, 0
+        for slots, equal in groupby(self.head_slots):
+            count, rule = len(list(equal)), replace(self, slots=slots, head_slots=None, first_head=head)
+            parts.append(Part(slice(head, head + count), rule, start))
+            head, start = head + count, start + count * rule.capacity
+        return parts
+
+    def widened(self, factor: float) -> "LayerRule":
+        heads = self.head_slots and tuple(round(slots * factor) for slots in self.head_slots)
+        return replace(self, slots=round(self.slots * factor), head_slots=heads)
+
+    def full_at(self, device: torch.device) -> Tensor:
+        """The first query at which each head has had to evict; broadcasts to `[H, 1]`."""
+        return torch.tensor(self.head_slots or (self.slots,), device=device)[:, None]
+
+    @property
+    def fewest(self) -> int:
+        """The slots of the smallest head."""
+        return min(self.head_slots or (self.slots,))
 
     @property
     def capacity(self) -> int:
@@ -28,7 +70,7 @@ class LayerRule:
     @property
     def ranks(self) -> bool:
         """Whether the policy has any say: when the horizon fits the budget, tokens only expire."""
-        return self.horizon is None or self.horizon > self.slots
+        return self.horizon is None or self.horizon > self.fewest
 
     def expiry(self, positions: Tensor) -> Tensor | None:
         """The index at which each token leaves the horizon. `positions` is `[b, H, N]`, increasing.
@@ -46,6 +88,14 @@ class LayerRule:
 
     def top(self, priorities: Tensor, positions: Tensor, protected: int) -> TopK:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""
+        if self.head_slots is not None:
+            tops = (
+                rule.top(priorities[:, heads], positions[:, heads], protected)
+                for heads, rule, _ in self.parts()
+            )
+            return TopK(*(torch.cat(tensors, dim=1) for tensors in zip(*tops, strict=True)))
+        if not self.ranks:
+            return TopK(self.unevicted(positions), torch.full_like(positions, -1))
         ranked = priorities.detach().masked_fill(positions < protected, torch.inf)
         return running_topk(ranked, self.slots, self.window, self.expiry(positions))
 

@@ -5,7 +5,7 @@ model:
   window: 8
   scorer_width: 16
   memory_width: 8
-  scorer_lr: 3.0e-3
+  calibration_documents: 2
   warmup_steps: 2
 data:
   train: builtin:docs

@@ -1,14 +1,22 @@
 """The small networks that kvpop trains, one for each KV head."""
 
 from kvpop.policy import ModelShape
-from kvpop.scorers.base import Scorer, ScorerConfig, ScorerInputs, ScorerKind
+from kvpop.scorers.base import DecayUnit, Scorer, ScorerConfig, ScorerInputs, ScorerKind
 from kvpop.scorers.dms import DmsScorer
-from kvpop.scorers.mlp import MlpScorer
+from kvpop.scorers.mlp import HiddenScorer, MlpScorer
 from kvpop.scorers.mlstm import MlstmScorer
 from kvpop.scorers.policy import ScorerPolicy
 from kvpop.scorers.streaming import StreamingScorer
 
-__all__ = ["Scorer", "ScorerConfig", "ScorerInputs", "ScorerKind", "ScorerPolicy", "build_scorer"]
+__all__ = [
+    "DecayUnit",
+    "Scorer",
+    "ScorerConfig",
+    "ScorerInputs",
+    "ScorerKind",
+    "ScorerPolicy",
+    "build_scorer",
+]
 
 _SCORERS: dict[str, type[Scorer]] = {
     "mlp": MlpScorer,
@@ -19,4 +27,6 @@ _SCORERS: dict[str, type[Scorer]] = {
 
 
 def build_scorer(config: ScorerConfig, shape: ModelShape) -> Scorer:
+    if config.kind == "mlp" and config.hidden_state:
+        return HiddenScorer(config, shape)
     return _SCORERS[config.kind](config, shape)

@@ -12,6 +12,7 @@ from kvpop.errors import KvpopError
 from kvpop.policy import Eviction, ModelShape, PolicyState
 
 ScorerKind = Literal["mlp", "mlstm", "streaming", "dms"]
+DecayUnit = Literal["token", "budget"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class ScorerConfig:
     delay: int = 0
     decay: float = 0.999
     decay_step: int = 1
+    decay_unit: DecayUnit = "token"
+    hidden_state: bool = False
 
     def __post_init__(self) -> None:
         if min(self.width, self.memory_width, self.decay_step, self.delay + 1) < 1 or not 0 < self.decay < 1:
@@ -32,13 +35,12 @@ class ScorerInputs(NamedTuple):
     """Consecutive tokens of the consecutive `layers`.
 
     `keys`, `values` and the `lagged` pair (those of `delay` tokens earlier) are `[L, b, H, T, D]`;
-    `positions` broadcasts to `[L, b, H, T]`; `hidden` is `[L, b, T, hidden_size]`.
+    `hidden` is `[L, b, T, hidden_size]`.
     """
 
     layers: slice
     keys: Tensor
     values: Tensor
-    positions: Tensor
     lagged: tuple[Tensor, Tensor] | None = None
     hidden: Tensor | None = None
 
@@ -71,12 +73,11 @@ def normed_pair(keys: Tensor, values: Tensor) -> Tensor:
 class Scorer(nn.Module):
     """Gives each token a priority: a learned score, plus a head's learned preference for newer tokens."""
 
-    reads_hidden = False
     eviction: Eviction = "ranked"
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__()
-        self.config, self.shape = config, shape
+        self.config, self.shape, self.reads_hidden = config, shape, config.hidden_state
 
     def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
         return {}
@@ -90,34 +91,45 @@ class Scorer(nn.Module):
         with torch.autocast(inputs.keys.device.type, enabled=False):
             return self.score(inputs, state).double()
 
-    def rank_sequence(self, layer: int, keys: Tensor, values: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """Priorities `[b, H, S]` of whole sequences `[b, H, S, D]`, without a cache.
+    def aging(self, layers: slice, positions: Tensor, slots: Tensor) -> Tensor:
+        """What a score gains from its token's position, in heads of `slots` `[L, H]`. Broadcasts to `[L, b, H, T]`."""
+        return positions.new_zeros((1, 1, 1, 1), dtype=torch.float64)
+
+    def score_sequence(self, layer: int, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+        """Scores `[b, H, S]` of whole sequences `[b, H, S, D]`, without a cache.
 
         The last `delay` tokens never leave the window, and get 0.
         """
         delay, length = self.config.delay, keys.shape[-2]
         keys, values = keys.detach()[None], values.detach()[None]
         lagged = (shift(keys, delay), shift(values, delay)) if delay else None
-        hidden = hidden.detach()[None] if hidden is not None and self.reads_hidden else None
-        positions = torch.arange(length, device=keys.device)
-        inputs = ScorerInputs(slice(layer, layer + 1), keys, values, positions, lagged, hidden)
-        priorities = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
-        return functional.pad(priorities, (0, delay))[..., delay:]
+        inputs = ScorerInputs(slice(layer, layer + 1), keys, values, lagged, hidden.detach()[None])
+        scores = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
+        return functional.pad(scores, (0, delay))[..., delay : delay + length]
+
+    def aged(self, scores: Tensor, layer: int, slots: Tensor) -> Tensor:
+        """Priorities from the `scores` `[b, H, S]` of whole sequences, in heads of `slots` `[H]`."""
+        positions = torch.arange(scores.shape[-1], device=scores.device)
+        return scores + self.aging(slice(layer, layer + 1), positions, slots[None].to(scores.device))[0]
 
 
 class DecayingScorer(Scorer):
-    """Adds `-floor(t / n) * log(gamma)`, which ranks tokens as a decay by age would at every query."""
+    """Adds `-floor(t / n) * log(gamma)`, which ranks tokens as a decay by age would at every query.
+
+    With `decay_unit: budget`, `gamma` is what a score loses over as many tokens as its head has slots.
+    """
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
         logit = math.log(config.decay / (1 - config.decay))
         self.decay_logit = nn.Parameter(torch.full((shape.layers, shape.kv_heads), logit))
 
-    def forward(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+    def aging(self, layers: slice, positions: Tensor, slots: Tensor) -> Tensor:
         # Float64: a million tokens in, fp32 could no longer tell two neighbours apart.
-        log_decay = functional.logsigmoid(self.decay_logit[inputs.layers, None, :, None].double())
-        steps = (inputs.positions - self.config.delay) // self.config.decay_step
-        return super().forward(inputs, state) - steps * log_decay
+        log_decay, step = functional.logsigmoid(self.decay_logit[layers].double()), self.config.decay_step
+        if self.config.decay_unit == "budget":
+            log_decay = log_decay * step / slots
+        return positions // step * -log_decay[:, None, :, None]
 
 
 def shift(tokens: Tensor, delay: int) -> Tensor:

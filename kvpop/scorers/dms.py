@@ -13,11 +13,11 @@ _GAIN, _OFFSET = 100.0, 5.0
 class DmsScorer(Scorer):
     """The score is minus the gate's logit: a token below 0 is evicted as it leaves the window."""
 
-    reads_hidden = True
     eviction = "gated"
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
+        self.reads_hidden = True
         self.weight = nn.Parameter(torch.zeros(shape.layers, shape.kv_heads, shape.hidden_size))
 
     def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:

@@ -1,13 +1,47 @@
-"""The stateless scorer: a token's score depends on its key and value alone."""
+"""The stateless scorers: a token's score depends on that token alone."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
 from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed_pair
 
 
+class HiddenMlp(nn.Module):
+    """For each layer, one hidden layer on the normed hidden state, and an output for each KV head."""
+
+    def __init__(self, shape: ModelShape, width: int) -> None:
+        super().__init__()
+
+        def uniform(inputs: int, outputs: int) -> nn.Parameter:
+            bound = inputs**-0.5
+            return nn.Parameter(torch.empty(shape.layers, inputs, outputs).uniform_(-bound, bound))
+
+        self.up_weight, self.down_weight = uniform(shape.hidden_size, width), uniform(width, shape.kv_heads)
+        self.bias = nn.Parameter(torch.zeros(shape.layers, 1, width))
+
+    def forward(self, inputs: ScorerInputs) -> Tensor:
+        """`[L, b, H, T]`."""
+        hidden, layers = inputs.hidden, inputs.layers
+        assert hidden is not None
+        normed = functional.rms_norm(hidden.float().flatten(1, 2), hidden.shape[-1:], eps=1e-6)
+        features = functional.silu(torch.baddbmm(self.bias[layers], normed, self.up_weight[layers]))
+        return (features @ self.down_weight[layers]).unflatten(1, hidden.shape[1:3]).mT
+
+
+class HiddenScorer(DecayingScorer):
+    def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
+        super().__init__(config, shape)
+        self.hidden = HiddenMlp(shape, config.width)
+
+    def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
+        return self.hidden(inputs)
+
+
 class MlpScorer(DecayingScorer):
+    """The paper's, on the key and the value."""
+
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
         self.up = HeadLinear(shape, 2 * shape.head_dim, config.width)

@@ -6,11 +6,15 @@ from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
 from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed_pair
+from kvpop.scorers.mlp import HiddenMlp
 from kvpop.scorers.recurrence import Memory, mlstm_chunkwise, mlstm_step
 
 
 class MlstmScorer(DecayingScorer):
-    """An MLP on the token, with what its query reads from the memory added to the hidden layer."""
+    """An MLP on the token, with what its query reads from the memory added to the hidden layer.
+
+    The hidden state is scored as it arrives, and that one number waits for its token's turn.
+    """
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
@@ -19,6 +23,7 @@ class MlstmScorer(DecayingScorer):
         self.up = HeadLinear(shape, 2 * shape.head_dim, size + config.width)
         self.read = HeadLinear(shape, size, config.width)
         self.down = HeadLinear(shape, config.width, 1)
+        self.hidden = HiddenMlp(shape, config.width) if config.hidden_state else None
         with torch.no_grad():
             # The gates start constant, remembering some fifty tokens.
             self.write.weight[..., -2:] = 0
@@ -26,7 +31,10 @@ class MlstmScorer(DecayingScorer):
 
     def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
         heads, size = (layers, batch, self.shape.kv_heads), self.config.memory_width
-        return Memory.empty(heads, size, size, device)._asdict()
+        state = Memory.empty(heads, size, size, device)._asdict()
+        if self.hidden is not None:
+            state["waiting"] = torch.zeros(*heads, self.config.delay, device=device)
+        return state
 
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
         size, layers = self.config.memory_width, inputs.layers
@@ -36,8 +44,18 @@ class MlstmScorer(DecayingScorer):
         queries, features = self.up(judged, layers).split([size, self.config.width], dim=-1)
         recur = mlstm_step if keys.shape[-2] == 1 else mlstm_chunkwise
         recalled, memory = recur(
-            queries, keys, values, input_gate[..., 0], forget_gate[..., 0], Memory(**state)
+            queries,
+            keys,
+            values,
+            input_gate[..., 0],
+            forget_gate[..., 0],
+            Memory(state["matrix"], state["log_scale"]),
         )
         state.update(memory._asdict())
         features = features + self.read(functional.rms_norm(recalled, (size,), eps=1e-4), layers)
-        return self.down(functional.silu(features), layers).squeeze(-1)
+        scores = self.down(functional.silu(features), layers).squeeze(-1)
+        if self.hidden is None:
+            return scores
+        queue = torch.cat([state["waiting"], self.hidden(inputs)], dim=-1)
+        due, state["waiting"] = queue.split([scores.shape[-1], self.config.delay], dim=-1)
+        return scores + due

@@ -17,7 +17,7 @@ class ScorerPolicy(Policy):
     def __init__(self, scorer: Scorer, defaults: Budget) -> None:
         self.scorer, self.delay, self.eviction = scorer, scorer.config.delay, scorer.eviction
         self.budget, self.sinks, self.window = defaults.slots, defaults.sinks, defaults.window
-        self.protect_prompt = defaults.protect_prompt
+        self.protect_prompt, self.allocation = defaults.protect_prompt, defaults.allocation
 
     @property
     def identity(self) -> str:
@@ -32,7 +32,7 @@ class ScorerPolicy(Policy):
                 f"These scorers judge a token {self.delay} steps after it arrives, so a window of "
                 f"{budget.window} is too short. Use a window of at least {self.delay + 1}."
             )
-        self._device = device
+        self._device, self._slots = device, budget.head_slots(shape).to(device)
         self.scorer.to(device)
 
     def new_state(self, batch: int) -> PolicyState:
@@ -46,11 +46,12 @@ class ScorerPolicy(Policy):
             layers=slice(first.layer, first.layer + len(layers)),
             keys=self._stack(tokens.keys for tokens in layers),
             values=self._stack(tokens.values for tokens in layers),
-            positions=first.positions.to(self._device),
             lagged=(self._stack(k for k, _ in lagged), self._stack(v for _, v in lagged)) if lagged else None,
             hidden=self._stack(hidden) if self.scorer.reads_hidden else None,
         )
-        priorities = self.scorer(inputs, state).nan_to_num(nan=torch.finfo(torch.float64).min)
+        judged = first.positions[:, :1].to(self._device) - self.delay
+        aging = self.scorer.aging(inputs.layers, judged, self._slots[inputs.layers])
+        priorities = (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
         return [row.to(tokens.keys.device) for row, tokens in zip(priorities.unbind(), layers, strict=True)]
 
     def _stack(self, tensors: Iterable[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """What a scorer learns to predict: the attention that a token would go on to receive."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,19 +9,48 @@ from torch import Tensor
 from kvpop.kernels import future_attention
 from kvpop.policy import LayerRule
 
+_BAND_GROWTH = 4
+
+
+class Target(NamedTuple):
+    """The log of a token's mean attention, in the query head of its group that wants it most."""
+
+    overall: Tensor
+    """`[b, H, S]`, over all queries after the token leaves the window."""
+    by_age: Tensor
+    """`[bands, b, H, S]`, over the queries of each of the `age_bands`."""
+
+
+def age_bands(rule: LayerRule, length: int) -> list[tuple[int, int]]:
+    """Ranges of age from the window on, each ending at four times its start. There is at least one."""
+    young, oldest = rule.window, min(length, rule.horizon or length)
+    bands: list[tuple[int, int]] = []
+    while young < oldest or not bands:
+        bands.append((young, max(young, min(_BAND_GROWTH * young, oldest))))
+        young *= _BAND_GROWTH
+    return bands
+
+
+def band_queries(rule: LayerRule, length: int, device: torch.device) -> Tensor:
+    """How many queries find each token at an age within each band: `[bands, 1, 1, S]`."""
+    later = length - torch.arange(length, device=device)
+    counts = [(later.clamp(max=old) - young).clamp(min=0) for young, old in age_bands(rule, length)]
+    return torch.stack(counts)[:, None, None]
+
 
 @torch.no_grad()
 def attention_target(
     query: Tensor, keys: Tensor, lse: Tensor, scale: float, rule: LayerRule, epsilon: float
-) -> Tensor:
-    """The log of a token's mean attention after it leaves the window, in the query head that wants it most.
-
-    `query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]`, `lse` `[b, Hq, S]`, and the result `[b, H, S]`.
-    """
+) -> Target:
+    """`query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]` and `lse` `[b, Hq, S]`."""
     heads, length = keys.shape[1:3]
-    log_mass = future_attention(query, keys, lse, scale, rule.window, rule.horizon)
-    queries = (length - torch.arange(length, device=keys.device)).clamp(
-        max=rule.horizon or length
-    ) - rule.window
-    log_mean = log_mass.unflatten(1, (heads, -1)).amax(2) - queries.clamp(min=1).log()
-    return torch.logaddexp(log_mean, log_mean.new_full((), math.log(epsilon)))
+    masses = torch.stack(
+        [future_attention(query, keys, lse, scale, *band) for band in age_bands(rule, length)]
+    )
+    queries = band_queries(rule, length, keys.device)
+
+    def log_mean(log_mass: Tensor, count: Tensor) -> Tensor:
+        mean = log_mass.unflatten(-2, (heads, -1)).amax(-2) - count.clamp(min=1).log()
+        return torch.logaddexp(mean, mean.new_full((), math.log(epsilon)))
+
+    return Target(log_mean(masses.logsumexp(0), queries.sum(0)), log_mean(masses, queries))

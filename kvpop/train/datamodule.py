@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from kvpop.data import Batch, Batches, Corpus, collate, load_corpus
+from kvpop.data import Batch, Batches, Corpus, collate, load_corpus, with_facts
 from kvpop.errors import KvpopError
 from kvpop.hf.models import load_tokenizer
 from kvpop.train.recipe import Recipe
@@ -23,7 +24,8 @@ class TextData(LightningDataModule):
         length: Tokens in a sequence, at most.
         batch_size: Sequences in each process's batch.
         packing: Fill a sequence with several documents instead of padding.
-        train_limit: Train on this many pieces of text, drawn from all sources.
+        train_limit: Train on this many pieces of text, drawn from each source in turn.
+        facts: The share of training documents that get made-up facts, stated once and asked for much later.
         validation_limit: Validate on the first this many.
     """
 
@@ -34,6 +36,7 @@ class TextData(LightningDataModule):
     batch_size: int = 1
     packing: bool = False
     train_limit: int | None = None
+    facts: float = 0.5
     validation_limit: int | None = 16
 
     def __post_init__(self) -> None:
@@ -42,6 +45,8 @@ class TextData(LightningDataModule):
         for name in ("length", "batch_size", "train_limit", "validation_limit"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise KvpopError(f"data.{name} must be 1 or more; got {getattr(self, name)}.")
+        if not 0 <= self.facts <= 1:
+            raise KvpopError(f"data.facts must be a share from 0 to 1; got {self.facts}.")
 
     def load(self, recipe: Recipe, seed: int) -> None:
         """Read and check everything, before the model loads."""
@@ -50,7 +55,7 @@ class TextData(LightningDataModule):
                 f"data.length ({self.length}) is not above model.budget ({recipe.budget}), so nothing would ever "
                 "be evicted. Raise the length or lower the budget."
             )
-        tokenizer = load_tokenizer(recipe.name)
+        self.seed, tokenizer = seed, load_tokenizer(recipe.name)
 
         def read(sources: str | list[str], limit: int | None = None) -> Corpus:
             sources = [sources] if isinstance(sources, str) else sources
@@ -64,7 +69,9 @@ class TextData(LightningDataModule):
             # Not the run's seed: runs that differ only in it are compared on the same documents.
             train, held_out = read(self.train).split(self.validation_fraction, seed=0)
             self.held_out = held_out.take(self.validation_limit or len(held_out))
-        self.corpus = train if self.train_limit is None else train.shuffled(seed=0).take(self.train_limit)
+        if self.train_limit is not None:
+            train = train.shuffled(seed=0).balanced().take(self.train_limit)
+        self.corpus = train.edited(partial(with_facts, tokenizer=tokenizer, share=self.facts))
         if recipe.protect_prompt is True:
             for corpus in (self.corpus, self.held_out):
                 for document in corpus:
@@ -88,9 +95,9 @@ class TextData(LightningDataModule):
         assert self.trainer is not None
         return _TrainingBatches(self, self.trainer)
 
-    def val_dataloader(self) -> "_ValidationBatches":
+    def val_dataloader(self) -> "OneByOne":
         assert self.trainer is not None
-        return _ValidationBatches(self.held_out, self.trainer)
+        return OneByOne(self.held_out, self.trainer)
 
 
 @dataclass
@@ -110,7 +117,7 @@ class _TrainingBatches:
 
 
 @dataclass
-class _ValidationBatches:
+class OneByOne:
     """One document a batch, with its weight. Ranks must take equally many, so the spare ones weigh nothing."""
 
     corpus: Corpus

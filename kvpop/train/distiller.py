@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +17,20 @@ from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.hf.policies import load_policy
 from kvpop.hf.routing import Attend
-from kvpop.policy import LayerRule
+from kvpop.policy import Allocation, LayerRule
 from kvpop.scorers import build_scorer
 from kvpop.train.backbone import Models, hidden_states
+from kvpop.train.damage import DamagePass, sampled_log_likelihood
 from kvpop.train.dms import GatedPass
 from kvpop.train.features import FeatureStore
-from kvpop.train.losses import boundary_loss, distillation_loss, topk_recall
+from kvpop.train.losses import boundary_loss, distillation_loss, listwise_loss, topk_recall
 from kvpop.train.passes import DensePass, FeaturePass, Features, SparsePass, positions_like
 from kvpop.train.recipe import Recipe
+from kvpop.train.schedule import Stage
 
 Measures = dict[str, Tensor]
+# A stage's losses, the hard pass, or the damage at some budgets.
+Job = Stage | Literal["validate"] | list[int]
 
 
 class Distiller(nn.Module):
@@ -36,9 +42,8 @@ class Distiller(nn.Module):
         self.models = Models(recipe, dtype)
         self.backbone = self.models.description
         shape = self.backbone.shape
-        self.rules = [
-            LayerRule(i, recipe.budget, recipe.window, horizon) for i, horizon in enumerate(shape.horizons)
-        ]
+        # With even budgets. The hard pass and the gates follow `budget`, which calibration changes.
+        self.budget, self.rules = recipe.limits(), recipe.limits().rules(shape)
         if not any(rule.ranks for rule in self.rules):
             raise KvpopError(
                 f"No layer of {recipe.name} looks back further than model.budget ({recipe.budget}), "
@@ -67,38 +72,52 @@ class Distiller(nn.Module):
             )
         self.scorer.load_state_dict(loaded.export.scorer.state_dict())
 
-    def forward(self, batch: Batch, step: int = 0, validate: bool = False) -> Measures:
-        if validate:
+    def allocate(self, allocation: Allocation | None) -> None:
+        self.budget = replace(self.budget, allocation=allocation)
+
+    def forward(self, batch: Batch, step: int = 0, job: Job = "joint") -> Measures:
+        """Every job comes through here, since this is where FSDP gathers the weights."""
+        if job == "validate":
             return self._validate(batch)
+        if not isinstance(job, str):
+            return {"damage": self._damage(batch, job)}
         recipe = self.recipe
-        measures = self._gated_losses(batch, step) if recipe.scorer == "dms" else self._ranked_losses(batch)
+        measures = (
+            self._gated_losses(batch, step) if recipe.scorer == "dms" else self._ranked_losses(batch, job)
+        )
         weights = {"kl": recipe.kl_weight, "score_loss": recipe.score_weight}
         loss = torch.stack([weights[name] * measures[name] for name in weights if name in measures]).sum()
+        # DDP wants a gradient for every weight, and the listwise loss has none for the decay.
+        loss = loss + sum(
+            0 * weight.sum() for name, weight in self.scorer.named_parameters() if "decay" in name
+        )
         return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
 
     def sparse_pass(self, batch: Batch, *, soft: bool = False, targets: bool = False) -> SparsePass:
-        return SparsePass(batch.spans, self.rules, self.scorer, self.recipe, soft=soft, targets=targets)
+        return SparsePass(batch.spans, self.budget, self.scorer, self.recipe, soft=soft, targets=targets)
 
     def gated_pass(self, batch: Batch, step: int | None = None) -> GatedPass:
         return GatedPass(batch, self.rules, self.scorer, self.recipe.limits(), step)
 
-    def _ranked_losses(self, batch: Batch) -> Measures:
+    def _ranked_losses(self, batch: Batch, stage: Stage) -> Measures:
         recipe = self.recipe
-        if self.store is not None:
-            return {"score_loss": self._score_loss(batch, self._kept_features(batch, self.store))}
-        measures: Measures = {}
-        attend = self.sparse_pass(
-            batch, soft=recipe.soft_gates, targets=recipe.ranks_tokens and recipe.score_weight > 0
-        )
-        if recipe.kl_weight > 0:
-            # A trained backbone can also go wrong before the first eviction.
-            measures["kl"] = self._kl_loss(batch, attend, recipe.budget if recipe.backbone == "frozen" else 0)
-        else:
-            with torch.no_grad():
-                hidden_states(self.models.student, batch, attend)
-        if attend.targets:
+        if stage == "score" or not recipe.kl_weight:
+            return {"score_loss": self._score_loss(batch, self._features(batch))}
+        targets = stage == "joint" and recipe.ranks_tokens and recipe.score_weight > 0
+        attend = self.sparse_pass(batch, soft=recipe.soft_gates, targets=targets)
+        # A trained backbone can also go wrong before the first eviction.
+        measures = {"kl": self._kl_loss(batch, attend, recipe.budget if recipe.backbone == "frozen" else 0)}
+        if targets:
             measures["score_loss"] = self._score_loss(batch, attend.features)
         return measures
+
+    @torch.enable_grad()
+    def _damage(self, batch: Batch, rungs: list[int]) -> Tensor:
+        """Of a batch of one document: `[layers, H, rungs]`."""
+        attend = DamagePass(batch, self.rules, self.scorer, self.recipe.limits(), rungs)
+        hidden = hidden_states(self.models.student, batch, attend)[0, self.recipe.budget :]
+        likelihood = sampled_log_likelihood(hidden, Head.of(self.models.student), int(batch.input_ids.sum()))
+        return torch.autograd.grad(likelihood, attend.probe)[0]
 
     def _gated_losses(self, batch: Batch, step: int) -> Measures:
         attend = self.gated_pass(batch, step)
@@ -145,25 +164,38 @@ class Distiller(nn.Module):
         return _mean_over_rows(batch, self.recipe.budget, mean_over_layers)
 
     def _layer_loss(self, rule: LayerRule, features: Features, protected: int) -> Tensor:
-        priorities = self.scorer.rank_sequence(rule.layer, features.keys, features.values)
-        ideal = rule.top(features.target, positions_like(features.target), protected)
         recipe = self.recipe
+        scores = self.scorer.score_sequence(rule.layer, features.keys, features.values, features.hidden)
+        if recipe.loss == "listwise":
+            return listwise_loss(scores, features.by_age, rule, protected, recipe.target_power)
+        priorities = self.scorer.aged(scores, rule.layer, scores.new_full((1,), rule.slots))
+        ideal = rule.top(features.target, positions_like(features.target), protected)
         return boundary_loss(
             priorities, features.target, ideal, rule, protected, recipe.loss_temperature, recipe.margin_weight
         )
 
-    def _kept_features(self, batch: Batch, store: FeatureStore) -> dict[tuple[int, int], Features]:
+    def _features(self, batch: Batch) -> dict[tuple[int, int], Features]:
+        """By document and layer, with no gradient through the backbone."""
+        if self.store is None:
+            return self._computed_features(batch)
         features: dict[tuple[int, int], Features] = {}
         for index, span in enumerate(batch.spans):
             tokens = batch.input_ids[span.row, span.start : span.stop]
-            if tokens not in store:
+            if tokens not in self.store:
                 alone = Batch(tokens[None], positions_like(tokens)[None], [Span(0, 0, len(tokens), None)])
-                attend = FeaturePass(alone.spans, self.rules, self.recipe.target_epsilon)
-                with torch.no_grad():
-                    hidden_states(self.models.student, alone, attend)
-                store.save(tokens, list(attend.features.values()))
-            features |= {(index, layer): kept for layer, kept in enumerate(store.load(tokens))}
+                self.store.save(tokens, list(self._computed_features(alone).values()))
+            features |= {(index, layer): kept for layer, kept in enumerate(self.store.load(tokens))}
         return features
+
+    @torch.no_grad()
+    def _computed_features(self, batch: Batch) -> dict[tuple[int, int], Features]:
+        attend = (
+            FeaturePass(batch.spans, self.rules, self.recipe.target_epsilon)
+            if self.recipe.lse == "dense"
+            else self.sparse_pass(batch, targets=True)
+        )
+        hidden_states(self.models.student, batch, attend)
+        return attend.features
 
     @torch.no_grad()
     def _validate(self, batch: Batch) -> Measures:
@@ -187,9 +219,10 @@ class Distiller(nn.Module):
     def _recall(self, attend: SparsePass) -> Tensor:
         recalls = []
         for (_, layer), features in attend.features.items():
-            rule, (protected,) = self.rules[layer], attend.protected
-            ideal = rule.top(features.target, positions_like(features.target), protected)
-            recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))
+            rule, (protected,) = attend.own_rules[0][layer], attend.protected
+            if rule.ranks and rule.fewest < features.target.shape[-1]:
+                ideal = rule.top(features.target, positions_like(features.target), protected)
+                recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))
         return torch.stack(recalls).mean()
 
 

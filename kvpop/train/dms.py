@@ -30,7 +30,7 @@ class GatedPass(DensePass):
         if not rule.ranks:
             return super()._attend(document)
         protected = self.budget.protected(self.spans[document.number].prompt_length)
-        priorities = self.scorer.rank_sequence(rule.layer, document.keys, document.values, document.hidden)
+        priorities = self.scorer.score_sequence(rule.layer, *document.scorer_inputs)
         key = document.number, rule.layer
         if self.step is None:
             ends = rule.gated(priorities, positions, protected)

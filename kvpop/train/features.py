@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from rich.filesize import decimal
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -15,10 +14,11 @@ from transformers import PreTrainedModel
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 from kvpop.hf.models import describe, numerics
+from kvpop.scorers.target import age_bands
 from kvpop.train.passes import Features
 from kvpop.train.recipe import Recipe
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class FeatureStore:
@@ -37,13 +37,11 @@ class FeatureStore:
                 recipe.target_epsilon,
             )
         )
-        self._token_bytes = (
-            self.shape.layers * self.shape.kv_heads * (2 * self.shape.head_dim * dtype.itemsize + 4)
-        )
+        self._itemsize, self._rules = dtype.itemsize, recipe.limits().rules(self.shape)
 
     def plan(self, documents: Iterable[Tensor]) -> str:
         """Say what keeping `documents` will take, and refuse if the disk cannot hold it."""
-        sizes = {self._path(tokens): len(tokens) * self._token_bytes for tokens in documents}
+        sizes = {self._path(tokens): self._bytes(len(tokens)) for tokens in documents}
         needed = sum(size for path, size in sizes.items() if not path.exists())
         self.folder.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(self.folder).free
@@ -61,7 +59,11 @@ class FeatureStore:
         return self._path(tokens).exists()
 
     def save(self, tokens: Tensor, layers: list[Features]) -> None:
-        tensors = {name: torch.stack(parts) for name, *parts in zip(Features._fields, *layers, strict=True)}
+        tensors = {
+            f"{layer}.{name}": tensor.contiguous()
+            for layer, features in enumerate(layers)
+            for name, tensor in features._asdict().items()
+        }
         with atomic_path(self._path(tokens)) as draft:
             save_file(tensors, draft)
 
@@ -73,7 +75,16 @@ class FeatureStore:
             raise KvpopError(
                 f"{path} is damaged ({error}). Delete it, and it will be computed again."
             ) from error
-        return [Features(*parts) for parts in zip(*(tensors[name] for name in Features._fields), strict=True)]
+        return [
+            Features(*(tensors[f"{layer}.{name}"] for name in Features._fields))
+            for layer in range(self.shape.layers)
+        ]
+
+    def _bytes(self, length: int) -> int:
+        shape = self.shape
+        inputs = shape.layers * (2 * shape.kv_heads * shape.head_dim + shape.hidden_size) * self._itemsize
+        targets = sum(1 + len(age_bands(rule, length)) for rule in self._rules) * shape.kv_heads * 4
+        return length * (inputs + targets)
 
     def _path(self, tokens: Tensor) -> Path:
         digest = hashlib.sha256(self._salt.encode() + tokens.cpu().numpy().tobytes())

@@ -1,4 +1,4 @@
-"""The boundary loss on priorities, and the KL on predictions."""
+"""The losses on scores, and the KL on predictions."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,23 @@ from torch.utils.checkpoint import checkpoint
 from kvpop.hf.head import TOKENS_AT_ONCE, Head
 from kvpop.kernels import TopK
 from kvpop.policy import LayerRule
+from kvpop.scorers.target import band_queries
+
+
+def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: int, power: float) -> Tensor:
+    """KL between two softmaxes over a document's tokens: of `power` times the target, and of the `scores` `[b, H, S]`.
+
+    There is one for each band of `by_age` `[bands, b, H, S]`. Within a band all tokens are seen at like ages, so
+    the late ones do not look better for having only near queries. A token weighs as much as it has queries there.
+    """
+    queries = band_queries(rule, scores.shape[-1], scores.device)[..., protected:]
+    counted = queries > 0
+    exposure = queries.clamp(min=1).log().masked_fill(~counted, -1e9)
+    wanted = (power * by_age[..., protected:] + exposure).log_softmax(-1)
+    given = (scores[..., protected:].float() + exposure).log_softmax(-1)
+    losses = (wanted.exp() * counted * (wanted - given)).sum(-1)
+    tokens = counted.sum(-1)
+    return (losses * tokens / tokens.sum().clamp(min=1)).sum(0).mean()
 
 
 def boundary_loss(
@@ -39,7 +56,8 @@ def boundary_loss(
 
 def topk_recall(ends: Tensor, ideal_ends: Tensor, rule: LayerRule, protected: int) -> Tensor:
     """The share of the target's top-k that is held, over all full queries. Lifetimes are `[b, H, S]`."""
-    contested_from = (torch.arange(ends.shape[-1], device=ends.device) + rule.window).clamp(min=rule.slots)
+    contested_from = torch.arange(ends.shape[-1], device=ends.device) + rule.window
+    contested_from = contested_from.maximum(rule.full_at(ends.device))
     wanted = (ideal_ends - contested_from).clamp(min=0)[..., protected:]
     held = (torch.minimum(ends, ideal_ends) - contested_from).clamp(min=0)[..., protected:]
     return held.sum() / wanted.sum().clamp(min=1)

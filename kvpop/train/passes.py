@@ -3,7 +3,6 @@
 Each document of a batch is attended on its own, so nothing crosses a boundary between packed documents.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional
 
 from kvpop.data import Span
 from kvpop.kernels import Gates, sparse_attention
-from kvpop.policy import LayerRule
+from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import attention_target
 from kvpop.train.recipe import Recipe
@@ -21,15 +20,17 @@ UNGATED = 1e9
 
 
 class Features(NamedTuple):
-    """One document in one layer: scorer inputs `[1, H, S, D]` and their target `[1, H, S]`."""
+    """One document in one layer: what scorers read, as in `LayerDocument`, and the two fields of its `Target`."""
 
     keys: Tensor
     values: Tensor
+    hidden: Tensor
     target: Tensor
+    by_age: Tensor
 
 
 class LayerDocument(NamedTuple):
-    """One document in one layer, on its way into attention."""
+    """One document in one layer, on its way into attention: `[1, heads, S, D]`, and `hidden` `[1, S, C]`."""
 
     number: int
     rule: LayerRule
@@ -43,6 +44,10 @@ class LayerDocument(NamedTuple):
     def positions(self) -> Tensor:
         return positions_like(self.keys[..., 0])
 
+    @property
+    def scorer_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.keys.detach(), self.values.detach(), self.hidden.detach()
+
     def attend(self, ends: Tensor, gates: Gates | None = None) -> tuple[Tensor, Tensor]:
         return sparse_attention(self.query, self.keys, self.values, ends, self.scale, gates)
 
@@ -51,7 +56,7 @@ class LayerDocument(NamedTuple):
 
     def features(self, lse: Tensor, epsilon: float) -> Features:
         target = attention_target(self.query, self.keys, lse, self.scale, self.rule, epsilon)
-        return Features(self.keys.detach(), self.values.detach(), target)
+        return Features(*self.scorer_inputs, *target)
 
 
 def positions_like(scores: Tensor) -> Tensor:
@@ -114,36 +119,34 @@ class SparsePass(DensePass):
     """
 
     def __init__(
-        self,
-        spans: list[Span],
-        rules: list[LayerRule],
-        scorer: Scorer,
-        recipe: Recipe,
-        *,
-        soft: bool,
-        targets: bool,
+        self, spans: list[Span], budget: Budget, scorer: Scorer, recipe: Recipe, *, soft: bool, targets: bool
     ) -> None:
-        super().__init__(spans, rules)
+        super().__init__(spans, budget.rules(scorer.shape))
         self.scorer, self.recipe, self.soft, self.targets = scorer, recipe, soft, targets
-        self.protected = [recipe.limits().protected(span.prompt_length) for span in spans]
+        self.protected = [budget.protected(span.prompt_length) for span in spans]
+        # For each document, since every head makes room for a protected prompt.
+        self.own_rules = [budget.rules(scorer.shape, protected) for protected in self.protected]
         self.ends: dict[tuple[int, int], Tensor] = {}
         self.features: dict[tuple[int, int], Features] = {}
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
+        self._slots = budget.head_slots(scorer.shape)
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        rule, key = document.rule, (document.number, document.rule.layer)
-        if not rule.ranks or document.keys.shape[2] <= rule.slots:
+        layer, key = document.rule.layer, (document.number, document.rule.layer)
+        rule, protected = self.own_rules[document.number][layer], self.protected[document.number]
+        if not rule.ranks and not self.targets:
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
-            priorities = self.scorer.rank_sequence(
-                rule.layer, document.keys, document.values, document.hidden
-            )
-        protected, first_time = self.protected[document.number], key not in self.ends
+            scores = self.scorer.score_sequence(layer, *document.scorer_inputs)
+            priorities = self.scorer.aged(scores, layer, self._slots[layer])
+        first_time = key not in self.ends
         if first_time:
             self.ends[key], self._cutoffs[key] = rule.top(priorities, document.positions, protected)
             if self.soft:
-                self.ends[key] = self._gated_ends(priorities, document, protected)
-        gates = self._gates(priorities, self._cutoffs[key], protected) if self.soft else None
+                # Tokens just below the cutoff stay in view, so that the KL can ask for them back.
+                wider = rule.widened(self.recipe.gate_budget)
+                self.ends[key] = wider.top(priorities, document.positions, protected).ends
+        gates = self._gates(rule, priorities, self._cutoffs[key], protected) if self.soft else None
         output, lse = document.attend(self.ends[key], gates)
         if self.targets and first_time:
             with torch.no_grad():
@@ -151,17 +154,11 @@ class SparsePass(DensePass):
             self.features[key] = document.features(lse, self.recipe.target_epsilon)
         return output
 
-    def _gated_ends(self, priorities: Tensor, document: LayerDocument, protected: int) -> Tensor:
-        """Tokens just below the cutoff stay in view, so that the KL can ask for them back."""
-        wider = replace(document.rule, slots=round(document.rule.slots * self.recipe.gate_budget))
-        positions = document.positions
-        return wider.top(priorities, positions, protected).ends if wider.ranks else wider.unevicted(positions)
-
-    def _gates(self, priorities: Tensor, cutoffs: Tensor, protected: int) -> Gates:
+    def _gates(self, rule: LayerRule, priorities: Tensor, cutoffs: Tensor, protected: int) -> Gates:
         scaled = (priorities / self.recipe.gate_temperature).float()
         levels = scaled.gather(-1, cutoffs.clamp(min=0).long())
         positions = positions_like(scaled)
-        # Nothing is gated before the cache first overflows. If protected tokens fill it, all others are shut out.
+        # Nothing is gated while a head has room. If protected tokens fill it, all others are shut out.
         levels = levels.masked_fill(cutoffs < protected, UNGATED / 2)
-        levels = levels.masked_fill(positions < self.recipe.budget, -UNGATED)
-        return Gates(scaled.masked_fill(positions < protected, UNGATED), levels, self.recipe.window)
+        levels = levels.masked_fill((cutoffs < 0) | (positions < rule.full_at(scaled.device)), -UNGATED)
+        return Gates(scaled.masked_fill(positions < protected, UNGATED), levels, rule.window)

@@ -13,6 +13,8 @@ _FIXED = (
     "delayed_readout",
     "decay",
     "decay_step",
+    "decay_unit",
+    "hidden_state",
     "window",
     "backbone",
     "lora_rank",

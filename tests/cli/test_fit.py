@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kvpop.data import Batches
+from kvpop.export import read_export
 from kvpop.train.checkpoint import read_checkpoint
 
 DEBUG = ("fit", "--config", "debug", "--trainer.max_steps", 3)
@@ -43,7 +44,9 @@ def test_fit_export_generate_and_eval(kvpop, scorer):
         (("--model.scorer", "gru"), "mlp"),
         (("--model.buget", 99), "buget"),
         (("--model.scorer_lr", -1), "model.scorer_lr must be"),
-        (("--model.keep_features", "kept"), "model.kl_weight must be 0"),
+        (("--model.keep_features", "kept", "--model.kl_stage", "null"), "model.kl_weight must be 0"),
+        (("--model.kl_stage", 1), "model.kl_stage must be"),
+        (("--data.facts", 2), "data.facts must be"),
         (("--model.init_from", "nowhere"), "nowhere"),
         (("--trainer.precision", "bf16-true"), "bf16-mixed"),
         (("--trainer.accumulate_grad_batches", 0), "must be 1 or more"),
@@ -58,6 +61,35 @@ def test_bad_input_stops_before_the_first_step(refused, options, message):
     Path("broken.jsonl").write_text('{"text": "Fine."}\n' * 39 + '{"text": ')
     assert message in refused(*DEBUG, *options)
     assert not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("options", "unit"),
+    [
+        ((), "head"),
+        (("--model.allocation", "layer", "--model.kl_weight", 0), "layer"),
+        (("--model.keep_features", "kept", "--model.name", "tiny:gemma3_text"), "head"),
+        (("--config", "paper"), None),
+    ],
+)
+def test_the_calibrated_allocation_travels_in_the_export(kvpop, options, unit):
+    kvpop(*DEBUG, *options)
+    kvpop("export", "runs/debug", "scorers")
+    config = read_export(Path("scorers")).config
+    assert (config.budget.allocation and config.budget.allocation.unit) == unit
+    assert config.scorer.hidden_state == (unit is not None)
+    assert config.budget.head_slots(config.backbone.shape).float().mean() <= 64
+    assert "kvpop fit --config run.yaml" in Path("scorers/README.md").read_text()
+
+
+def test_the_cards_config_makes_the_same_scorers(kvpop):
+    kvpop(*DEBUG, "--seed_everything", 3)
+    kvpop("export", "runs/debug", "first")
+    Path("run.yaml").write_text(Path("first/README.md").read_text().split("```yaml")[1].split("```")[0])
+    kvpop("fit", "--config", "run.yaml")
+    kvpop("export", "runs/kvpop", "second")
+    for name in ("scorers.safetensors", "README.md"):
+        assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
 
 
 def test_a_new_run_sets_an_earlier_checkpoint_aside(kvpop):

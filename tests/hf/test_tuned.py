@@ -89,12 +89,12 @@ def test_dms_learns_to_evict_the_wanted_share():
         torch.optim.Adam(network.scorer.parameters(), 1e-3),
         collate([[Document("", tokens(64)[0], None)]]),
     )
-    assert network(batch, validate=True)["evicted"] == 0
+    assert network(batch, job="validate")["evicted"] == 0
     for step in range(60):
         optimizer.zero_grad()
         network(batch, step)["loss"].backward()
         optimizer.step()
-    assert network(batch, validate=True)["evicted"] == pytest.approx(0.5, abs=0.12)
+    assert network(batch, job="validate")["evicted"] == pytest.approx(0.5, abs=0.12)
 
 
 @pytest.mark.filterwarnings("ignore")

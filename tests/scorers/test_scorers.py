@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpop.policy import ModelShape
-from kvpop.scorers import ScorerConfig, ScorerInputs, build_scorer
+from kvpop.scorers import ScorerConfig, build_scorer
 
 SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizons=(None, None))
 
@@ -15,9 +15,10 @@ def test_a_score_sees_exactly_its_delay_ahead_and_only_its_own_head(kind, delay,
     torch.manual_seed(0)
     scorer = build_scorer(ScorerConfig(kind, delay=delay), SHAPE)
     keys, values = torch.randn(2, 1, 2, 30, 8)
-    before = scorer.rank_sequence(1, keys, values)
+    hidden = torch.randn(1, 30, 16)
+    before = scorer.score_sequence(1, keys, values, hidden)
     keys[0, 0, 20] = torch.randn(8)
-    change = (scorer.rank_sequence(1, keys, values) - before).abs()[0] > 1e-6
+    change = (scorer.score_sequence(1, keys, values, hidden) - before).abs()[0] > 1e-6
     assert change[0].nonzero()[:, 0].tolist() == list(moved)
     assert not change[1].any()
 
@@ -26,6 +27,23 @@ def test_a_score_sees_exactly_its_delay_ahead_and_only_its_own_head(kind, delay,
 @torch.no_grad()
 def test_decay_ranks_neighbours_a_million_tokens_in(step, gaps):
     scorer = build_scorer(ScorerConfig("mlp", decay=0.999, decay_step=step), SHAPE)
-    same = torch.zeros(1, 1, 2, 4, 8)
-    priorities = scorer(ScorerInputs(slice(0, 1), same, same, torch.arange(4) + 1_000_000), {})[0, 0, 0]
+    priorities = scorer.aging(slice(0, 1), torch.arange(4) + 1_000_000, torch.ones(1, 2))[0, 0, 0]
     assert priorities.diff().tolist() == pytest.approx([gap * 0.0010005 for gap in gaps], rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "delay"), [("mlp", 0), ("mlstm", 0), ("mlstm", 5)])
+@torch.no_grad()
+def test_a_hidden_state_moves_its_own_tokens_score_alone(kind, delay):
+    scorer = build_scorer(ScorerConfig(kind, delay=delay, hidden_state=True), SHAPE)
+    (keys, values), hidden = torch.randn(2, 1, 2, 30, 8), torch.randn(1, 30, 16)
+    before = scorer.score_sequence(1, keys, values, hidden)
+    hidden[0, 20] = torch.randn(16)
+    moved = (scorer.score_sequence(1, keys, values, hidden) - before).abs()[0] > 1e-6
+    assert moved.nonzero().tolist() == [[0, 20], [1, 20]]
+
+
+@torch.no_grad()
+def test_a_decay_by_budget_is_the_same_over_each_heads_own_slots():
+    scorer = build_scorer(ScorerConfig("mlp", decay=0.5, decay_unit="budget"), SHAPE)
+    priorities = scorer.aged(torch.zeros(1, 2, 101), 0, torch.tensor([20, 100]))[0]
+    assert [priorities[0, 20].exp(), priorities[1, 100].exp()] == pytest.approx([2, 2])

@@ -5,8 +5,8 @@ from torch.nn.functional import softplus
 from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.policy import LayerRule
-from kvpop.train.losses import boundary_loss, distillation_loss, topk_recall
-from kvpop.train.module import warmup_cosine
+from kvpop.train.losses import boundary_loss, distillation_loss, listwise_loss, topk_recall
+from kvpop.train.schedule import warmup_cosine
 
 RULE, SINKS, LENGTH = LayerRule(0, slots=12, window=3), 2, 60
 POSITIONS = torch.arange(LENGTH).expand(1, 1, LENGTH)
@@ -35,6 +35,21 @@ def test_boundary_loss_and_recall_against_loops(margin):
     )
     recall = topk_recall(RULE.top(priorities, POSITIONS, SINKS).ends, ideal.ends, RULE, SINKS)
     assert recall.item() == pytest.approx(sum(shared) / len(shared))
+
+
+def test_listwise_loss_against_loops():
+    generator = torch.Generator().manual_seed(0)
+    scores, by_age = (
+        torch.randn(1, 1, LENGTH, generator=generator),
+        torch.randn(3, 1, 1, LENGTH, generator=generator),
+    )
+    total = tokens = 0
+    for target, ages in zip(by_age[:, 0, 0], (range(3, 12), range(12, 48), range(48, 60)), strict=True):
+        queries = torch.tensor([sum(t >= SINKS and t + age < LENGTH for age in ages) for t in range(LENGTH)])
+        p, q = ((queries * x.exp())[queries > 0] for x in (0.5 * target, scores[0, 0]))
+        p, q = p / p.sum(), q / q.sum()
+        total, tokens = total + len(p) * (p * (p / q).log()).sum(), tokens + len(p)
+    torch.testing.assert_close(listwise_loss(scores, by_age, RULE, SINKS, 0.5), total / tokens)
 
 
 def test_the_bucketed_kl_is_the_exact_one_on_a_coarser_vocabulary():

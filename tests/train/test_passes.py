@@ -6,10 +6,13 @@ from support import BUDGET, WINDOW, assert_close, attach, feed, held, masked_log
 
 from kvpop.data import Document, collate
 from kvpop.hf.tiny import FAMILIES, tiny_model
+from kvpop.policy import Allocation
 from kvpop.scorers import ScorerPolicy
 from kvpop.train.backbone import hidden_states
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
+
+UNEVEN = Allocation.of([[1, 5], [3, 0]])
 
 
 def distiller(name="tiny:llama", **settings):
@@ -30,23 +33,27 @@ def gradients(network, batch):
 
 @pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
 @pytest.mark.parametrize(
-    ("family", "protect_prompt"), [*((family, False) for family in FAMILIES), ("llama", 12)]
+    ("family", "protect_prompt", "paper"),
+    [*((family, False, False) for family in FAMILIES), ("llama", 12, False), ("llama", 12, True)],
 )
 @torch.no_grad()
-def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, device):
-    network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt).to(device)
+def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, paper, device):
+    method = {"hidden_state": False, "decay_unit": "token"} if paper else {}
+    network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt, **method).to(device)
+    network.allocate(None if paper else UNEVEN)
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.sparse_pass(batch)
     trained = network.models.student.lm_head(hidden_states(network.models.student, batch, hard))
 
-    model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.recipe.limits())
+    model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.budget)
     decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)
     with attach(model, policy, protect_prompt=protect_prompt) as cache:
         prefilled = feed(model, cache, batch.input_ids, 41)
     steps = torch.arange(150)
     for layer in range(2):
-        ends = hard.ends[0, layer][0].cpu()
+        dense = network.rules[layer].unevicted(torch.arange(150).expand(1, 2, 150))
+        ends = hard.ends.get((0, layer), dense)[0].cpu()
         assert torch.equal(seen[layer], (steps <= steps[:, None]) & (steps[:, None] < ends[:, None]))
         assert held(cache)[layer][0] == [steps[head == 150].tolist() for head in ends]
     expected = masked_logits(model, batch.input_ids, seen)
@@ -57,7 +64,8 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, de
 @pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
 def test_the_kl_alone_trains_the_scorers(scorer):
     network, batch = distiller(scorer=scorer, score_weight=0), collate([[document(100)]])
-    before = network(batch, validate=True)["kl"]
+    network.allocate(UNEVEN)
+    before = network(batch, job="validate")["kl"]
     _, first = gradients(network, batch)
     assert all(name.startswith("scorer.") for name in first)
     assert all(
@@ -67,7 +75,7 @@ def test_the_kl_alone_trains_the_scorers(scorer):
     for _ in range(25):
         gradients(network, batch)
         optimizer.step()
-    assert network(batch, validate=True)["kl"] < 0.7 * before
+    assert network(batch, job="validate")["kl"] < 0.7 * before
 
 
 def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
@@ -77,7 +85,7 @@ def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
         outputs = [hidden_states(network.models.student, batch, attend) for attend in (soft, hard)]
         priorities = torch.randn(1, 2, 100, dtype=torch.float64)
         ends, cutoffs = network.rules[0].top(priorities, torch.arange(100).expand(1, 2, 100), 4)
-        gates = soft._gates(priorities, cutoffs, 4)
+        gates = soft._gates(network.rules[0], priorities, cutoffs, 4)
     assert_close(outputs[0][:, :BUDGET], outputs[1][:, :BUDGET])
     assert (soft.ends[0, 0] >= hard.ends[0, 0]).all() and (soft.ends[0, 0] == 100).sum() == 2 * 2 * BUDGET
     for query in (BUDGET, 70, 99):
@@ -122,9 +130,10 @@ def test_recomputation_changes_nothing(scorer):
 def test_kept_features_skip_the_backbone_for_every_scorer(tmp_path):
     settings = {"kl_weight": 0, "lse": "dense", "keep_features": str(tmp_path)}
     batch, network = collate([[document(90)]]), distiller(**settings)
-    assert "1 documents take 47.5 kB" in network.store.plan(batch.input_ids)
+    assert "1 documents take 96.5 kB" in network.store.plan(batch.input_ids)
     first = gradients(network, batch)
-    assert next(tmp_path.iterdir()).stat().st_size == pytest.approx(47_520, abs=400)
+    torch.testing.assert_close(first, gradients(distiller(kl_weight=0), batch))
+    assert next(tmp_path.iterdir()).stat().st_size == pytest.approx(96_480, abs=1000)
     for other in (distiller(scorer="mlstm", **settings), network):
         other.models.student = None
         again = gradients(other, batch)

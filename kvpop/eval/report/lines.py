@@ -31,6 +31,8 @@ class Line:
     nbytes: int
     """The most that one sequence took."""
     protection: str
+    allocation: str
+    """even, by layer or by head. With the last two, the budget is the mean over heads."""
     against: dict[str, Comparison]
 
 

@@ -10,6 +10,7 @@ from kvpop.eval.report.lines import KL, Line
 from kvpop.eval.report.words import count, listing
 from kvpop.eval.rows import Row
 from kvpop.eval.statistics import LEVEL
+from kvpop.policy import EVEN
 
 _BYTES_TOLERANCE = 1.1
 # With fewer, even a clean sweep has p = 2 / 2**n above the level.
@@ -55,7 +56,11 @@ def _scope(where: list[tuple[str, int]], tables: list[tuple[str, int]]) -> str:
 
 def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iterator[str]:
     lines, everyone = [line for line, _ in table], [*table, *dense]
-    yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in lines}, "hold")
+    even = [line for line in lines if line.allocation == EVEN]
+    yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in even}, "hold")
+    for unit in sorted({line.allocation for line in lines} - {EVEN}):
+        names = [line.policy for line in lines if line.allocation == unit]
+        yield f"{_clause(names, 'share', f'out slots {unit}')}, so the budget is the mean over heads."
     yield from _bytes(lines)
     yield from _contrast("Protection", {x.policy: x.protection for x in lines}, "protect")
     yield from _contrast("Seeds", {x.policy: _seeds(x) for x in lines}, "use")

@@ -12,6 +12,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from kvpop.eval.report import words
 from kvpop.eval.report.lines import KL, Line, Summary
+from kvpop.policy import EVEN
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
@@ -74,9 +75,8 @@ def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[L
 
 def _policy_label(summary: Summary, policy: str) -> str:
     """A plot travels without the notes, so it says itself when a policy holds more than its budget."""
-    peaks = [
-        x.peak_slots for x in summary.lines if x.policy == policy and x.budget and x.peak_slots > x.budget
-    ]
+    even = [x for x in summary.lines if x.policy == policy and x.allocation == EVEN]
+    peaks = [x.peak_slots for x in even if x.budget and x.peak_slots > x.budget]
     return _label(policy) + (f"\n(up to {max(peaks)} slots)" if peaks else "")
 
 

@@ -60,6 +60,7 @@ def _line(rows: list[Row], scores: dict[str, float], rivals: dict[str, dict[str,
         peak_slots=max(row.peak_slots for row in rows),
         nbytes=max(row.nbytes for row in rows),
         protection=protection(rows),
+        allocation=" ".join(first.allocation.split()[:2]),
         against={name: result for name, result in comparisons.items() if result is not None},
     )
 

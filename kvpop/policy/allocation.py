@@ -1,0 +1,74 @@
+"""How a budget is shared between layers and KV heads."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from kvpop.errors import KvpopError
+from kvpop.policy.shape import ModelShape
+
+EVEN = "even"
+Shares = Sequence[float] | Sequence[Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Every head gets the slots that it cannot do without, and the rest go out in proportion to `shares`.
+
+    `shares` has a row for each layer, with one number for each KV head or one for all of them.
+    """
+
+    shares: tuple[tuple[float, ...], ...]
+
+    def __post_init__(self) -> None:
+        numbers = [share for row in self.shares for share in row]
+        if not all(0 <= share < math.inf for share in numbers) or not any(numbers):
+            raise KvpopError("An allocation's shares must be finite numbers of 0 or more, and not all 0.")
+
+    @classmethod
+    def of(cls, shares: Shares) -> "Allocation":
+        try:
+            rows = [torch.as_tensor(row, dtype=torch.float64).flatten().tolist() for row in shares]
+        except (TypeError, ValueError) as error:
+            raise KvpopError(
+                "An allocation is even, an export, or finite numbers: a share for each layer, or a row of them "
+                f"for its heads. Got {shares!r}."
+            ) from error
+        return cls(tuple(map(tuple, rows)))
+
+    def __str__(self) -> str:
+        return f"by {self.unit} {hashlib.sha256(repr(self.shares).encode()).hexdigest()[:8]}"
+
+    @property
+    def unit(self) -> str:
+        return "head" if any(len(set(row)) > 1 for row in self.shares) else "layer"
+
+    def by_layer(self) -> "Allocation":
+        return self if self.unit == "layer" else Allocation(tuple((fmean(row),) for row in self.shares))
+
+    def slots(self, shape: ModelShape, mean: int, least: int) -> list[tuple[int, ...]]:
+        """For each layer, each head's slots: `least` or more, and on average no more than `mean`."""
+        if len(self.shares) != shape.layers or any(
+            len(row) not in (1, shape.kv_heads) for row in self.shares
+        ):
+            raise KvpopError(
+                f"This allocation does not fit a model with {shape.layers} layers and {shape.kv_heads} KV heads. "
+                "Give a share for each layer, or for each head of each layer."
+            )
+        # A sliding layer that fits the budget has no use for more, and no slots to give that it would have filled.
+        sharing = {
+            layer: row * (shape.kv_heads // len(row))
+            for layer, (row, horizon) in enumerate(zip(self.shares, shape.horizons, strict=True))
+            if horizon is None or horizon > mean
+        }
+        usual = fmean([share for row in sharing.values() for share in row] or [0])
+        return [
+            tuple(least + int((mean - least) * share / usual + 1e-9) for share in sharing[layer])
+            if layer in sharing and usual
+            else (mean,) * shape.kv_heads
+            for layer in range(shape.layers)
+        ]

@@ -1,0 +1,95 @@
+"""What eviction in each KV head alone would cost, at several budgets, from one backward pass.
+
+Changing a head's output by `d` costs a KL of about `E[(g . d)^2] / 2`, where `g` is the gradient there of the
+log-likelihood of tokens that the model itself draws (the Fisher information).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from kvpop.data import Batch
+from kvpop.hf.head import TOKENS_AT_ONCE, Head
+from kvpop.policy import Budget, LayerRule
+from kvpop.scorers import Scorer
+from kvpop.train.passes import DensePass, LayerDocument
+
+# Rarer tokens have large gradients and would make the estimate noisy.
+_LIKELIEST = 64
+
+
+def ladder(budget: Budget, length: int) -> list[int]:
+    """The budgets to measure at: the least that a head can have, doubling until nothing is evicted."""
+    rungs = [min(budget.slots, budget.protected(0) + budget.window + 1)]
+    while 2 * rungs[-1] < length:
+        rungs.append(2 * rungs[-1])
+    return rungs
+
+
+class DamagePass(DensePass):
+    """Dense attention over one document. The gradient that reaches `probe` `[layers, H, rungs]` is the damage."""
+
+    def __init__(
+        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
+    ) -> None:
+        super().__init__(batch.spans, rules)
+        self.scorer, self.budget, self.rungs = scorer, budget, rungs
+        size = (len(rules), scorer.shape.kv_heads, len(rungs))
+        self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
+
+    def _attend(self, document: LayerDocument) -> Tensor:
+        with torch.no_grad():
+            scores = self.scorer.score_sequence(document.rule.layer, *document.scorer_inputs)
+        measure = partial(self._damage, document.rule, document.scale, scores)
+        probe, output = self.probe[document.rule.layer], super()._attend(document)
+        return _Measured.apply(measure, probe, output, document.query, document.keys, document.values)
+
+    def _damage(
+        self, rule: LayerRule, scale: float, scores: Tensor, gradient: Tensor, dense: Tensor, *vectors: Tensor
+    ) -> Tensor:
+        """`[H, rungs]`, summed over the queries from the mean budget on."""
+        query, keys, values = vectors
+        document = LayerDocument(0, rule, query, keys, values, scores, scale)
+        damage = torch.zeros_like(self.probe[0])
+        for index, slots in enumerate(self.rungs):
+            if rule.ranks and slots < keys.shape[2]:
+                priorities = self.scorer.aged(scores, rule.layer, scores.new_full((1,), slots))
+                top = replace(rule, slots=slots).top(priorities, document.positions, self.budget.protected(0))
+                change = (gradient.float() * (document.attend(top.ends)[0].float() - dense.float())).sum(-1)
+                by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)
+                damage[:, index] = by_head.square().sum(-1) / 2
+        return damage
+
+
+class _Measured(torch.autograd.Function):
+    """The identity on `output`. Saving tensors this way lets activation checkpointing recompute them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, measure: Callable[..., Tensor], probe: Tensor, output: Tensor, *vectors: Tensor
+    ) -> Tensor:
+        ctx.measure = measure
+        ctx.save_for_backward(output, *vectors)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.measure(gradient, *ctx.saved_tensors), gradient, None, None, None
+
+
+def sampled_log_likelihood(hidden: Tensor, head: Head, seed: int) -> Tensor:
+    """Of one token drawn at each of the hidden states `[n, C]`, summed."""
+    draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed)).to(hidden.device)
+
+    def of_part(part: Tensor, draw: Tensor) -> Tensor:
+        likeliest = head.log_probs(part).topk(min(_LIKELIEST, len(head.weight))).values.log_softmax(-1)
+        drawn = (likeliest.detach().exp().cumsum(-1)[:, :-1] < draw).sum(-1, keepdim=True)
+        return likeliest.gather(-1, drawn).sum()
+
+    parts = zip(hidden.split(TOKENS_AT_ONCE), draws.split(TOKENS_AT_ONCE), strict=True)
+    return torch.stack([checkpoint(of_part, *part, use_reentrant=False) for part in parts]).sum()

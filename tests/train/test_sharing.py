@@ -1,0 +1,95 @@
+"""Calibration: the damage of each head, the slots that follow from it, and when it runs."""
+
+import pytest
+import torch
+from support import BUDGET, WINDOW, tokens
+
+from kvpop.data import Document, collate
+from kvpop.eval.divergence import divergence
+from kvpop.hf.head import Head
+from kvpop.policy import Budget, ModelShape
+from kvpop.train.backbone import hidden_states
+from kvpop.train.damage import ladder
+from kvpop.train.distiller import Distiller
+from kvpop.train.passes import DensePass
+from kvpop.train.recipe import Recipe
+from kvpop.train.schedule import Schedule
+from kvpop.train.sharing import share_slots
+
+SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizons=(None, None))
+
+
+class OneHeadEvicts(DensePass):
+    def __init__(self, network, batch, layer, head):
+        super().__init__(batch.spans, network.rules)
+        self.scorer, self.layer, self.head = network.scorer, layer, head
+
+    def _attend(self, document):
+        rule = document.rule
+        ends = rule.unevicted(document.positions).clone()
+        if rule.layer == self.layer:
+            scores = self.scorer.score_sequence(rule.layer, *document.scorer_inputs)
+            priorities = self.scorer.aged(scores, rule.layer, torch.tensor([BUDGET]))
+            ends[:, self.head] = rule.top(priorities, document.positions, 4).ends[:, self.head]
+        return document.attend(ends)[0]
+
+
+def test_damage_estimates_the_kl_of_evicting_in_one_head_alone():
+    torch.manual_seed(0)
+    network = Distiller(Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16))
+    model, estimated, actual = network.models.student, torch.zeros(2, 2), torch.zeros(2, 2)
+    for layer in model.model.layers:
+        # The estimate is of second order, so it is for small changes.
+        layer.self_attn.o_proj.weight *= 0.1
+    for seed in range(12):
+        batch = collate([[Document("", tokens(56, seed)[0], None)]])
+        damage = network(batch, job=[BUDGET, 56])["damage"]
+        assert not damage[..., 1].any()
+        estimated += damage[..., 0]
+        with torch.no_grad():
+            dense = hidden_states(model, batch, DensePass(batch.spans, network.rules))[0]
+            for layer, head in torch.ones(2, 2).nonzero().tolist():
+                sparse = hidden_states(model, batch, OneHeadEvicts(network, batch, layer, head))[0]
+                actual[layer, head] += divergence(dense, Head.of(model), sparse, Head.of(model))[0].sum()
+    torch.testing.assert_close(estimated, actual, rtol=0.3, atol=0)
+    assert all(weight.grad is None for weight in network.parameters())
+
+
+def test_slots_go_where_they_remove_most_damage():
+    """With a damage of `c / slots`, the best slots are in proportion to the root of `c`."""
+    rungs, costs = ladder(Budget(256), 100_000), torch.tensor([[1.0, 4.0], [9.0, 100.0]])
+    assert rungs[:3] == [37, 74, 148] and rungs[-1] < 100_000 <= 2 * rungs[-1]
+    damage = costs[..., None] / torch.tensor(rungs)
+
+    def slots(by_layer):
+        allocation = share_slots(damage, rungs, 100_000, 256, by_layer)
+        return Budget(256, allocation=allocation).head_slots(SHAPE).flatten().tolist()
+
+    assert slots(False) == pytest.approx([64, 128, 192, 640], rel=0.05) and sum(slots(False)) <= 1024
+    assert slots(True) == pytest.approx([90, 90, 422, 422], rel=0.05)
+    assert share_slots(0 * damage, rungs, 100_000, 256, False) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "stages", "calibration"),
+    [
+        ({"kl_stage": 0.25}, "score score score kl", 3),
+        ({"kl_stage": 0.25, "allocation": "even"}, "score score score kl", None),
+        ({"kl_weight": 0}, "score score score score", 4),
+        ({"score_weight": 0}, "kl kl kl kl", 0),
+        ({"kl_stage": None}, "joint joint joint joint", 2),
+        ({"backbone": "lora"}, "joint joint joint joint", 2),
+        ({"scorer": "dms"}, "joint joint joint joint", None),
+    ],
+)
+def test_stages(settings, stages, calibration):
+    schedule = Schedule(Recipe("tiny:llama", **settings), 4)
+    assert ([schedule.stage(step) for step in range(4)], schedule.calibration) == (
+        stages.split(),
+        calibration,
+    )
+
+
+def test_each_stage_has_a_cosine_of_its_own():
+    schedule = Schedule(Recipe("tiny:llama", scorer_lr=1, warmup_steps=0, kl_stage=0.5, kl_lr_factor=0.1), 4)
+    assert [schedule.rates(step)["scorer_lr"] for step in range(4)] == pytest.approx([1, 0.5, 0.1, 0.05])
