@@ -1,5 +1,6 @@
 # Is the sparse pass's own LSE as good a normaliser as the exact one? Give --train and --validation.
 fit:
+  config: paper
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
     budget: 128

@@ -1,5 +1,6 @@
 # Does a memory help a scorer, once its bytes come out of the budget? Give --train and --validation.
 fit:
+  config: paper
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
     budget: 128

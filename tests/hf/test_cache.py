@@ -101,7 +101,7 @@ def test_nbytes_is_what_the_tensors_occupy_for_kv_heads_alone(model, policy, tra
         feed(model, cache, tokens(50, rows=3), [1, 1, 48])
         tensors = cache._state.tensors()
     heads = 2 * 3 * 2  # Layers, rows, KV heads.
-    memory = heads * (8 * 9 + 1) * 4 * (policy == trained["mlstm"])
+    memory = heads * (8 * 9 + 1 + WINDOW - 1) * 4 * (policy == trained["mlstm"])
     assert cache.nbytes == heads * BUDGET * (2 * 16 * 4 + 8 + 4) + 3 * 4 * 8 + memory
     assert cache.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())
     assert addresses == {name: tensor.data_ptr() for name, tensor in tensors.items()}
