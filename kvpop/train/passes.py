@@ -151,6 +151,9 @@ class SparsePass(DensePass):
         if self.targets and first_time:
             with torch.no_grad():
                 lse = lse if self.recipe.lse == "sparse" else document.attend_densely()[1]
+            if not self.scorer.reads_hidden:
+                # Every layer's features wait for the loss, and the hidden state is the largest.
+                document = document._replace(hidden=document.hidden.new_empty(0))
             self.features[key] = document.features(lse, self.recipe.target_epsilon)
         return output
 
