@@ -73,20 +73,20 @@ class Slots(NamedTuple):
             self.positions.gather(2, index),
         )
 
-    def vectors_at(self, index: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The key and value `[b, H, 1, D]` in slots `index` `[b, H, 1]`. Packed heads begin at `starts` `[H, 1]`."""
-        if starts is None:
+    def vectors_at(self, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The key and value `[b, H, 1, D]` in slots `index` `[b, H, 1]`. Packed heads lie between `bounds`."""
+        if bounds is None:
             return take_vectors(self.keys, index), take_vectors(self.values, index)
-        keys, values = self.vectors_at((index + starts).mT, None)
+        keys, values = self.vectors_at((index + bounds[:-1, None]).mT, None)
         return keys.transpose(1, 2), values.transpose(1, 2)
 
     def put(
-        self, index: Tensor, starts: Tensor | None, keys: Tensor, values: Tensor, positions: Tensor
+        self, index: Tensor, bounds: Tensor | None, keys: Tensor, values: Tensor, positions: Tensor
     ) -> None:
         """Overwrite the slots `index` `[b, H, 1]` in place."""
         self.positions.scatter_(2, index, positions)
-        if starts is not None:
-            index, keys, values = (index + starts).mT, keys.transpose(1, 2), values.transpose(1, 2)
+        if bounds is not None:
+            index, keys, values = (index + bounds[:-1, None]).mT, keys.transpose(1, 2), values.transpose(1, 2)
         wide = index[..., None].expand_as(keys)
         self.keys.scatter_(2, wide, keys)
         self.values.scatter_(2, wide, values)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvpop.cache.slots import ABSENT, Slots
 from kvpop.kernels import random_draws
@@ -53,8 +54,8 @@ class CacheState:
         """Share out the slots so that every head fits `protected` leading tokens. Call it while the cache is empty."""
         self.room, self.rules = protected, self.budget.rules(self.shape, protected)
         self.parts = [rule.parts() for rule in self.rules]
-        # For each layer with packed heads, where they begin: `[H, 1]`.
-        self.starts: list[Tensor | None] = []
+        # For each layer with packed heads, where they begin and the last ends: `[H + 1]`.
+        self.bounds: list[Tensor | None] = []
 
     @property
     def batch(self) -> int:
@@ -78,8 +79,8 @@ class CacheState:
 
     def add_layer(self, slots: Slots) -> None:
         packed = self.rules[len(self.layers)].head_slots is not None
-        sizes = (slots.positions[0] != ABSENT).sum(-1, keepdim=True)
-        self.starts.append(sizes.cumsum(0) - sizes if packed else None)
+        sizes = (slots.positions[0] != ABSENT).sum(-1)
+        self.bounds.append(functional.pad(sizes.cumsum(0), (1, 0)) if packed else None)
         self.layers.append(slots)
 
     def grow(self, layer: int, slots: int) -> None:
@@ -104,7 +105,7 @@ class CacheState:
 
     def pin(self) -> None:
         """Promise the compiler that the tensors stay where they are, which lets a CUDA graph write to them."""
-        for tensor in self.tensors().values():
+        for tensor in (*self.tensors().values(), *(bounds for bounds in self.bounds if bounds is not None)):
             torch._dynamo.mark_static_address(tensor)
 
     def select_rows(self, index: Tensor) -> None:

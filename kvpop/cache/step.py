@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.call import Call
-from kvpop.cache.slots import Slots
 from kvpop.cache.state import CacheState
 from kvpop.kernels import decode_attention
 from kvpop.policy import Tokens
@@ -29,32 +28,19 @@ class Step(Call):
         standing = policy.standing(layer, slots.priorities, slots.positions, now)
         slot = rule.victim(standing, slots.positions, now, self.protected.to(keys.device))
         tokens = Tokens(layer, keys, values, now.expand_as(slot), hidden)
-        starts = self.state.starts[layer]
+        bounds = self.state.bounds[layer]
         if self.real is None:
-            slots.put(slot, starts, keys, values, tokens.positions)
+            slots.put(slot, bounds, keys, values, tokens.positions)
         else:
-            old = *slots.vectors_at(slot, starts), slots.positions.gather(2, slot)
-            slots.put(slot, starts, *map(self._where_real, (keys, values, tokens.positions), old))
+            old = *slots.vectors_at(slot, bounds), slots.positions.gather(2, slot)
+            slots.put(slot, bounds, *map(self._where_real, (keys, values, tokens.positions), old))
         if policy.delay:
             # Until a token is that old this finds the first one, whose true score comes later.
             slot = (slots.positions == (now - policy.delay).clamp(min=0)).byte().argmax(-1, keepdim=True)
-            tokens.lagged = slots.vectors_at(slot, starts)
+            tokens.lagged = slots.vectors_at(slot, bounds)
         self.unscored.append(tokens)
         self.judged.append(slot)
-        group = query.shape[1] // keys.shape[1]
-        outputs = [
-            self._read(query[:, part.queries(group)], slots.part(part), scale)
-            for part in self.state.parts[layer]
-        ]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-
-    def _read(self, query: Tensor, slots: Slots, scale: float) -> Tensor:
-        capacity = slots.positions.shape[-1]
-        filled = self.lengths.to(query.device).clamp(max=capacity)
-        visible = torch.arange(capacity, device=query.device) < filled[:, None, None]
-        return decode_attention(
-            query, slots.keys, slots.values, visible.expand_as(slots.positions), scale, filled
-        )
+        return decode_attention(query, slots.keys, slots.values, self.lengths.to(keys.device), scale, bounds)
 
     def _finish(self) -> None:
         # No token is judged in the step that writes it, so all layers are scored together, afterwards.

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels.decode import cpu as decode_cpu
-from kvpop.kernels.decode import gpu as decode_gpu
 from kvpop.kernels.precision import attention_dtype
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
@@ -109,19 +108,33 @@ def future_attention(
 
 
 def decode_attention(
-    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, filled: Tensor | None = None
+    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None = None
 ) -> Tensor:
-    """One query per row over the visible slots of a cache: `[b, Hq, 1, D]`. Traceable as a full graph.
+    """One query per row over the filled slots of a cache: `[b, Hq, 1, D]`. Traceable as a full graph.
 
     Args:
         query: `[b, Hq, 1, D]`.
-        keys, values: `[b, H, B, D]`.
-        visible: bool `[b, H, B]`.
-        filled: int32 `[b]`, at least 1. It promises `visible == (slot < filled[row])`, which is faster.
+        keys, values: `[b, H, B, D]`; or with `bounds`, head after head in `[b, 1, all slots, D]`.
+        lengths: int32 `[b]`, at least 1. So many of a head's leading slots are filled, or all that it has.
+        bounds: integer `[H + 1]`: where each head begins, and the last ends.
     """
+    attend = _decode_operator if torch.compiler.is_compiling() else _decode
+    return attend(query, keys, values, lengths, scale, bounds)
+
+
+def _decode(
+    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None
+) -> Tensor:
     if _on_cuda(query):
-        return decode_gpu.decode_attention(query, keys, values, visible, scale, filled)
-    return decode_cpu.decode_attention(query, keys, values, visible, scale, filled)
+        from kvpop.kernels.decode import gpu
+
+        return gpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
+    return decode_cpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
+
+
+# torch.compile can trace neither flash-attn nor a read of the lengths, but it can call an operator.
+_decode_operator = torch.library.custom_op("kvpop::decode_attention", _decode, mutates_args=())
+_decode_operator.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 def _on_cuda(tensor: Tensor) -> bool:

@@ -1,9 +1,13 @@
 """Which dtype the attention kernels compute in."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
+
+# The CPU paths work in base 2: on AMD processors, torch's exp() is many times slower than its exp2().
+LN_2 = math.log(2)
 
 
 def attention_dtype(query: Tensor) -> torch.dtype:

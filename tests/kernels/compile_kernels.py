@@ -19,6 +19,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from kvpop.kernels import Gates, random_streams
+from kvpop.kernels.decode import gpu as decode
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.random import gpu as random
 from kvpop.kernels.sparse import gpu as sparse
@@ -79,6 +80,8 @@ def launch_attention(dim, dtype, length=16):
     heads = torch.zeros(1, 1, length, dim, dtype=dtype, requires_grad=True)
     scores = torch.zeros(1, 1, length, requires_grad=True)
     future.future_attention(heads, heads, scores, 1.0, 2)
+    for bounds in (None, torch.tensor([0, length])):
+        decode._split_attention(heads[:, :, :1], heads, heads, torch.ones(1, dtype=torch.int32), 1.0, bounds)
     dense, evicting = torch.full((1, 1, length), length), torch.arange(length)[None, None] + 4
     for ends, gates in itertools.product((dense, evicting), (None, Gates(scores, scores, 2))):
         attend(sparse, heads, heads, heads, ends, 1.0, gates)[0].sum().backward()

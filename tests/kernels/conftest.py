@@ -14,6 +14,7 @@ SUBPACKAGES = {
     "random_lifetimes": "random",
     "sparse_attention": "sparse",
     "future_attention": "future",
+    "decode_attention": "decode",
 }
 
 

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvpop.kernels.precision import cpu_matmul_dtype
+from kvpop.kernels.precision import LN_2, cpu_matmul_dtype
 
 _KEY_BLOCK = 128
 _QUERY_BLOCK = 512
 _TILE_TERMS = 1 << 18
-# exp() of anything lower is denormal, and slow.
-_LOWEST_EXPONENT = -80.0
+# exp2() of anything lower is denormal, and slow.
+_LOWEST_EXPONENT = -120.0
 # Stands for -inf, whose difference from itself is NaN.
 _EXCLUDED = -1e30
 _EXTRA_COLUMNS = 8
@@ -38,13 +38,15 @@ def future_attention(
             bias = _range_bias(block, later, window, horizon)
             for first_row in range(0, len(query), step):
                 rows = slice(first_row, first_row + step)
-                terms = torch.bmm(keys[rows, block], query[rows, later].mT).float().mul_(scale)
+                terms = torch.bmm(keys[rows, block], query[rows, later].mT).float().mul_(scale / LN_2)
                 if bias is not None:
                     terms.add_(bias)
                 peak = terms.amax(-1, keepdim=True)
-                part = terms.sub_(peak).clamp_(min=_LOWEST_EXPONENT).exp_().sum(-1).log_().add_(peak[..., 0])
-                total_rows[rows, block] = torch.logaddexp(total_rows[rows, block], part)
-    return totals
+                part = (
+                    terms.sub_(peak).clamp_(min=_LOWEST_EXPONENT).exp2_().sum(-1).log2_().add_(peak[..., 0])
+                )
+                total_rows[rows, block] = torch.logaddexp2(total_rows[rows, block], part)
+    return totals.mul_(LN_2)
 
 
 def _fold_in_lse(query: Tensor, keys: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvpop.kernels.precision import cpu_matmul_dtype
+from kvpop.kernels.precision import LN_2, cpu_matmul_dtype
 from kvpop.kernels.sparse.alive import alive_keys, is_dense
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 
@@ -81,7 +81,7 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
         tile_keys = tile.gather(keys)
         logits = torch.bmm(tile_query.float() * inputs.scale, tile_keys.float().mT)
         grouped = logits.unflatten(1, (query.shape[1], -1))
-        grouped.add_(tile.bias).sub_(lse[block]).clamp_(min=-_NEGLIGIBLE).exp_()
+        grouped.add_(tile.bias).sub_(lse[block]).clamp_(min=-_NEGLIGIBLE).mul_(1 / LN_2).exp2_()
         probabilities = torch.threshold_(logits, _NEGLIGIBLE_PROBABILITY, 0.0)
         if grads.values is not None:
             _scatter(grads.values, tile, torch.bmm(probabilities.to(fast).mT, tile_grad_out))
