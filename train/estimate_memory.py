@@ -7,24 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
 from kvpop.hf.head import TOKENS_AT_ONCE
-from kvpop.hf.models import load_shape, shape_of
+from kvpop.hf.models import load_config, shape_of
 from kvpop.scorers import build_scorer
 from kvpop.train.recipe import Recipe
 
-_QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 # So that the recipes' figures need no download.
-_KNOWN = {
-    "Qwen/Qwen3-4B-Instruct-2507": {
-        "hidden_size": 2560,
-        "intermediate_size": 9728,
-        "tie_word_embeddings": True,
-    },
-    "Qwen/Qwen3-8B": {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
-}
+_KNOWN = {"Qwen/Qwen3-4B-Instruct-2507": "random:qwen3-4b", "Qwen/Qwen3-8B": "random:qwen3-8b"}
 
 
 class Estimate(NamedTuple):
@@ -61,15 +53,8 @@ class Run(NamedTuple):
 
 
 def estimate(run: Run) -> Estimate:
-    model = _model_config(run.recipe.name)
+    model = load_config(_KNOWN.get(run.recipe.name, run.recipe.name)).get_text_config()
     return Estimate(*_weights(run, model), *_activations(run, model))
-
-
-def _model_config(name: str) -> PretrainedConfig:
-    if name in _KNOWN:
-        return AutoConfig.for_model("qwen3", vocab_size=151936, **_QWEN3, **_KNOWN[name])
-    load_shape(name)
-    return AutoConfig.from_pretrained(name).get_text_config()
 
 
 def _weights(run: Run, model: PretrainedConfig) -> tuple[int, int]:

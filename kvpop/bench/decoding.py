@@ -6,15 +6,20 @@ from contextlib import ExitStack
 
 from transformers import PreTrainedModel
 
+from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import Decoder, attached, dense_decoder, random_tokens, twin_of
+from kvpop.bench.rivals import SCORERS, Decoder, attached, dense_decoder, full_decoder, random_tokens, twin_of
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.errors import KvpopError
+from kvpop.hf.models import shape_of
 
 POSITIONS = (1_000, 8_000)
 DENSE_POSITION = 4_096
+THROUGHPUT_POSITION = 32_768
 _WARM_UP_STEPS = 2
+# All rivals are held at once: with Qwen3-4B, three times 19 GB on a GPU.
+_DENSE_ROWS = {"cpu": 1, "cuda": 4}
 
 
 def by_position(model: PreTrainedModel, workload: Workload) -> Result:
@@ -25,12 +30,12 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
     with ExitStack() as blocks:
         for policy in policies:
             twin = twin_of(model)
-            cache = blocks.enter_context(attached(twin, policy, workload.budget))
+            cache = blocks.enter_context(attached(twin, policy, workload))
             for position in (early, late):
                 cache.prefill(tokens[:, cache.get_seq_length() : position])
-                name = f"{policy} at {position:,}"
+                name, cost = f"{policy} at {position:,}", step_cost(model, 1, position, workload.budget)
                 caches[name] = copy.deepcopy(cache)
-                decoders[name] = Decoder(twin, caches[name].as_argument(), 1)
+                decoders[name] = Decoder(twin, caches[name].as_argument(), 1, cost)
         times = _time_steps(decoders, model, workload)
     sizes = {name: Figure(f"{name}, cache", "bytes", [cache.nbytes]) for name, cache in caches.items()}
     result = Result(f"A step at position {late:,} against {early:,}, batch 1")
@@ -44,23 +49,58 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
-    position, policies = workload.length(DENSE_POSITION), ("mlp", "mlstm")
+    policies = ("mlp", "mlstm", SCORERS)
     with ExitStack() as blocks:
-        decoders = {policy: _batch_decoder(blocks, model, policy, workload, position) for policy in policies}
-        decoders["dense"] = dense_decoder(model, dense_start(workload), BATCH)
+        decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
+        decoders["dense"] = dense_decoder(model, dense_start(workload, DENSE_POSITION), BATCH)
         times = _time_steps(decoders, model, workload)
     return Result(
-        f"A step against transformers' dense cache, position {position:,}, batch {BATCH}",
-        [Ratio(f"dense / {name}", times["dense"], times[name], Target("at least", 3)) for name in policies],
+        f"A step against transformers' dense cache, position {workload.length(DENSE_POSITION):,}, batch {BATCH}",
+        [Ratio.of(times["dense"], times[name], Target("at least", 3)) for name in policies],
     )
 
 
-def dense_start(workload: Workload) -> int:
+def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
+    """Each fixed cache gets as many rows as fit in the bytes of the dense one."""
+    position, dense_rows = workload.length(THROUGHPUT_POSITION), _DENSE_ROWS[model.device.type]
+    room = dense_rows * shape_of(model.config).dense_bytes(position, model.dtype.itemsize)
+    rows = max(1, room // _row_bytes(model, workload))
+    with ExitStack() as blocks:
+        decoders = {name: full_decoder(blocks, model, name, workload, rows) for name in (SCORERS, "random")}
+        decoders["dense"] = dense_decoder(model, dense_start(workload, THROUGHPUT_POSITION), dense_rows)
+        times = _time_steps(decoders, model, workload)
+    times = {name: time.scaled(1 / (dense_rows if name == "dense" else rows)) for name, time in times.items()}
+    return Result(
+        f"Time a token at equal memory, position {position:,}: {rows} rows of {workload.budget.slots:,} slots "
+        f"against {dense_rows} dense",
+        [
+            Ratio.of(times["dense"], times[SCORERS], Target("at least", 10, "cuda")),
+            Ratio.of(times[SCORERS], times["random"], Target("at most", 1.05, "cuda")),
+        ],
+    )
+
+
+def by_policy(model: PreTrainedModel, workload: Workload) -> Result:
+    """The gates of `dms` are open, and it starts from as many tokens as the others hold."""
+    targets = {"mlp": Target("at most", 1.1), "mlstm": Target("at most", 1.3)}
+    rivals = (*targets, SCORERS, "random", "dms")
+    with ExitStack() as blocks:
+        decoders = {
+            name: full_decoder(blocks, model, name, workload, BATCH) for name in ("streaming", *rivals)
+        }
+        times = _time_steps(decoders, model, workload)
+    return Result(
+        f"A step against streaming's, full cache, batch {BATCH}",
+        [Ratio.of(times[name], times["streaming"], targets.get(name)) for name in rivals],
+    )
+
+
+def dense_start(workload: Workload, position: int) -> int:
     """The dense cache grows as it is timed, so it starts early enough to be on its mark at the median step.
 
     Cropping it would leave strided tensors, which can cost it more to extend.
     """
-    position = workload.length(DENSE_POSITION)
+    position = workload.length(position)
     start = position - _WARM_UP_STEPS - workload.rounds * workload.steps // 2
     if start < 1:
         raise KvpopError(
@@ -70,37 +110,21 @@ def dense_start(workload: Workload) -> int:
     return start
 
 
-def by_policy(model: PreTrainedModel, workload: Workload) -> Result:
-    targets = {"mlp": Target("at most", 1.1), "mlstm": Target("at most", 1.3), "random": None}
-    with ExitStack() as blocks:
-        decoders = {
-            policy: _batch_decoder(blocks, model, policy, workload, workload.budget.slots)
-            for policy in ("streaming", *targets)
-        }
-        times = _time_steps(decoders, model, workload)
-    return Result(
-        f"A step against streaming's, full cache, batch {BATCH}",
-        [Ratio(f"{name} / streaming", times[name], times["streaming"], targets[name]) for name in targets],
-    )
-
-
 def steps_taken(workload: Workload) -> int:
     return _WARM_UP_STEPS + workload.rounds * workload.steps
 
 
-def _batch_decoder(
-    blocks: ExitStack, model: PreTrainedModel, policy: str, workload: Workload, position: int
-) -> Decoder:
-    twin = twin_of(model)
-    cache = blocks.enter_context(attached(twin, policy, workload.budget))
-    cache.prefill(random_tokens(model, position))
-    cache.batch_repeat_interleave(BATCH)
-    return Decoder(twin, cache.as_argument(), BATCH)
+def _row_bytes(model: PreTrainedModel, workload: Workload) -> int:
+    with attached(twin_of(model), SCORERS, workload) as cache:
+        cache.prefill(random_tokens(model, 1))
+        return cache.nbytes
 
 
 def _time_steps(
     decoders: Mapping[str, Decoder], model: PreTrainedModel, workload: Workload
 ) -> dict[str, Figure]:
+    costs = {name: decoder.cost for name, decoder in decoders.items()}
+    rounds, calls = workload.rounds, workload.steps
     return interleaved(
-        decoders, model.device, rounds=workload.rounds, calls=workload.steps, warm_up=_WARM_UP_STEPS
+        decoders, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
     )

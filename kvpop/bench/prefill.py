@@ -1,7 +1,10 @@
-"""How the memory and the time of `cache.prefill` grow with the prompt."""
+"""`cache.prefill`: its time beside the dense model's, and how its memory and time grow with the prompt."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
@@ -10,81 +13,112 @@ import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpop.bench.floors import forward_cost
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import attached, random_tokens
+from kvpop.bench.rivals import SCORERS, attached, dense_twin, policy_of, random_tokens, twin_of
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
-from kvpop.hf.cache import FixedCache
 from kvpop.hf.models import load_model
-from kvpop.policy import Budget
 
-MEMORY_LENGTHS = (1_000, 8_000)
+LENGTH = 8_000
+MEMORY_LENGTHS = (1_000, 3_000, 8_000)
 TIME_LENGTHS = (10_000, 100_000)
-_POLICY = "mlp"
 _TINY_MODEL = "tiny:llama"
 
 
-def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
-    short, long = map(workload.length, MEMORY_LENGTHS)
-    first, last = (_peak_in_fresh_process(model, workload.budget, length) for length in (short, long))
+def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
+    length = workload.length(LENGTH)
+    tokens = random_tokens(model, length)
+    budget = replace(workload.budget, allocation=policy_of(model, SCORERS, workload).policy.allocation)
+    with _prefill(model, "dense", workload) as dense, _prefill(model, SCORERS, workload) as ours:
+        rivals = {"dense": partial(dense, tokens), SCORERS: partial(ours, tokens)}
+        costs = {"dense": forward_cost(model, length), SCORERS: forward_cost(model, length, budget)}
+        times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
     return Result(
-        f"Prefill's peak memory above the weights, {long:,} tokens against {short:,}",
-        [Ratio(f"{_POLICY}, memory", last, first, Target("at most", 1.3))],
+        f"Prefill of {length:,} tokens against transformers' dense one",
+        [Ratio.of(times["dense"], times[SCORERS], Target("at least", 1.6, "cpu"))],
     )
+
+
+def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
+    lengths = [workload.length(length) for length in MEMORY_LENGTHS]
+    dense, ours = (
+        [
+            Figure(
+                f"{name}, {length:,} tokens",
+                "bytes",
+                [_peak(model, name, workload, length)],
+                curve=(name, length),
+            )
+            for length in lengths
+        ]
+        for name in ("dense", "mlp")
+    )
+    # A GPU's chunk is longer than the shortest prompt.
+    growth = Ratio.of(ours[-1], ours[0], Target("at most", 1.3, "cpu"))
+    return Result("Prefill's peak memory above the weights", [*map(Ratio.of, dense, ours), growth])
 
 
 def time_by_length(model: PreTrainedModel, workload: Workload) -> Result:
     """On a tiny model, whose own arithmetic is too little to hide a cost that grows."""
     short, long = map(workload.length, TIME_LENGTHS)
     tiny = load_model(_TINY_MODEL, model.dtype, model.device)
-    with attached(tiny, _POLICY, workload.budget) as cache:
-        _warm_up(tiny, cache, workload.budget)
-        prefills = {
-            f"{_POLICY}, {length:,} tokens": partial(_prefill_anew, cache, random_tokens(tiny, length))
-            for length in (short, long)
+    with _prefill(tiny, "mlp", workload) as prefill:
+        rivals = {
+            f"{length:,} tokens": partial(prefill, random_tokens(tiny, length)) for length in (short, long)
         }
-        first, last = interleaved(prefills, tiny.device, rounds=workload.repeats, calls=1, warm_up=0).values()
-    return Result(
-        f"Prefill's time on {_TINY_MODEL}, {long:,} tokens against {short:,}",
-        [Ratio(f"{_POLICY}, time", last, first, Target("at most", 12))],
-    )
+        first, last = interleaved(rivals, tiny.device, rounds=workload.repeats, calls=1, warm_up=0).values()
+    return Result(f"Prefill's time on {_TINY_MODEL}", [Ratio.of(last, first, Target("at most", 12))])
 
 
-def _prefill_anew(cache: FixedCache, tokens: Tensor) -> None:
-    cache.reset()
-    cache.prefill(tokens)
+@contextmanager
+def _prefill(model: PreTrainedModel, name: str, workload: Workload) -> Iterator[Callable[[Tensor], None]]:
+    """A function that reads a prompt and then forgets it. Lazy imports and compilation are over."""
+    budget = workload.budget
+    warm_up = random_tokens(model, budget.slots + budget.window + 1)
+    if name == "dense":
+        read = torch.no_grad()(partial(dense_twin(model), use_cache=True, logits_to_keep=1))
+        read(warm_up)
+        yield read
+        return
+    with attached(twin_of(model), name, workload) as cache:
+
+        def prefill(tokens: Tensor, chunk_size: int | None = None) -> None:
+            cache.prefill(tokens, chunk_size=chunk_size)
+            cache.reset()
+
+        prefill(warm_up, budget.slots)
+        yield prefill
 
 
-def _warm_up(model: PreTrainedModel, cache: FixedCache, budget: Budget) -> None:
-    """Fill the cache and then evict, so that lazy imports and compilation are over."""
-    cache.prefill(random_tokens(model, budget.slots + budget.window + 1), chunk_size=budget.slots)
-    cache.reset()
-
-
-def _peak_in_fresh_process(model: PreTrainedModel, budget: Budget, length: int) -> Figure:
-    """A heap that other work has shaped would change the resident set."""
-    source = (model.config.name_or_path, model.dtype, model.device)
+def _peak(model: PreTrainedModel, name: str, workload: Workload, length: int) -> int:
+    if model.device.type == "cuda":
+        return _peak_here(model, name, workload, length)
+    # A heap that other work has shaped would change the resident set.
+    source = (model.config.name_or_path, model.dtype, torch.get_num_threads())
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
         try:
-            peak = pool.submit(_peak, *source, torch.get_num_threads(), budget, length).result()
+            return pool.submit(_peak_of_own_copy, *source, name, workload, length).result()
         except BrokenProcessPool as error:
             raise KvpopError(
                 "The process that measures prefill's memory died. It needs room for a second copy of the weights."
             ) from error
-    return Figure(f"{_POLICY}, {length:,} tokens", "bytes", [peak])
 
 
-def _peak(
-    name: str, dtype: torch.dtype, device: torch.device, threads: int, budget: Budget, length: int
+def _peak_of_own_copy(
+    source: str, dtype: torch.dtype, threads: int, name: str, workload: Workload, length: int
 ) -> int:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(threads)
-    model = load_model(name, dtype, device)
+    model = load_model(source, dtype)
     for weight in model.parameters():
         # Weights that are mapped from a file become resident only once they are read.
         weight.detach().sum()
-    with attached(model, _POLICY, budget) as cache:
-        _warm_up(model, cache, budget)
-        return peak_bytes(partial(cache.prefill, random_tokens(model, length)), device)
+    return _peak_here(model, name, workload, length)
+
+
+def _peak_here(model: PreTrainedModel, name: str, workload: Workload, length: int) -> int:
+    with _prefill(model, name, workload) as prefill:
+        return peak_bytes(partial(prefill, random_tokens(model, length)), model.device)

@@ -1,52 +1,98 @@
-"""A run as plain data: what the results file holds and the tables show."""
+"""A device's results file: what the tables and the plot show."""
 
-from collections.abc import Mapping
+import json
+import re
+from datetime import date
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.environment import environment
+from kvpop.bench.environment import environment, shown_name
+from kvpop.bench.floors import floor_seconds
 from kvpop.bench.results import Figure, Ratio, Result
 from kvpop.bench.workload import REFERENCE_BUDGET, Workload
+from kvpop.errors import KvpopError
+from kvpop.files import atomic_path, check_format
 
 FORMAT, FORMAT_VERSION = "kvpop-bench", 1
 
 
-def build_report(model: PreTrainedModel, workload: Workload, results: Mapping[str, Result]) -> dict[str, Any]:
-    notes = ["Scorers have random weights at their default sizes: their values do not change the cost."]
-    if not workload.is_reference:
-        notes.append(
-            f"Targets are not judged: they hold at full length and a budget of {REFERENCE_BUDGET.slots}."
-        )
-    counts = {name: getattr(workload, name) for name in ("shrink", "rounds", "steps", "repeats")}
-    return {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "environment": environment(model),
-        "settings": workload.budget.arguments() | counts,
-        "notes": notes,
-        "measurements": {
-            name: {
-                "title": result.title,
-                "figures": [_figure(figure) for figure in result.figures],
-                "ratios": [_ratio(ratio, workload.is_reference) for ratio in result.ratios],
-            }
-            for name, result in results.items()
-        },
-    }
+class Report:
+    """The file in `folder` for this device, model and size. Measurements that a run does not take stay in it."""
+
+    def __init__(self, folder: Path, model: PreTrainedModel, workload: Workload) -> None:
+        self._device, self._workload, self._environment = model.device, workload, environment(model)
+        name = "{device_name} {threads} threads" if model.device.type == "cpu" else "{device_name}"
+        name = (name + " {model} {dtype}").format(**self._environment)
+        if not workload.is_reference:
+            name += f" shrink {workload.shrink} budget {workload.budget.slots}"
+        self.path = folder / f"{re.sub('[^a-z0-9]+', '-', name.lower()).strip('-')}.json"
+        self.data: dict[str, Any] = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "environment": {key: value for key, value in self._environment.items() if key != "versions"},
+            "notes": self._notes(),
+            "errors": {},
+            "measurements": self._earlier(),
+        }
+
+    def add(self, name: str, result: Result) -> None:
+        """Saves at once, so that a run that stops loses one measurement at most."""
+        workload = self._workload
+        counts = {key: getattr(workload, key) for key in ("shrink", "rounds", "steps", "repeats")}
+        self.data["measurements"][name] = {
+            "title": result.title,
+            "date": date.today().isoformat(),
+            "versions": self._environment["versions"],
+            "settings": {"budget": workload.budget.slots, **counts, "scorers": shown_name(workload.scorers)},
+            "figures": [_figure(figure, self._device) for figure in result.figures],
+            "ratios": [_ratio(ratio, self._device, workload.is_reference) for ratio in result.ratios],
+        }
+        with atomic_path(self.path) as draft:
+            draft.write_text(json.dumps(self.data, indent=1) + "\n", encoding="utf-8")
+
+    def _earlier(self) -> dict[str, Any]:
+        if not self.path.exists():
+            return {}
+        try:
+            saved = json.loads(self.path.read_text(encoding="utf-8-sig"))
+            check_format(self.path, saved, FORMAT, FORMAT_VERSION)
+            return dict(saved["measurements"])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise KvpopError(
+                f"{self.path} is damaged ({error}). Delete it, or give another --output."
+            ) from error
+
+    def _notes(self) -> list[str]:
+        scorers = shown_name(self._workload.scorers) or "an MLP with random weights and uneven budgets"
+        notes = [
+            f"The rival `scorers` is {scorers}. mlp, mlstm and dms have random weights and even budgets.",
+            "A floor is the work's operations at the rate of torch.mm here, or its bytes at the rate of a sum.",
+        ]
+        if not self._workload.is_reference:
+            notes.append(
+                f"Targets are not judged: they hold at full length and a budget of {REFERENCE_BUDGET.slots}."
+            )
+        return notes
 
 
-def _figure(figure: Figure) -> dict[str, Any]:
-    return {"name": figure.name, "unit": figure.unit, "median": figure.median, "samples": figure.samples}
+def _figure(figure: Figure, device: torch.device) -> dict[str, Any]:
+    entry = {"name": figure.name, "unit": figure.unit, "median": figure.median, "samples": figure.samples}
+    if figure.cost is not None:
+        entry |= {**figure.cost._asdict(), "floor": floor_seconds(figure.cost, device)}
+    return entry if figure.curve is None else entry | {"curve": figure.curve[0], "tokens": figure.curve[1]}
 
 
-def _ratio(ratio: Ratio, judged: bool) -> dict[str, Any]:
-    target, value = ratio.target, ratio.value
+def _ratio(ratio: Ratio, device: torch.device, judged: bool) -> dict[str, Any]:
+    value = ratio.value
+    target = ratio.target if ratio.target and ratio.target.device in (None, device.type) else None
     return {
         "name": ratio.name,
         "numerator": ratio.numerator.name,
         "denominator": ratio.denominator.name,
         "value": value,
-        "target": None if target is None else target._asdict(),
+        "target": target and {"relation": target.relation, "bound": target.bound},
         "met": target.met_by(value) if judged and target is not None and value is not None else None,
     }

@@ -1,10 +1,18 @@
 """What a measurement returns: raw figures, and the ratios between them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Literal, NamedTuple
 
 Unit = Literal["seconds", "bytes"]
+
+
+class Cost(NamedTuple):
+    """The matmul operations that a piece of work cannot avoid, and the bytes it must read or write."""
+
+    operations: float
+    nbytes: float
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -12,15 +20,25 @@ class Figure:
     name: str
     unit: Unit
     samples: list[float]
+    cost: Cost | None = None
+    curve: tuple[str, int] | None = None
+    """The line of the plot that it is a point of, and its length in tokens."""
 
     @property
     def median(self) -> float:
         return median(self.samples)
 
+    def scaled(self, factor: float) -> "Figure":
+        """Of `factor` times the work."""
+        cost = self.cost and Cost(self.cost.operations * factor, self.cost.nbytes * factor, self.cost.dtype)
+        return replace(self, samples=[sample * factor for sample in self.samples], cost=cost)
+
 
 class Target(NamedTuple):
     relation: Literal["at most", "at least", "exactly"]
     bound: float
+    device: Literal["cpu", "cuda"] | None = None
+    """The only kind of device that it is set for."""
 
     def met_by(self, value: float) -> bool:
         outcomes = {"at most": value <= self.bound, "at least": value >= self.bound}
@@ -33,6 +51,10 @@ class Ratio:
     numerator: Figure
     denominator: Figure
     target: Target | None = None
+
+    @classmethod
+    def of(cls, numerator: Figure, denominator: Figure, target: Target | None = None) -> "Ratio":
+        return cls(f"{numerator.name} / {denominator.name}", numerator, denominator, target)
 
     @property
     def value(self) -> float | None:

@@ -1,19 +1,28 @@
 """The caches that are measured, side by side on one set of weights."""
 
 import copy
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from kvpop.bench.floors import step_cost
+from kvpop.bench.results import Cost
+from kvpop.bench.workload import Workload
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
-from kvpop.hf.policies import PolicyLike
-from kvpop.policy import Budget
-from kvpop.scorers import ScorerConfig, ScorerPolicy, build_scorer
+from kvpop.hf.policies import LoadedPolicy, load_policy
+from kvpop.policy import Allocation
+from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
+from kvpop.train.recipe import Recipe
+
+# The export under test, with its allocation.
+SCORERS = "scorers"
+_KINDS: dict[str, ScorerKind] = {"mlp": "mlp", "mlstm": "mlstm", "dms": "dms", SCORERS: "mlp"}
 
 
 def twin_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -21,27 +30,44 @@ def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
+def dense_twin(model: PreTrainedModel) -> PreTrainedModel:
+    twin = twin_of(model)
+    twin.set_attn_implementation("sdpa")
+    return twin
+
+
 def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0)).to(model.device)
 
 
-def attached(model: PreTrainedModel, name: str, budget: Budget) -> AbstractContextManager[FixedCache]:
-    """`name` is a baseline or a kind of scorer. Scorers get random weights, which cost what trained ones do."""
-    scorers = {"mlp": ScorerConfig("mlp"), "mlstm": ScorerConfig("mlstm", delay=budget.window - 1)}
-    policy: PolicyLike = name
-    if name in scorers:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            policy = ScorerPolicy(build_scorer(scorers[name], shape_of(model.config)), budget)
-    return attach(model, policy, **budget.arguments())
+def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPolicy:
+    """`name` is a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
+    if name == SCORERS and workload.scorers:
+        return load_policy(workload.scorers)
+    if name not in _KINDS:
+        return load_policy(name)
+    shape, budget = shape_of(model.config), workload.budget
+    config = Recipe("", budget.slots, window=budget.window, scorer=_KINDS[name]).scorer_config()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if name == SCORERS:
+            shares = torch.randn(shape.layers, shape.kv_heads).exp().tolist()
+            budget = replace(budget, allocation=Allocation.of(shares))
+        return load_policy(ScorerPolicy(build_scorer(config, shape), budget))
+
+
+def attached(model: PreTrainedModel, name: str, workload: Workload) -> AbstractContextManager[FixedCache]:
+    policy, budget = policy_of(model, name, workload), workload.budget
+    window = max(budget.window, policy.policy.delay + 1)
+    return attach(model, policy, budget.slots, sinks=budget.sinks, window=window, protect_prompt=False)
 
 
 class Decoder:
     """Each call is one step of greedy decoding."""
 
-    def __init__(self, model: PreTrainedModel, argument: dict[str, Any], batch: int) -> None:
-        self._model, self._cache_argument = model, argument
+    def __init__(self, model: PreTrainedModel, argument: dict[str, Any], batch: int, cost: Cost) -> None:
+        self._model, self._cache_argument, self.cost = model, argument, cost
         self._tokens = random_tokens(model, batch).T
 
     @torch.no_grad()
@@ -50,13 +76,26 @@ class Decoder:
         self._tokens = output.logits.argmax(-1)
 
 
-@torch.no_grad()
-def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
-    """transformers' own cache under SDPA, holding `position` tokens in each row."""
+def full_decoder(
+    blocks: ExitStack, model: PreTrainedModel, name: str, workload: Workload, batch: int
+) -> Decoder:
+    """With every slot of every head filled. It stays attached until `blocks` closes."""
     twin = twin_of(model)
-    twin.set_attn_implementation("sdpa")
-    cache = DynamicCache(config=twin.config)
-    argument = {cache_argument(twin): cache}
-    twin(input_ids=random_tokens(twin, position), use_cache=True, logits_to_keep=1, **argument)
+    cache = blocks.enter_context(attached(twin, name, workload))
+    position = max(rule.capacity for rule in cache._state.rules)
+    cache.prefill(random_tokens(model, position))
     cache.batch_repeat_interleave(batch)
-    return Decoder(twin, argument, batch)
+    return Decoder(twin, cache.as_argument(), batch, step_cost(model, batch, position, cache._state.budget))
+
+
+def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
+    """transformers' own cache under SDPA, holding `position` random keys and values in each row."""
+    twin, shape = dense_twin(model), shape_of(model.config)
+    cache = DynamicCache(config=twin.config)
+    vectors = torch.randn(
+        2, 1, shape.kv_heads, position, shape.head_dim, device=model.device, dtype=model.dtype
+    )
+    for layer in range(shape.layers):
+        cache.update(*vectors, layer)
+    cache.batch_repeat_interleave(batch)
+    return Decoder(twin, {cache_argument(twin): cache}, batch, step_cost(model, batch, position))

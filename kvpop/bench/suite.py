@@ -5,51 +5,79 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from kvpop.bench import decoding, prefill
+from kvpop.bench import attention, decoding, eviction, peer, prefill, training
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
+from kvpop.bench.rivals import SCORERS, attached, twin_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
+from kvpop.hf.policies import load_policy
 
 
 class Measurement(NamedTuple):
-    run: Callable[[PreTrainedModel, Workload], Result]
+    measure: Callable[[PreTrainedModel, Workload], Result]
     lengths: Sequence[int] = ()
-    """Before shrinking. The budget must be below them all."""
-    on_own_model: bool = False
+    """Before shrinking. Its budget must be below them all."""
+    budgets: int = 1
+    """Its slots, as a multiple of the run's."""
+    runs_the_model: bool = True
+
+    def run(self, model: PreTrainedModel, workload: Workload) -> Result:
+        return self.measure(model, workload.times(self.budgets))
 
 
+def _kernel(measure: Callable[[PreTrainedModel, Workload], Result]) -> Measurement:
+    return Measurement(measure, [attention.LENGTH], budgets=4, runs_the_model=False)
+
+
+# Those with a target on a GPU come first, in case time runs out.
 MEASUREMENTS = {
-    "position": Measurement(decoding.by_position, decoding.POSITIONS),
+    "target": _kernel(attention.target_pass),
+    "sparse": _kernel(attention.sparse_forward),
+    "sparse-backward": _kernel(attention.sparse_backward),
+    "throughput": Measurement(decoding.at_equal_memory, [decoding.THROUGHPUT_POSITION], budgets=4),
+    "lifetimes": _kernel(eviction.lifetimes),
+    "decode-kernel": _kernel(attention.decode),
+    "training": Measurement(training.beside_forward, [training.LENGTH]),
+    "prefill": Measurement(prefill.beside_dense, [prefill.LENGTH]),
     "dense": Measurement(decoding.beside_dense, [decoding.DENSE_POSITION]),
     "policies": Measurement(decoding.by_policy),
+    "position": Measurement(decoding.by_position, decoding.POSITIONS),
     "prefill-memory": Measurement(prefill.memory_by_length, prefill.MEMORY_LENGTHS),
-    "prefill-time": Measurement(prefill.time_by_length, prefill.TIME_LENGTHS, on_own_model=True),
+    "prefill-time": Measurement(prefill.time_by_length, prefill.TIME_LENGTHS, runs_the_model=False),
+    "kvpress": Measurement(peer.beside_kvpress, budgets=2),
 }
 
 
 def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
-    """Refuses what can be known to fail before the model loads."""
+    """By default all that need nothing more. Refuses what can be known to fail before the model loads."""
+    names = names or [name for name in MEASUREMENTS if name != "kvpress" or workload.kvpress]
     for name in names:
         if name not in MEASUREMENTS:
             raise KvpopError(f"There is no measurement {name!r}. Choose from: {', '.join(MEASUREMENTS)}.")
         for length in MEASUREMENTS[name].lengths:
-            workload.check_evicts(workload.length(length))
-    if "dense" in names:
-        decoding.dense_start(workload)
+            workload.times(MEASUREMENTS[name].budgets).check_evicts(workload.length(length))
+        if name in ("dense", "throughput"):
+            decoding.dense_start(workload, *MEASUREMENTS[name].lengths)
+    if "kvpress" in names:
+        peer.check_peer(workload.kvpress)
+    if workload.scorers and load_policy(workload.scorers).export is None:
+        raise KvpopError(f"--scorers must name an export, and {workload.scorers!r} is a baseline.")
     return {name: MEASUREMENTS[name] for name in names}
 
 
 def check_model(model: PreTrainedModel, chosen: dict[str, Measurement], workload: Workload) -> None:
     if "prefill-memory" in chosen:
         check_measurable(model.device)
+    with attached(twin_of(model), SCORERS, workload) as cache:
+        largest_head = max(rule.capacity for rule in cache._state.rules)
     limit = rope_limit(model.config)
     for name, measurement in chosen.items():
-        longest = max(map(workload.length, measurement.lengths), default=workload.budget.slots)
+        longest = max([*map(workload.length, measurement.lengths), measurement.budgets * largest_head])
         if (
             limit is not None
-            and not measurement.on_own_model
+            and measurement.runs_the_model
             and longest + decoding.steps_taken(workload) > limit
         ):
             raise KvpopError(

@@ -11,24 +11,28 @@ from kvpop.bench.results import Unit
 _VERDICTS = {True: "met", False: "missed", None: "not judged"}
 
 
-def print_report(report: dict[str, Any]) -> None:
+def print_report(report: dict[str, Any], names: list[str]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    heading = "{model} in {dtype} on {device_name}; threads {threads}, budget {budget}"
-    console.print(heading.format(**report["environment"], **report["settings"]))
-    for name, measurement in report["measurements"].items():
+    console.print("{model} in {dtype} on {device_name}; threads {threads}".format(**report["environment"]))
+    console.print(f"All {len(report['errors'])} checks of the kernels against their twins passed.")
+    for name in names:
+        measurement = report["measurements"][name]
         console.print(f"\n{name}: {measurement['title']}", style="bold")
         console.print(_figures(measurement["figures"]), _ratios(measurement["ratios"]))
     console.print("", *report["notes"], sep="\n")
 
 
 def _figures(figures: list[dict[str, Any]]) -> Table:
-    table = Table("figure", Column("median", justify="right"), Column("lowest to highest", justify="right"))
+    table = Table(
+        "figure", *(Column(name, justify="right") for name in ("median", "lowest to highest", "floor"))
+    )
     for figure in figures:
         samples, unit = figure["samples"], figure["unit"]
         spread = (
             f"{_amount(min(samples), unit)} to {_amount(max(samples), unit)}" if len(samples) > 1 else "-"
         )
-        table.add_row(figure["name"], _amount(figure["median"], unit), spread)
+        floor = _amount(figure["floor"], unit) if "floor" in figure else "-"
+        table.add_row(figure["name"], _amount(figure["median"], unit), spread, floor)
     return table
 
 

@@ -5,11 +5,17 @@ from time import perf_counter
 
 import torch
 
-from kvpop.bench.results import Figure
+from kvpop.bench.results import Cost, Figure
 
 
 def interleaved(
-    rivals: Mapping[str, Callable[[], object]], device: torch.device, *, rounds: int, calls: int, warm_up: int
+    rivals: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    *,
+    rounds: int,
+    calls: int,
+    warm_up: int,
+    costs: Mapping[str, Cost] | None = None,
 ) -> dict[str, Figure]:
     """Seconds a call, by rival: one sample a round, which is the mean of `calls` calls."""
     for rival in rivals.values():
@@ -25,7 +31,7 @@ def interleaved(
             samples[name].append((_clock(device) - start) / calls)
         # No rival always runs earlier than another.
         order.reverse()
-    return {name: Figure(name, "seconds", own) for name, own in samples.items()}
+    return {name: Figure(name, "seconds", own, (costs or {}).get(name)) for name, own in samples.items()}
 
 
 def _clock(device: torch.device) -> float:

@@ -1,6 +1,6 @@
-"""The sizes that the measurements share."""
+"""The sizes and the rivals that the measurements share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvpop.errors import KvpopError
 from kvpop.policy import Budget
@@ -11,13 +11,17 @@ BATCH = 8
 
 @dataclass
 class Workload:
-    """`rounds` samples of each decoding time, each the mean of `steps` steps; `repeats` of each prefill time."""
+    """`rounds` samples of each short time, each the mean of `steps` calls; `repeats` of each long one."""
 
     slots: int | None
     shrink: int
     rounds: int
     steps: int
     repeats: int
+    scorers: str = ""
+    """An export. Without one, random weights under uneven budgets stand in."""
+    kvpress: str = ""
+    """The Python that has kvpress."""
     budget: Budget = field(init=False)
 
     def __post_init__(self) -> None:
@@ -29,6 +33,10 @@ class Workload:
 
     def length(self, tokens: int) -> int:
         return max(1, tokens // self.shrink)
+
+    def times(self, factor: int) -> "Workload":
+        """With `factor` times the slots."""
+        return replace(self, slots=factor * self.budget.slots)
 
     @property
     def is_reference(self) -> bool:

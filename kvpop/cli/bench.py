@@ -1,63 +1,88 @@
 """`kvpop bench`."""
 
-import json
+import gc
+import math
 import sys
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from kvpop.bench.report import build_report
+from kvpop.bench.checks import check_kernels
+from kvpop.bench.plot import write_plot
+from kvpop.bench.report import Report
 from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.tables import print_report
 from kvpop.bench.workload import Workload
 from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
-from kvpop.files import atomic_path, check_writable
+from kvpop.errors import KvpopError
+from kvpop.export.hub import PRETRAINED
+from kvpop.files import check_writable
 
-_ALL_MEASUREMENTS = list(MEASUREMENTS)
+_PRETRAINED_FOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def bench(
     *,
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    only: list[str] = _ALL_MEASUREMENTS,
+    model: str = _PRETRAINED_FOR,
+    scorers: str = "",
+    only: Sequence[str] = (),
+    kvpress: str = "",
     budget: int | None = None,
     rounds: int = 9,
     steps: int = 3,
     repeats: int = 3,
     shrink: int = 1,
+    minutes: float = math.inf,
     device: str = "auto",
     dtype: Precision = "auto",
-    output: str = "",
+    output: str = "runs/bench",
 ) -> None:
-    """Measure the cache's speed and memory, as ratios between rivals in one run.
+    """Check the kernels, then measure speed and memory as ratios between rivals in one run.
 
     Args:
-        model: A Hub id, a folder, or tiny:llama.
-        only: The measurements to take.
-        budget: Slots for each KV head: 512 unless shrunk. Targets are judged only at 512.
-        rounds: Samples of each decoding time. Rivals take turns, round by round.
-        steps: Decoding steps in one sample.
-        repeats: Samples of each prefill time.
+        model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
+        scorers: An export for it. The default model has pretrained; for others, random weights stand in.
+        only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
+            dense, policies, position, prefill-memory, prefill-time and kvpress.
+        kvpress: The Python of an environment that has kvpress, to compare decoding with.
+        budget: Slots for each KV head: 512 unless shrunk. kvpress gets twice that; the kernels and throughput four
+            times. Targets are judged only at 512.
+        rounds: Samples of each short time, such as a decoding step's. Rivals take turns, round by round.
+        steps: Calls in one such sample.
+        repeats: Samples of each long time, such as a prefill's.
         shrink: Divide all lengths, the window and the default budget by this. Targets are then not judged.
+        minutes: Start no further measurement after this long.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
-        output: A JSON file for every sample and ratio, with the device and the libraries' versions.
+        dtype: auto is bfloat16 on a GPU and float32 on the CPU. The kernels are always timed in bfloat16.
+        output: A folder for this device's results file and its plot.
     """
-    workload = Workload(budget, shrink, rounds, steps, repeats)
+    if not minutes > 0:
+        raise KvpopError(f"--minutes must be above 0; got {minutes}.")
+    deadline = time.monotonic() + 60 * minutes
+    scorers = scorers or (PRETRAINED if model == _PRETRAINED_FOR else "")
+    workload = Workload(budget, shrink, rounds, steps, repeats, scorers, kvpress)
     chosen = select(only, workload)
-    if output:
-        check_writable(Path(output))
+    check_writable(Path(output, "results.json"))
     network = open_model(model, device, dtype)
     check_model(network, chosen, workload)
-    results = {}
-    for index, (name, measurement) in enumerate(chosen.items(), 1):
+    report = Report(Path(output), network, workload)
+    report.data["errors"] = check_kernels(network.device)
+    taken: list[str] = []
+    for name, measurement in chosen.items():
+        if taken and time.monotonic() > deadline:
+            break
         # Plain lines: a spinner's thread would compete with what is timed.
-        print(f"Measuring {name} ({index} of {len(chosen)})", file=sys.stderr)
-        results[name] = measurement.run(network, workload)
-    report = build_report(network, workload, results)
-    print_report(report)
-    if output:
-        with atomic_path(output) as draft:
-            draft.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        print(f"Measuring {name} ({len(taken) + 1} of {len(chosen)})", file=sys.stderr)
+        report.add(name, measurement.run(network, workload))
+        taken.append(name)
+        # The next one needs the memory of this one's caches.
+        gc.collect()
+    write_plot(report.data, report.path.with_suffix(".png"))
+    print_report(report.data, taken)
+    if left := [name for name in only or MEASUREMENTS if name not in taken]:
+        print(f"Not measured in this run: {', '.join(left)}.")
+    print(f"Results: {report.path}")
 
 
 def main(argv: list[str]) -> None:

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from kvpop.cli.options import OneLineErrors
 from kvpop.errors import KvpopError
 from kvpop.export import ExportConfig
-from kvpop.hf.models import load_shape
+from kvpop.hf.models import load_config
 from kvpop.train import resume
 from kvpop.train.checkpoint import LAST, read_checkpoint
 from kvpop.train.datamodule import TextData
@@ -137,7 +137,7 @@ class FitCLI(LightningCLI):
         if self.checkpoint is not None:
             resume.check_settings(self.checkpoint, path, settings)
             self.model.resumed = ExportConfig.model_validate(self.checkpoint["kvpop"]["export"])
-        load_shape(self.model.recipe.name)
+        load_config(self.model.recipe.name)
         self.datamodule.load(self.model.recipe, self.config.seed_everything)
         fingerprint = self.datamodule.corpus.fingerprint
         if self.checkpoint is not None:

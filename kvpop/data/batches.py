@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     position_ids: torch.Tensor  # [batch, S], from 0 in each span
     spans: list[Span]
 
+    @classmethod
+    def of(cls, tokens: torch.Tensor) -> "Batch":
+        """One text `[S]` with no prompt."""
+        positions = torch.arange(len(tokens), device=tokens.device)
+        return cls(tokens[None], positions[None], [Span(0, 0, len(tokens), None)])
+
 
 def collate(rows: Sequence[Sequence[Document]]) -> Batch:
     """Lay each row's documents end to end, and pad on the right to the longest row."""

@@ -17,7 +17,7 @@ from transformers import (
 
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone
-from kvpop.hf import tiny
+from kvpop.hf import shapes, tiny
 from kvpop.policy import ModelShape
 
 _FAMILIES = "Llama, Qwen2, Qwen3, Mistral, Phi3 and Gemma3"
@@ -27,23 +27,32 @@ _FINGERPRINT_SAMPLE = 4096
 def load_model(
     name: str, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
 ) -> PreTrainedModel:
-    """`name` is a Hub id, a folder, or `tiny:FAMILY`."""
-    load_shape(name)
+    """`name` is a Hub id, a folder, `tiny:FAMILY` or `random:SHAPE`."""
+    config = load_config(name)
     if name.startswith(tiny.PREFIX):
         model = tiny.tiny_model(name.removeprefix(tiny.PREFIX), dtype=dtype)
+    elif name.startswith(shapes.PREFIX):
+        model = shapes.random_model(config, dtype, device)
     else:
         model = _load(AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True)
     return model.to(device).eval()
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    if name.startswith(shapes.PREFIX):
+        raise KvpopError(
+            f"{name} has no tokenizer, and serves only `kvpop bench`. Name a real model, or tiny:llama."
+        )
     return tiny.tiny_tokenizer() if name.startswith(tiny.PREFIX) else _load(AutoTokenizer, name)
 
 
-def load_shape(name: str) -> ModelShape:
+def load_config(name: str) -> PretrainedConfig:
     """Refuses an unsupported model from its configuration alone, before its weights download."""
-    is_tiny = name.startswith(tiny.PREFIX)
-    return shape_of(tiny.tiny_config(name.removeprefix(tiny.PREFIX)) if is_tiny else _load(AutoConfig, name))
+    if name.startswith(tiny.PREFIX):
+        return tiny.tiny_config(name.removeprefix(tiny.PREFIX))
+    config = shapes.random_config(name) if name.startswith(shapes.PREFIX) else _load(AutoConfig, name)
+    shape_of(config)
+    return config
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:

@@ -14,13 +14,14 @@ from kvpop.train.recipe import Recipe
 
 
 class Models(nn.Module):
-    """Frozen weights are held in `dtype`, and trained ones in fp32."""
+    """Frozen weights are held in `dtype`, and trained ones in fp32. A `student` saves loading one."""
 
-    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
+    def __init__(self, recipe: Recipe, dtype: torch.dtype, student: PreTrainedModel | None = None) -> None:
         super().__init__()
         self.tuning = recipe.backbone
         full = recipe.backbone == "full"
-        self.student = load_model(recipe.name, torch.float32 if full else dtype).requires_grad_(False)
+        self.student = student or load_model(recipe.name, torch.float32 if full else dtype)
+        self.student.requires_grad_(False)
         self.frozen_copy = load_model(recipe.name, dtype).requires_grad_(False) if full else None
         self.description = describe(self.student)
         if full:

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from kvpop.data import Batch, Span
 from kvpop.errors import KvpopError
@@ -36,10 +37,12 @@ Job = Stage | Literal["validate"] | list[int]
 class Distiller(nn.Module):
     """A backbone and its scorers. `dtype` is that of the frozen weights."""
 
-    def __init__(self, recipe: Recipe, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, recipe: Recipe, dtype: torch.dtype = torch.float32, student: PreTrainedModel | None = None
+    ) -> None:
         super().__init__()
         self.recipe = recipe
-        self.models = Models(recipe, dtype)
+        self.models = Models(recipe, dtype, student)
         self.backbone = self.models.description
         shape = self.backbone.shape
         # With even budgets. The hard pass and the gates follow `budget`, which calibration changes.
@@ -182,8 +185,7 @@ class Distiller(nn.Module):
         for index, span in enumerate(batch.spans):
             tokens = batch.input_ids[span.row, span.start : span.stop]
             if tokens not in self.store:
-                alone = Batch(tokens[None], positions_like(tokens)[None], [Span(0, 0, len(tokens), None)])
-                self.store.save(tokens, list(self._computed_features(alone).values()))
+                self.store.save(tokens, list(self._computed_features(Batch.of(tokens)).values()))
             features |= {(index, layer): kept for layer, kept in enumerate(self.store.load(tokens))}
         return features
 

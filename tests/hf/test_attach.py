@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvpop
 from kvpop import KvpopError
-from kvpop.hf.models import describe, load_shape, shape_of
+from kvpop.hf.models import describe, load_config, shape_of
 from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 
 SLIDING_QWEN = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
@@ -152,7 +152,7 @@ def test_the_fingerprint_survives_a_cast_but_not_a_nudge(model):
 def test_unsupported_models_are_refused_by_name_from_their_config(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(KvpopError, match=f"{family}.*not supported"):
-        load_shape(str(tmp_path))
+        load_config(str(tmp_path))
 
 
 @pytest.mark.parametrize(

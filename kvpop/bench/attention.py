@@ -1,0 +1,165 @@
+"""The attention kernels beside PyTorch's, in bf16, with four query heads to a KV head."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from transformers import PreTrainedModel
+
+from kvpop.bench.floors import pairs
+from kvpop.bench.results import Cost, Figure, Ratio, Result, Target
+from kvpop.bench.timing import interleaved
+from kvpop.bench.workload import BATCH, Workload
+from kvpop.kernels import decode_attention, running_topk, sparse_attention
+from kvpop.policy import LayerRule
+from kvpop.scorers.target import attention_target
+
+LENGTH = 16_384
+KV_HEADS = {"cpu": 1, "cuda": 8}
+_GROUP, _DIM = 4, 128
+_SCALE = _DIM**-0.5
+_DENSE = "dense SDPA"
+
+
+class Heads(NamedTuple):
+    """`[1, heads, S, D]`, and random priorities `[1, H, S]`, which scatter the survivors as widely as can be."""
+
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    priorities: Tensor
+
+    @classmethod
+    def draw(cls, length: int, device: torch.device) -> "Heads":
+        heads, randn = KV_HEADS[device.type], partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        vectors = [
+            randn(1, count, length, _DIM).to(device, torch.bfloat16)
+            for count in (heads * _GROUP, heads, heads)
+        ]
+        return cls(*vectors, priorities=randn(1, heads, length).to(device, torch.float64))  # type: ignore[misc]
+
+    def cost(self, seen: int, products: int) -> Cost:
+        """Of so many matmuls over the `seen` pairs of each head."""
+        nbytes = 2 * self.query.nbytes + self.keys.nbytes + self.values.nbytes
+        return Cost(2 * products * seen * _DIM * self.query.shape[1], nbytes, "bfloat16")
+
+
+def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
+    length, budget = workload.length(LENGTH), workload.budget
+    heads = Heads.draw(length, model.device)
+
+    def sparse() -> None:
+        ends = running_topk(heads.priorities, budget.slots, budget.window).ends
+        sparse_attention(*heads[:3], ends, _SCALE)
+
+    costs = {_DENSE: heads.cost(pairs(length), 2), "sparse": heads.cost(pairs(length, budget.slots), 2)}
+    times = _timed({_DENSE: partial(_dense, *heads[:3]), "sparse": sparse}, costs, model.device, workload)
+    return Result(
+        f"Sparse attention with its lifetimes, {length:,} tokens, {budget.slots:,} slots",
+        [Ratio.of(times[_DENSE], times["sparse"], Target("at least", 3, "cpu"))],
+    )
+
+
+def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
+    """FlexAttention has a backward pass only on CUDA. Its mask is built outside the timing."""
+    length, budget = workload.length(LENGTH), workload.budget
+    heads = Heads.draw(length, model.device)
+    ends = running_topk(heads.priorities, budget.slots, budget.window).ends
+    vectors, gradient = [tensor.requires_grad_() for tensor in heads[:3]], torch.randn_like(heads.query)
+    forwards: dict[str, Callable[..., Tensor]] = {
+        "sparse": lambda query, keys, values: sparse_attention(query, keys, values, ends, _SCALE)[0],
+        _DENSE: _dense,
+    }
+    if model.device.type == "cuda":
+        mask = flex_mask(ends, _GROUP, torch.compile(create_block_mask))
+        forwards["FlexAttention"] = partial(torch.compile(flex_attention), block_mask=mask, enable_gqa=True)
+
+    def both_ways(forward: Callable[..., Tensor]) -> None:
+        torch.autograd.grad(forward(*vectors), vectors, gradient)
+
+    costs = {
+        name: heads.cost(pairs(length, None if name == _DENSE else budget.slots), 7) for name in forwards
+    }
+    rivals = {name: partial(both_ways, forward) for name, forward in forwards.items()}
+    times = _timed(rivals, costs, model.device, workload)
+    ours = times.pop("sparse")
+    return Result(
+        f"Sparse attention, forward and backward, {length:,} tokens, {budget.slots:,} slots",
+        [
+            Ratio.of(time, ours, None if name == _DENSE else Target("at least", 2.5, "cuda"))
+            for name, time in times.items()
+        ],
+    )
+
+
+def flex_mask(ends: Tensor, group: int, create: Callable[..., BlockMask] = create_block_mask) -> BlockMask:
+    """The lifetimes `[1, H, S]` as FlexAttention takes them."""
+    _, heads, length = ends.shape
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, token: Tensor) -> Tensor:
+        return (token <= query) & (query < ends[row, head // group, token])
+
+    return create(sees, 1, heads * group, length, length, device=ends.device)
+
+
+def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
+    """With the LSE in hand, as it is after the attention that training runs anyway."""
+    length, budget = workload.length(LENGTH), workload.budget
+    heads, rule = Heads.draw(length, model.device), LayerRule(0, budget.slots, budget.window)
+    _, lse = sparse_attention(
+        *heads[:3], running_topk(heads.priorities, rule.slots, rule.window).ends, _SCALE
+    )
+    rivals = {
+        _DENSE: partial(_dense, *heads[:3]),
+        "target": partial(attention_target, heads.query, heads.keys, lse, _SCALE, rule, 1e-6),
+    }
+    costs = {_DENSE: heads.cost(pairs(length), 2), "target": heads.cost(pairs(length - rule.window), 1)}
+    times = _timed(rivals, costs, model.device, workload)
+    most = 0.7 if model.device.type == "cuda" else 0.8
+    return Result(
+        f"The target pass, {length:,} tokens",
+        [Ratio.of(times["target"], times[_DENSE], Target("at most", most))],
+    )
+
+
+def decode(model: PreTrainedModel, workload: Workload) -> Result:
+    slots, device, heads = workload.budget.slots, model.device, KV_HEADS["cuda"]
+    query = torch.randn(BATCH, heads * _GROUP, 1, _DIM, device=device, dtype=torch.bfloat16)
+    keys, values = torch.randn(2, BATCH, heads, slots, _DIM, device=device, dtype=torch.bfloat16)
+    lengths = torch.full((BATCH,), heads * slots, dtype=torch.int32, device=device)
+    # Head h has about h + 1/2 shares of the slots.
+    bounds = torch.arange(heads + 1, device=device).square() * slots // heads
+    packed = [vectors.flatten(1, 2)[:, None] for vectors in (keys, values)]
+    rivals = {
+        "SDPA": partial(functional.scaled_dot_product_attention, query, keys, values, enable_gqa=True),
+        "even heads": partial(decode_attention, query, keys, values, lengths, _SCALE),
+        "uneven heads": lambda: decode_attention(query, packed[0], packed[1], lengths, _SCALE, bounds),
+    }
+    costs = dict.fromkeys(rivals, Cost(4 * _GROUP * keys.numel(), 2 * keys.nbytes, "bfloat16"))
+    times = interleaved(rivals, device, rounds=workload.rounds, calls=workload.steps, warm_up=1, costs=costs)
+    sdpa = times.pop("SDPA")
+    return Result(
+        f"Decode attention, batch {BATCH}, {heads} KV heads of {slots:,} slots",
+        [Ratio.of(sdpa, time) for time in times.values()],
+    )
+
+
+def _dense(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return functional.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=True)
+
+
+def _timed(
+    rivals: Mapping[str, Callable[[], object]],
+    costs: Mapping[str, Cost],
+    device: torch.device,
+    workload: Workload,
+) -> dict[str, Figure]:
+    """A call takes seconds on a CPU, and milliseconds on a GPU."""
+    rounds, calls = (workload.rounds, workload.steps) if device.type == "cuda" else (workload.repeats, 1)
+    return interleaved(rivals, device, rounds=rounds, calls=calls, warm_up=1, costs=costs)

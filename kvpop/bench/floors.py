@@ -1,0 +1,76 @@
+"""The least time that a piece of work could take: its operations and bytes, at this device's own rates."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from transformers import PreTrainedModel
+
+from kvpop.bench.results import Cost
+from kvpop.bench.timing import interleaved
+from kvpop.hf.models import shape_of
+from kvpop.policy import Budget
+
+_MATRIX = {"cpu": 1024, "cuda": 8192}
+# Larger than any cache.
+_STREAMED_BYTES = 1 << 28
+
+
+def floor_seconds(cost: Cost, device: torch.device) -> float:
+    return max(
+        cost.operations / _operations_a_second(device, cost.dtype), cost.nbytes / _bytes_a_second(device)
+    )
+
+
+@functools.cache
+def _operations_a_second(device: torch.device, dtype: str) -> float:
+    size = _MATRIX[device.type]
+    left, right, out = torch.randn(3, size, size, device=device).to(getattr(torch, dtype))
+    return 2 * size**3 / _best_time(functools.partial(torch.mm, left, right, out=out), device)
+
+
+@functools.cache
+def _bytes_a_second(device: torch.device) -> float:
+    return _STREAMED_BYTES / _best_time(torch.ones(_STREAMED_BYTES // 4, device=device).sum, device)
+
+
+def _best_time(work: Callable[[], object], device: torch.device) -> float:
+    return min(interleaved({"": work}, device, rounds=3, calls=2, warm_up=1)[""].samples)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def pairs(length: int, slots: int | None = None) -> int:
+    """Of a query and a key that it sees, in one head."""
+    slots = min(length, slots or length)
+    return slots * (slots + 1) // 2 + (length - slots) * slots
+
+
+def forward_cost(model: PreTrainedModel, length: int, budget: Budget | None = None) -> Cost:
+    """The layers' pass over one sequence, dense or under `budget`."""
+    shape, weights = shape_of(model.config), _count(model.get_decoder().layers)
+    seen = sum(pairs(length, slots) for slots in _head_slots(model, length, budget))
+    attention = 4 * seen * shape.head_dim * shape.query_heads // shape.kv_heads
+    return Cost(2 * weights * length + attention, weights * model.dtype.itemsize, dtype_name(model.dtype))
+
+
+def step_cost(model: PreTrainedModel, batch: int, position: int, budget: Budget | None = None) -> Cost:
+    """One decoding step: every weight and every held token is read once."""
+    shape = shape_of(model.config)
+    weights = _count(model.get_decoder().layers) + _count(model.get_output_embeddings())
+    held = 2 * shape.head_dim * sum(_head_slots(model, position, budget))
+    operations = 2 * batch * (weights + held * shape.query_heads // shape.kv_heads)
+    return Cost(operations, (weights + batch * held) * model.dtype.itemsize, dtype_name(model.dtype))
+
+
+def _head_slots(model: PreTrainedModel, length: int, budget: Budget | None) -> list[int]:
+    shape = shape_of(model.config)
+    limits = torch.tensor([min(length, horizon or length) for horizon in shape.horizons])[:, None]
+    slots = torch.full((1, shape.kv_heads), length) if budget is None else budget.head_slots(shape)
+    return slots.minimum(limits).flatten().tolist()
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
