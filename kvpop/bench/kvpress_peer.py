@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+import transformers
 from kvpress import DecodingPress, StreamingLLMPress
 from transformers import AutoModelForCausalLM, DynamicCache
 
@@ -36,6 +37,7 @@ def steps(settings: dict[str, Any], interval: int) -> Iterator[None]:
 def main() -> None:
     settings, answers = json.loads(sys.argv[1]), sys.stdout
     sys.stdout = sys.stderr
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(settings["threads"])
     decoders = {interval: steps(settings, interval) for interval in settings["intervals"]}
     print(

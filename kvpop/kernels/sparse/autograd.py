@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvpop.kernels.precision import attention_dtype
+from kvpop.kernels.arithmetic import attention_dtype
 from kvpop.kernels.sparse.gates import Gates
 
 

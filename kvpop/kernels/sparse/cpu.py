@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numba
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvpop.kernels.precision import LN_2, cpu_matmul_dtype
+from kvpop.kernels.arithmetic import LN_2, cpu_matmul_dtype, cpu_products
 from kvpop.kernels.sparse.alive import alive_keys, is_dense
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 
@@ -16,6 +18,10 @@ _QUERY_BLOCK = 128
 _WIDTH_MULTIPLE = 32
 # A tile takes as many KV heads as keep its logits near the cache's size.
 _TILE_LOGITS = 1 << 20
+# From this many logits for one KV head, separate matmuls beat the fused flash op.
+_LARGE_LOGITS = 1 << 17
+# And from this length they do even where nothing is evicted.
+_LONG_DENSE = 2048
 # Denormals slow exp() and matmul many times over, so probabilities below exp(-40) count as zero.
 _NEGLIGIBLE = 40.0
 _NEGLIGIBLE_PROBABILITY = 1e-17
@@ -40,7 +46,7 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     # The flash op is faster in fp32 than in bf16, and misreads a strided last dimension.
     query, keys, values = (_packed(tensor, torch.float32) for tensor in inputs[:3])
-    if inputs.gates is None and is_dense(inputs.ends, query.shape[2]):
+    if inputs.gates is None and query.shape[2] < _LONG_DENSE and is_dense(inputs.ends, query.shape[2]):
         out, lse = flash(query, keys, values, is_causal=True, scale=inputs.scale)
         return out.to(inputs.query.dtype), lse
 
@@ -50,14 +56,23 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
     for tile in _tiles(inputs):
         block = (tile.rows, slice(None), tile.queries)
-        out_rows[block], lse_rows[block] = flash(
-            query[block],
-            tile.gather(keys)[:, None],
-            tile.gather(values)[:, None],
-            attn_mask=tile.bias,
-            scale=inputs.scale,
-        )
+        vectors = query[block], tile.gather(keys)[:, None], tile.gather(values)[:, None]
+        if query.shape[1] * tile.bias[0].numel() < _LARGE_LOGITS:
+            out_rows[block], lse_rows[block] = flash(*vectors, attn_mask=tile.bias, scale=inputs.scale)
+            continue
+        for row, head in enumerate(zip(*vectors, tile.bias, strict=True), tile.rows.start):
+            out_rows[row, :, tile.queries], lse_rows[row, :, tile.queries] = _attend(inputs.scale, *head)
     return out, lse
+
+
+def _attend(scale: float, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """One KV head of a tile: `query` `[G, Q, D]`, `keys` and `values` `[1, W, D]`, `bias` `[1, Q, W]`."""
+    logits = cpu_products((query * (scale / LN_2)).flatten(0, 1), keys[0]).unflatten(0, query.shape[:2])
+    peak = logits.add_(bias, alpha=1 / LN_2).amax(-1, keepdim=True)
+    weights = torch.threshold_(logits.sub_(peak), -_NEGLIGIBLE / LN_2, -torch.inf).exp2_()
+    total = weights.sum(-1, keepdim=True)
+    out = cpu_products(weights.flatten(0, 1), values[0].T).view_as(query).div_(total)
+    return out, total.log2_().add_(peak).mul_(LN_2)[..., 0]
 
 
 def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
@@ -113,29 +128,42 @@ def _tiles(inputs: Inputs) -> Iterator[_Tile]:
     queries, length, group = query.shape[2], ends.shape[2], query.shape[1] // ends.shape[1]
     alive = alive_keys(ends, queries, _QUERY_BLOCK, _WIDTH_MULTIPLE)
     row_starts = torch.arange(len(alive.tokens))[:, None] * length
-    ends = ends.flatten()
+    ends = ends.clamp(max=length).int().flatten()
     if gates is not None:
-        priorities, cutoffs = gates.priorities.flatten(), gates.cutoffs.flatten(0, 1)
+        priorities, cutoffs = gates.priorities.detach().flatten(), gates.cutoffs.detach().flatten(0, 1)
 
     for block, count in enumerate(alive.counts.amax(0).tolist()):
         span = slice(block * _QUERY_BLOCK, min(queries, (block + 1) * _QUERY_BLOCK))
-        now = torch.arange(span.start, span.stop, dtype=torch.int32)[:, None] + (length - queries)
+        now = range(span.start + length - queries, span.stop + length - queries)
         width = -(-count // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
         step = max(1, _TILE_LOGITS // (group * len(now) * width))
         for first in range(0, len(row_starts), step):
             rows = slice(first, first + step)
-            tokens = alive.tokens[rows, block, :width]
+            tokens = alive.tokens[rows, block, :width].contiguous()
             # Padding is masked, but reads a live token, since an empty slot may hold NaN.
-            index = tokens.clamp(max=int(now[-1])) + row_starts[rows]
-            tokens = tokens[:, None]
-            hidden = (tokens > now) | (ends[index][:, None] <= now)
+            index = tokens.clamp(max=now[-1]) + row_starts[rows]
             if gates is None:
-                margins, bias = None, torch.zeros(hidden.shape, dtype=torch.float32)
+                margins, bias = None, torch.zeros(len(tokens), len(now), width, dtype=torch.float32)
             else:
-                margins = priorities[index][:, None] - cutoffs[rows, span, None]
-                margins.clamp_(max=_NEGLIGIBLE).masked_fill_(tokens > now - gates.window, _NEGLIGIBLE)
+                margins = (priorities[index][:, None] - cutoffs[rows, span, None]).clamp_(max=_NEGLIGIBLE)
+                _fill_outside(margins.numpy(), tokens.numpy(), None, now.start - gates.window, _NEGLIGIBLE)
                 bias = F.logsigmoid(margins)
-            yield _Tile(rows, span, index.flatten(), bias.masked_fill_(hidden, -torch.inf)[:, None], margins)
+            _fill_outside(bias.numpy(), tokens.numpy(), ends[index].numpy(), now.start, -np.inf)
+            yield _Tile(rows, span, index.flatten(), bias[:, None], margins)
+
+
+@numba.njit(cache=True, nogil=True)
+def _fill_outside(
+    tile: np.ndarray, tokens: np.ndarray, ends: np.ndarray | None, first: int, fill: float
+) -> None:
+    """Fill `tile` `[R, Q, W]` wherever query `first + q` is before a token or past its end; both are `[R, W]`."""
+    for row in range(tile.shape[0]):
+        for query in range(tile.shape[1]):
+            for column in range(tile.shape[2]):
+                outside = tokens[row, column] > first + query
+                if ends is not None:
+                    outside |= ends[row, column] <= first + query
+                tile[row, query, column] = np.float32(fill) if outside else tile[row, query, column]
 
 
 def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which dtype the attention kernels compute in."""
+"""How the attention kernels compute: in which dtype and base, and with whose matmul."""
 
 import functools
 import math
@@ -19,6 +19,16 @@ def attention_dtype(query: Tensor) -> torch.dtype:
 def cpu_matmul_dtype(dtype: torch.dtype) -> torch.dtype:
     """bf16 for bf16 inputs on a CPU with bf16 instructions; emulated half precision is slower than fp32."""
     return torch.bfloat16 if dtype == torch.bfloat16 and _cpu_has_bf16() else torch.float32
+
+
+def cpu_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T` for large matrices, without gradient.
+
+    torch gives fp32 matmuls to MKL, which on AMD processors has less than half of oneDNN's speed.
+    """
+    if left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T
 
 
 @functools.cache
