@@ -9,6 +9,7 @@ model:
   hidden_state: false
   decay_unit: token
   loss: boundary
+  target_order: 1
   lse: sparse
   scorer_lr: 1.0e-3
   backbone: full

@@ -1,7 +1,7 @@
 """`kvpop inspect`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from kvpop.files import atomic_path, check_writable
 from kvpop.hf.attach import attach
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer
-from kvpop.hf.policies import LoadedPolicy, open_policy
+from kvpop.hf.policies import leader, open_policy
 from kvpop.policy import Budget
 
 
@@ -66,7 +66,7 @@ def inspect(
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
     check_writable(Path(output), inputs=[file])
     policies = {name: open_policy(name) for name in [*policy, NULL]}
-    limits = _shared_budget(list(policies.values()), budget, sinks, window, protect_prompt)
+    limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt)
     if not limits.slots < length <= LONGEST:
         raise KvpopError(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
@@ -118,17 +118,6 @@ def inspect(
             f"  {label}: {kept.per_head:.0%} in a head, {kept.across_heads:.0%} in at least one head of a layer"
         )
     print(f"Wrote {output}.")
-
-
-def _shared_budget(
-    policies: Sequence[LoadedPolicy],
-    slots: int | None,
-    sinks: int | None,
-    window: int | None,
-    protect: bool | int,
-) -> Budget:
-    lead = next((each for each in policies if each.policy.budget is not None), policies[0])
-    return lead.budget(slots, sinks, window, protect)
 
 
 def _encode(

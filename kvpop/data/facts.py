@@ -13,7 +13,7 @@ import torch
 
 from kvpop.data.corpus import Document
 
-_TOKENS_A_FACT = 400
+_TOKENS_A_FACT = 256
 _SYLLABLES = "ba bel cor da dri fen gal ho ith jor ka lum mar nov os pel quin ras sul tor ul vek wyn zan"
 _WORDS = (
     "almond anchor badger basil bison cactus canyon cello cobalt comet crimson dolphin ember falcon fennel glacier "

@@ -13,7 +13,7 @@ from kvpop.baselines.planted import Planted
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import DENSE, NULL
 from kvpop.export import Backbone
-from kvpop.hf.policies import LoadedPolicy, load_policy, open_policy
+from kvpop.hf.policies import LoadedPolicy, leader, load_policy, open_policy
 from kvpop.policy import Budget
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
@@ -72,8 +72,8 @@ class Entrants:
         protect_prompt: bool | int | None,
     ) -> list[Arm]:
         """What is not given comes from the first export, and is then the same for all."""
-        leader = next((each for each in self.loaded.values() if each.export is not None), self.loaded[NULL])
-        shared = [leader.budget(slots, sinks, window, False) for slots in dict.fromkeys(budgets) or [None]]
+        lead = leader([self.loaded[NULL], *self.loaded.values()])
+        shared = [lead.budget(slots, sinks, window, False) for slots in dict.fromkeys(budgets) or [None]]
         arms = []
         for label, sources in self.sources.items():
             for common in shared:

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from kvpop.baselines.triattention import Calibration, bands
 from kvpop.hf.models import describe
 from kvpop.hf.routing import routed, routing_arguments
-from kvpop.kernels import sparse_attention
 from kvpop.policy import LayerRule
 
 
@@ -36,9 +35,9 @@ def calibrate(model: PreTrainedModel, documents: Iterable[Tensor]) -> Calibratio
         sums[layer] += unrotated.sum(1).cpu()
         magnitudes[layer] += unrotated.abs().sum(1).cpu()
         frequencies[layer] = rotation[1].angle().cpu()
-        positions = torch.arange(keys.shape[2], device=keys.device).expand(keys.shape[:3])
-        ends = LayerRule(layer, keys.shape[2], 1, horizons[layer]).unevicted(positions)
-        return sparse_attention(query, keys, values, ends, scale)[0]
+        return LayerRule(layer, keys.shape[2], 1, horizons[layer]).attend_densely(query, keys, values, scale)[
+            0
+        ]
 
     count = 0
     with ExitStack() as undo:

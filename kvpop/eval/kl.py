@@ -9,7 +9,6 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import Head
 from kvpop.hf.models import shape_of
 from kvpop.hf.routing import routed, routing_arguments
-from kvpop.kernels import sparse_attention
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import attention_target
 
@@ -42,8 +41,7 @@ class TeacherForcing:
             layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, scale: float
         ) -> Tensor:
             rule = LayerRule(layer, length, window, horizons[layer])
-            ends = rule.unevicted(positions.to(keys.device).expand(keys.shape[:3]))
-            output, lse = sparse_attention(query, keys, values, ends, scale)
+            output, lse = rule.attend_densely(query, keys, values, scale)
             targets.append(attention_target(query, keys, lse, scale, rule, _TARGET_EPSILON).overall)
             return output
 

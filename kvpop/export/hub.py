@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
 
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, headline
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
 
 PRETRAINED = "pretrained"
@@ -25,9 +25,8 @@ def locate_export(name: str) -> Path | None:
     try:
         return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, SCORERS_FILE, BACKBONE_FILE]))
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
         raise KvpopError(
-            f"{name!r} is not a folder here, and the Hub has no such export for you: {reason}"
+            f"{name!r} is not a folder here, and the Hub has no such export for you: {headline(error)}"
         ) from error
 
 
@@ -38,9 +37,8 @@ def push_export(folder: Path, repository: str, private: bool) -> str:
         created = api.create_repo(repository, private=private, exist_ok=True)
         api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message="Upload kvpop scorers")
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
         raise KvpopError(
-            f"The export is in {folder}, but pushing it to {repository} failed: {reason} "
+            f"The export is in {folder}, but pushing it to {repository} failed: {headline(error)} "
             "Check the name, and log in with `hf auth login`."
         ) from error
     return str(created)

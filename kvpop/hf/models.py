@@ -15,7 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, headline
 from kvpop.export import Backbone
 from kvpop.hf import shapes, tiny
 from kvpop.policy import ModelShape
@@ -59,9 +59,8 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
         raise KvpopError(
-            f"Cannot load the model {name!r}; give a Hub id or a model's folder. {reason}"
+            f"Cannot load the model {name!r}; give a Hub id or a model's folder. {headline(error)}"
         ) from error
 
 

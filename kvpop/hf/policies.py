@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import runpy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -84,6 +85,11 @@ class LoadedPolicy:
             self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
         for export in self.exports:
             _check_made_for(export.config.backbone, actual, allow_other_weights)
+
+
+def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:
+    """Whose defaults a comparison shares: the first export's, else those of the first policy that has a budget."""
+    return min(policies, key=lambda each: (each.export is None, each.policy.budget is None))
 
 
 def _check_made_for(trained: Backbone, actual: Backbone, allow_other_weights: bool) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
-from kvpop.kernels.decode import cpu as decode_cpu
 from kvpop.kernels.arithmetic import attention_dtype
+from kvpop.kernels.decode import cpu as decode_cpu
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.kernels import TopK, running_topk
+from kvpop.kernels import TopK, running_topk, sparse_attention
 
 
 class Part(NamedTuple):
@@ -85,6 +85,13 @@ class LayerRule:
         """The lifetimes `[b, H, N]` that the dense model gives."""
         count, expiry = positions.shape[-1], self.expiry(positions)
         return torch.full_like(positions, count) if expiry is None else expiry.clamp(0, count)
+
+    def attend_densely(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """The dense model's output and LSE for whole sequences `[b, heads, S, D]`."""
+        positions = torch.arange(keys.shape[2], dtype=torch.int32, device=keys.device).expand(keys.shape[:3])
+        return sparse_attention(query, keys, values, self.unevicted(positions), scale)
 
     def top(self, priorities: Tensor, positions: Tensor, protected: int) -> TopK:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""

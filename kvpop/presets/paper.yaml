@@ -4,6 +4,7 @@ model:
   hidden_state: false
   decay_unit: token
   loss: boundary
+  target_order: 1
   lse: sparse
   kl_stage: null
   scorer_lr: 1.0e-3

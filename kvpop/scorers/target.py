@@ -13,7 +13,7 @@ _BAND_GROWTH = 4
 
 
 class Target(NamedTuple):
-    """The log of a token's mean attention, in the query head of its group that wants it most."""
+    """The log of a power mean of a token's attention, in the query head of its group that wants it most."""
 
     overall: Tensor
     """`[b, H, S]`, over all queries after the token leaves the window."""
@@ -40,17 +40,23 @@ def band_queries(rule: LayerRule, length: int, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def attention_target(
-    query: Tensor, keys: Tensor, lse: Tensor, scale: float, rule: LayerRule, epsilon: float
+    query: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    scale: float,
+    rule: LayerRule,
+    epsilon: float,
+    order: float = 1.0,
 ) -> Target:
-    """`query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]` and `lse` `[b, Hq, S]`."""
+    """`query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]` and `lse` `[b, Hq, S]`. `order` is the mean's."""
     heads, length = keys.shape[1:3]
     masses = torch.stack(
-        [future_attention(query, keys, lse, scale, *band) for band in age_bands(rule, length)]
+        [future_attention(query, keys, order * lse, order * scale, *band) for band in age_bands(rule, length)]
     )
     queries = band_queries(rule, length, keys.device)
 
     def log_mean(log_mass: Tensor, count: Tensor) -> Tensor:
-        mean = log_mass.unflatten(-2, (heads, -1)).amax(-2) - count.clamp(min=1).log()
+        mean = (log_mass.unflatten(-2, (heads, -1)).amax(-2) - count.clamp(min=1).log()) / order
         return torch.logaddexp(mean, mean.new_full((), math.log(epsilon)))
 
     return Target(log_mean(masses.logsumexp(0), queries.sum(0)), log_mean(masses, queries))

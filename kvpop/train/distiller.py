@@ -192,7 +192,7 @@ class Distiller(nn.Module):
     @torch.no_grad()
     def _computed_features(self, batch: Batch) -> dict[tuple[int, int], Features]:
         attend = (
-            FeaturePass(batch.spans, self.rules, self.recipe.target_epsilon)
+            FeaturePass(batch.spans, self.rules, self.recipe)
             if self.recipe.lse == "dense"
             else self.sparse_pass(batch, targets=True)
         )

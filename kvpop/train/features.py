@@ -35,6 +35,7 @@ class FeatureStore:
                 numerics(model),
                 recipe.window,
                 recipe.target_epsilon,
+                float(recipe.target_order),
             )
         )
         self._itemsize, self._rules = dtype.itemsize, recipe.limits().rules(self.shape)

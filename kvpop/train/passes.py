@@ -52,10 +52,12 @@ class LayerDocument(NamedTuple):
         return sparse_attention(self.query, self.keys, self.values, ends, self.scale, gates)
 
     def attend_densely(self) -> tuple[Tensor, Tensor]:
-        return self.attend(self.rule.unevicted(self.positions))
+        return self.rule.attend_densely(self.query, self.keys, self.values, self.scale)
 
-    def features(self, lse: Tensor, epsilon: float) -> Features:
-        target = attention_target(self.query, self.keys, lse, self.scale, self.rule, epsilon)
+    def features(self, lse: Tensor, recipe: Recipe) -> Features:
+        target = attention_target(
+            self.query, self.keys, lse, self.scale, self.rule, recipe.target_epsilon, recipe.target_order
+        )
         return Features(*self.scorer_inputs, *target)
 
 
@@ -100,14 +102,14 @@ class DensePass:
 class FeaturePass(DensePass):
     """The dense model's attention, noting the `features` of each (document, layer) on the way."""
 
-    def __init__(self, spans: list[Span], rules: list[LayerRule], epsilon: float) -> None:
+    def __init__(self, spans: list[Span], rules: list[LayerRule], recipe: Recipe) -> None:
         super().__init__(spans, rules)
-        self.epsilon = epsilon
+        self.recipe = recipe
         self.features: dict[tuple[int, int], Features] = {}
 
     def _attend(self, document: LayerDocument) -> Tensor:
         output, lse = document.attend_densely()
-        self.features[document.number, document.rule.layer] = document.features(lse, self.epsilon)
+        self.features[document.number, document.rule.layer] = document.features(lse, self.recipe)
         return output
 
 
@@ -154,7 +156,7 @@ class SparsePass(DensePass):
             if not self.scorer.reads_hidden:
                 # Every layer's features wait for the loss, and the hidden state is the largest.
                 document = document._replace(hidden=document.hidden.new_empty(0))
-            self.features[key] = document.features(lse, self.recipe.target_epsilon)
+            self.features[key] = document.features(lse, self.recipe)
         return output
 
     def _gates(self, rule: LayerRule, priorities: Tensor, cutoffs: Tensor, protected: int) -> Gates:

@@ -19,6 +19,7 @@ _POSITIVE = (
     "kl_top_k",
     "gate_temperature",
     "lora_rank",
+    "target_order",
     "target_power",
     "calibration_documents",
     "lora_alpha",
@@ -61,6 +62,7 @@ class Recipe:
         lora_alpha: The adapter's update is scaled by this over its rank.
         backbone_lr: The peak learning rate of the adapter or the weights.
         loss: The score loss.
+        target_order: The target is the mean of the future attention (1), or its root mean square (2).
         target_power: The listwise loss ranks by the future attention to this power.
         score_weight: The weight of the score loss; for dms, of evicting too little.
         lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
@@ -102,6 +104,7 @@ class Recipe:
     lora_alpha: float = 32.0
     backbone_lr: float = 8e-5
     loss: Literal["listwise", "boundary"] = "listwise"
+    target_order: float = 2.0
     target_power: float = 0.5
     score_weight: float = 1.0
     lse: Literal["sparse", "dense"] = "dense"

@@ -10,7 +10,7 @@ from kvpop.hf.models import load_tokenizer
 
 def test_facts_keep_the_length_and_the_prompt_and_follow_from_the_tokens():
     tokenizer = load_tokenizer("tiny:llama")
-    filler = torch.tensor(tokenizer("~" * 799, add_special_tokens=False)["input_ids"])
+    filler = torch.tensor(tokenizer("~" * 499, add_special_tokens=False)["input_ids"])
     document = Document("", filler, 100)
     edited = with_facts(document, tokenizer, 1).tokens
     assert torch.equal(edited, with_facts(document, tokenizer, 1).tokens)

@@ -113,6 +113,17 @@ def test_cpu_tiles_may_split_the_heads(make_problem, monkeypatch):
     check(sparse_attention, *make_problem("cpu", 2, 2, 2, 140, 150, 8, 20))
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(("slots", "gated"), [(20, False), (20, True), (150, False)])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_large_cpu_tiles_match_the_twin(make_problem, monkeypatch, onednn, slots, gated, dtype):
+    monkeypatch.setattr(cpu, "_LARGE_LOGITS", 1)
+    monkeypatch.setattr(cpu, "_LONG_DENSE", 1)
+    if not onednn:
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    check(sparse_attention, *make_problem("cpu", 2, 2, 3, 150, 150, 8, slots, dtype, gated))
+
+
 @pytest.mark.parametrize("chunk", [1, 1 << 24])
 def test_the_index_lists_exactly_the_alive_keys(device, chunk, monkeypatch):
     monkeypatch.setattr(alive, "_CHUNK_ELEMENTS", chunk)
