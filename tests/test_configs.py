@@ -97,7 +97,8 @@ def test_the_paper_recipes_and_baselines_are_what_their_names_say():
         assert model.pop("scorer") == scorer
         if path.parent.name == "paper":
             method = load(PRESETS / "paper.yaml")["model"]
-            # A trained backbone has no KL stage, and keeps no features.
+            # A trained backbone has no gates and no KL stage, and keeps no features.
+            del method["gate_temperature"]
             assert all(model.pop(key) == value for key, value in method.items() if value is not None)
         model.pop("scorer_lr", None)
         assert trainer.pop("default_root_dir") == f"runs/{path.stem}"

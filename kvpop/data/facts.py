@@ -33,6 +33,12 @@ _WORDINGS = (
     ("By the way, my {what} is {value}, so keep it in mind.", "What was my {what}? Your {what} is {value}."),
     ("{value} is the {what} that goes with {whose}.", "The {what} that goes with {whose} is {value}."),
     ("They told me that the {what} was {value}.", "Do you recall the {what}? Yes, the {what} was {value}."),
+    ("We changed the {what} to {value} last week.", "Like I said, we changed the {what} to {value}."),
+    ("Someone had written {value} on {whose}.", "On {whose}, someone had written {value}."),
+    ("To get at {whose}, ask for {value}.", "How do I get at {whose}? To get at {whose}, ask for {value}."),
+    ("In the end {whose} came with {value}.", "Once more: {whose} came with {value}."),
+    ("{what} = '{value}'", "assert {what} == '{value}'"),
+    ("Important: the {what} is {value}. Do not lose it.", "Please repeat the {what}. The {what} is {value}."),
 )
 
 
@@ -57,6 +63,9 @@ _KINDS: tuple[tuple[str, Callable[[Random], str]], ...] = (
     ("owner,nickname,contact,guide", _name),
     ("watchword,emblem,keyword,favourite word", lambda random: random.choice(_WORDS.split())),
     ("motto,login phrase", lambda random: random.choice(" -").join(random.sample(_WORDS.split(), 2))),
+    ("fee,deposit", lambda random: f"${random.randint(2, 999)}.{random.randrange(100):02}"),
+    ("slot,alarm time", lambda random: f"{random.randint(1, 23)}:{random.randrange(60):02}"),
+    ("seat,address", lambda random: f"{_tag(random)}, row {random.randint(2, 99)}"),
     ("destination,home town", lambda random: random.choice(_PLACES.split())),
     ("deadline,start date", lambda random: f"{random.choice(_MONTHS.split())} {random.randint(1, 28)}"),
 )

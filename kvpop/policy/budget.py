@@ -74,6 +74,13 @@ class Budget:
         """Each head's slots `[layers, H]`, before any room is made for a prompt."""
         return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in self.rules(shape)])
 
+    def decay_spans(self, slots: Tensor) -> Tensor:
+        """Over how many tokens heads of `slots` apply their decay once.
+
+        A head above the mean is one that looks far back, where age says little, so its span grows faster.
+        """
+        return slots * (slots / self.slots).clamp(min=1)
+
     def protected(self, prompt_length: int | None) -> int:
         """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""
         if prompt_length is None:

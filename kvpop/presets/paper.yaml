@@ -7,6 +7,7 @@ model:
   target_order: 1
   lse: sparse
   kl_stage: null
+  gate_temperature: 0.25
   scorer_lr: 1.0e-3
   keep_features: null
 data:

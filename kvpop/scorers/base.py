@@ -91,8 +91,8 @@ class Scorer(nn.Module):
         with torch.autocast(inputs.keys.device.type, enabled=False):
             return self.score(inputs, state).double()
 
-    def aging(self, layers: slice, positions: Tensor, slots: Tensor) -> Tensor:
-        """What a score gains from its token's position, in heads of `slots` `[L, H]`. Broadcasts to `[L, b, H, T]`."""
+    def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
+        """What a score gains from its token's position, under decay `spans` `[L, H]`. Broadcasts to `[L, b, H, T]`."""
         return positions.new_zeros((1, 1, 1, 1), dtype=torch.float64)
 
     def score_sequence(self, layer: int, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
@@ -107,16 +107,16 @@ class Scorer(nn.Module):
         scores = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
         return functional.pad(scores, (0, delay))[..., delay : delay + length]
 
-    def aged(self, scores: Tensor, layer: int, slots: Tensor) -> Tensor:
-        """Priorities from the `scores` `[b, H, S]` of whole sequences, in heads of `slots` `[H]`."""
+    def aged(self, scores: Tensor, layer: int, spans: Tensor) -> Tensor:
+        """Priorities from the `scores` `[b, H, S]` of whole sequences, under decay `spans` `[H]`."""
         positions = torch.arange(scores.shape[-1], device=scores.device)
-        return scores + self.aging(slice(layer, layer + 1), positions, slots[None].to(scores.device))[0]
+        return scores + self.aging(slice(layer, layer + 1), positions, spans[None].to(scores.device))[0]
 
 
 class DecayingScorer(Scorer):
     """Adds `-floor(t / n) * log(gamma)`, which ranks tokens as a decay by age would at every query.
 
-    With `decay_unit: budget`, `gamma` is what a score loses over as many tokens as its head has slots.
+    With `decay_unit: budget`, `gamma` is what a score loses over its head's span.
     """
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
@@ -124,11 +124,11 @@ class DecayingScorer(Scorer):
         logit = math.log(config.decay / (1 - config.decay))
         self.decay_logit = nn.Parameter(torch.full((shape.layers, shape.kv_heads), logit))
 
-    def aging(self, layers: slice, positions: Tensor, slots: Tensor) -> Tensor:
+    def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
         # Float64: a million tokens in, fp32 could no longer tell two neighbours apart.
         log_decay, step = functional.logsigmoid(self.decay_logit[layers].double()), self.config.decay_step
         if self.config.decay_unit == "budget":
-            log_decay = log_decay * step / slots
+            log_decay = log_decay * step / spans
         return positions // step * -log_decay[:, None, :, None]
 
 

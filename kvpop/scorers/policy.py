@@ -32,7 +32,7 @@ class ScorerPolicy(Policy):
                 f"These scorers judge a token {self.delay} steps after it arrives, so a window of "
                 f"{budget.window} is too short. Use a window of at least {self.delay + 1}."
             )
-        self._device, self._slots = device, budget.head_slots(shape).to(device)
+        self._device, self._spans = device, budget.decay_spans(budget.head_slots(shape)).to(device)
         self.scorer.to(device)
 
     def new_state(self, batch: int) -> PolicyState:
@@ -50,7 +50,7 @@ class ScorerPolicy(Policy):
             hidden=self._stack(hidden) if self.scorer.reads_hidden else None,
         )
         judged = first.positions[:, :1].to(self._device) - self.delay
-        aging = self.scorer.aging(inputs.layers, judged, self._slots[inputs.layers])
+        aging = self.scorer.aging(inputs.layers, judged, self._spans[inputs.layers])
         priorities = (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
         return [row.to(tokens.keys.device) for row, tokens in zip(priorities.unbind(), layers, strict=True)]
 

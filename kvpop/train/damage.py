@@ -58,7 +58,9 @@ class DamagePass(DensePass):
         damage = torch.zeros_like(self.probe[0])
         for index, slots in enumerate(self.rungs):
             if rule.ranks and slots < keys.shape[2]:
-                priorities = self.scorer.aged(scores, rule.layer, scores.new_full((1,), slots))
+                priorities = self.scorer.aged(
+                    scores, rule.layer, self.budget.decay_spans(torch.tensor([slots]))
+                )
                 top = replace(rule, slots=slots).top(priorities, document.positions, self.budget.protected(0))
                 change = (gradient.float() * (document.attend(top.ends)[0].float() - dense.float())).sum(-1)
                 by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)

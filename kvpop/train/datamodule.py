@@ -36,7 +36,7 @@ class TextData(LightningDataModule):
     batch_size: int = 1
     packing: bool = False
     train_limit: int | None = None
-    facts: float = 0.5
+    facts: float = 0.75
     validation_limit: int | None = 16
 
     def __post_init__(self) -> None:

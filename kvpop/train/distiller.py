@@ -170,7 +170,7 @@ class Distiller(nn.Module):
         recipe = self.recipe
         scores = self.scorer.score_sequence(rule.layer, features.keys, features.values, features.hidden)
         if recipe.loss == "listwise":
-            return listwise_loss(scores, features.by_age, rule, protected, recipe.target_power)
+            return listwise_loss(scores, features.by_age, rule, protected)
         priorities = self.scorer.aged(scores, rule.layer, scores.new_full((1,), rule.slots))
         ideal = rule.top(features.target, positions_like(features.target), protected)
         return boundary_loss(

@@ -11,8 +11,8 @@ from kvpop.policy import LayerRule
 from kvpop.scorers.target import band_queries
 
 
-def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: int, power: float) -> Tensor:
-    """KL between two softmaxes over a document's tokens: of `power` times the target, and of the `scores` `[b, H, S]`.
+def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: int) -> Tensor:
+    """KL between two softmaxes over a document's tokens: of the target, and of the `scores` `[b, H, S]`.
 
     There is one for each band of `by_age` `[bands, b, H, S]`. Within a band all tokens are seen at like ages, so
     the late ones do not look better for having only near queries. A token weighs as much as it has queries there.
@@ -20,7 +20,7 @@ def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: in
     queries = band_queries(rule, scores.shape[-1], scores.device)[..., protected:]
     counted = queries > 0
     exposure = queries.clamp(min=1).log().masked_fill(~counted, -1e9)
-    wanted = (power * by_age[..., protected:] + exposure).log_softmax(-1)
+    wanted = (by_age[..., protected:] + exposure).log_softmax(-1)
     given = (scores[..., protected:].float() + exposure).log_softmax(-1)
     losses = (wanted.exp() * counted * (wanted - given)).sum(-1)
     tokens = counted.sum(-1)

@@ -131,7 +131,7 @@ class SparsePass(DensePass):
         self.ends: dict[tuple[int, int], Tensor] = {}
         self.features: dict[tuple[int, int], Features] = {}
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
-        self._slots = budget.head_slots(scorer.shape)
+        self._spans = budget.decay_spans(budget.head_slots(scorer.shape))
 
     def _attend(self, document: LayerDocument) -> Tensor:
         layer, key = document.rule.layer, (document.number, document.rule.layer)
@@ -140,7 +140,7 @@ class SparsePass(DensePass):
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
             scores = self.scorer.score_sequence(layer, *document.scorer_inputs)
-            priorities = self.scorer.aged(scores, layer, self._slots[layer])
+            priorities = self.scorer.aged(scores, layer, self._spans[layer])
         first_time = key not in self.ends
         if first_time:
             self.ends[key], self._cutoffs[key] = rule.top(priorities, document.positions, protected)

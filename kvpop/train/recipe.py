@@ -9,7 +9,7 @@ from kvpop.export import Tuning
 from kvpop.policy import Budget
 from kvpop.scorers import DecayUnit, ScorerConfig, ScorerKind
 
-_DECAYS = {"budget": 0.6, "token": 0.999}
+_DECAYS = {"budget": 0.4, "token": 0.999}
 _POSITIVE = (
     "scorer_width",
     "memory_width",
@@ -20,7 +20,6 @@ _POSITIVE = (
     "gate_temperature",
     "lora_rank",
     "target_order",
-    "target_power",
     "calibration_documents",
     "lora_alpha",
 )
@@ -53,8 +52,8 @@ class Recipe:
         scorer_width: The width of its hidden layer.
         memory_width: The width of the mLSTM's keys and values.
         delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
-        decay: The starting value of each head's learned decay: by default 0.6 a budget, or 0.999 a token.
-        decay_unit: Whether that is over as many tokens as the head has slots, or over one.
+        decay: The starting value of each head's learned decay: by default 0.4 a budget, or 0.999 a token.
+        decay_unit: Whether that is over a span that follows the head's slots, or over one token.
         decay_step: Tokens for each application of the decay.
         init_from: An export whose scorers training starts from.
         backbone: What else the KL trains: nothing, a LoRA adapter, or all weights.
@@ -63,7 +62,6 @@ class Recipe:
         backbone_lr: The peak learning rate of the adapter or the weights.
         loss: The score loss.
         target_order: The target is the mean of the future attention (1), or its root mean square (2).
-        target_power: The listwise loss ranks by the future attention to this power.
         score_weight: The weight of the score loss; for dms, of evicting too little.
         lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
         loss_temperature: Divides priority differences in the boundary loss.
@@ -105,7 +103,6 @@ class Recipe:
     backbone_lr: float = 8e-5
     loss: Literal["listwise", "boundary"] = "listwise"
     target_order: float = 2.0
-    target_power: float = 0.5
     score_weight: float = 1.0
     lse: Literal["sparse", "dense"] = "dense"
     loss_temperature: float = 1.0
@@ -115,7 +112,7 @@ class Recipe:
     kl_stage: float | None = 0.1
     kl_lr_factor: float = 0.25
     kl_top_k: int = 256
-    gate_temperature: float = 0.25
+    gate_temperature: float = 0.5
     gate_budget: float = 2.0
     scorer_lr: float = 4e-3
     warmup_steps: int = 20

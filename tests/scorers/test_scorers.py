@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvpop.policy import ModelShape
+from kvpop.policy import Budget, ModelShape
 from kvpop.scorers import ScorerConfig, build_scorer
 
 SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizons=(None, None))
@@ -43,7 +43,7 @@ def test_a_hidden_state_moves_its_own_tokens_score_alone(kind, delay):
 
 
 @torch.no_grad()
-def test_a_decay_by_budget_is_the_same_over_each_heads_own_slots():
+def test_a_decay_by_budget_spans_a_heads_slots_and_more_above_the_mean():
     scorer = build_scorer(ScorerConfig("mlp", decay=0.5, decay_unit="budget"), SHAPE)
-    priorities = scorer.aged(torch.zeros(1, 2, 101), 0, torch.tensor([20, 100]))[0]
-    assert [priorities[0, 20].exp(), priorities[1, 100].exp()] == pytest.approx([2, 2])
+    priorities = scorer.aged(torch.zeros(1, 2, 201), 0, Budget(50).decay_spans(torch.tensor([20, 100])))[0]
+    assert [priorities[0, 20].exp(), priorities[1, 200].exp()] == pytest.approx([2, 2])

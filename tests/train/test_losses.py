@@ -46,10 +46,10 @@ def test_listwise_loss_against_loops():
     total = tokens = 0
     for target, ages in zip(by_age[:, 0, 0], (range(3, 12), range(12, 48), range(48, 60)), strict=True):
         queries = torch.tensor([sum(t >= SINKS and t + age < LENGTH for age in ages) for t in range(LENGTH)])
-        p, q = ((queries * x.exp())[queries > 0] for x in (0.5 * target, scores[0, 0]))
+        p, q = ((queries * x.exp())[queries > 0] for x in (target, scores[0, 0]))
         p, q = p / p.sum(), q / q.sum()
         total, tokens = total + len(p) * (p * (p / q).log()).sum(), tokens + len(p)
-    torch.testing.assert_close(listwise_loss(scores, by_age, RULE, SINKS, 0.5), total / tokens)
+    torch.testing.assert_close(listwise_loss(scores, by_age, RULE, SINKS), total / tokens)
 
 
 def test_the_bucketed_kl_is_the_exact_one_on_a_coarser_vocabulary():
