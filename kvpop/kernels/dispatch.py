@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
-from kvpop.kernels.decode import cpu as decode_cpu
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
@@ -129,7 +128,9 @@ def _decode(
         from kvpop.kernels.decode import gpu
 
         return gpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
-    return decode_cpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
+    from kvpop.kernels.decode import cpu
+
+    return cpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
 
 
 # torch.compile can trace neither flash-attn nor a read of the lengths, but it can call an operator.

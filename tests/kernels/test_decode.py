@@ -47,6 +47,13 @@ def test_matches_the_twin(check, path, monkeypatch, lengths, sizes, dtype, group
     check(path.kernel("decode_attention"), lengths, sizes, dtype, path.device, group, dim)
 
 
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("sizes", [EVEN, PACKED], ids=str)
+def test_both_cpu_paths_serve_fp32(check, monkeypatch, sizes, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    check(decode_attention, [3, 74], sizes)
+
+
 @pytest.mark.parametrize("sizes", [EVEN, PACKED], ids=str)
 def test_traces_as_one_graph(check, device, sizes):
     traced = torch.compile(decode_attention, fullgraph=True, backend="aot_eager")
