@@ -19,8 +19,11 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         draft = scratch / target.name
         yield draft
+        (usual := scratch / f"{target.name}.mode").touch()
         for file in [draft, *draft.rglob("*")]:
             if file.is_file():
+                # safetensors makes its files private, whatever the umask.
+                shutil.copymode(usual, file)
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
         if draft.is_dir() and target.is_dir():
