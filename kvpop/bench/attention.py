@@ -114,7 +114,7 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
     _, lse = sparse_attention(
         *heads[:3], running_topk(heads.priorities, rule.slots, rule.window).ends, _SCALE
     )
-    rivals = {
+    rivals: dict[str, Callable[[], object]] = {
         _DENSE: partial(_dense, *heads[:3]),
         "target": partial(attention_target, heads.query, heads.keys, lse, _SCALE, rule, 1e-6),
     }
@@ -135,7 +135,7 @@ def decode(model: PreTrainedModel, workload: Workload) -> Result:
     # Head h has about h + 1/2 shares of the slots.
     bounds = torch.arange(heads + 1, device=device).square() * slots // heads
     packed = [vectors.flatten(1, 2)[:, None] for vectors in (keys, values)]
-    rivals = {
+    rivals: dict[str, Callable[[], object]] = {
         "SDPA": partial(functional.scaled_dot_product_attention, query, keys, values, enable_gqa=True),
         "even heads": partial(decode_attention, query, keys, values, lengths, _SCALE),
         "uneven heads": lambda: decode_attention(query, packed[0], packed[1], lengths, _SCALE, bounds),

@@ -1,5 +1,6 @@
 """The kernels that find lifetimes, beside a top-k for each query."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -29,7 +30,7 @@ def lifetimes(model: PreTrainedModel, workload: Workload) -> Result:
         for query in sample:
             short[..., : query - window + 1].topk(slots - window, sorted=False)
 
-    rivals = {
+    rivals: dict[str, Callable[[], object]] = {
         "running top-k": partial(running_topk, short, slots, window),
         f"{_LONGER} times the length": partial(running_topk, long, slots, window),
         "random lifetimes": partial(

@@ -25,7 +25,9 @@ def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
     """The dense pass leaves out the output head, as the training step does."""
     length, shape = workload.length(LENGTH), shape_of(model.config)
     tokens, decoder = random_tokens(model, length), dense_twin(model).get_decoder()
-    rivals = {_DENSE: torch.no_grad()(partial(decoder, tokens, use_cache=False))}
+    rivals: dict[str, Callable[[], object]] = {
+        _DENSE: torch.no_grad()(partial(decoder, tokens, use_cache=False))
+    }
     costs = {_DENSE: forward_cost(model, length)}
     target = 2 * shape.layers * shape.query_heads * shape.head_dim * pairs(length - workload.budget.window)
     for lse in ("dense", "sparse"):

@@ -84,7 +84,7 @@ def _mix(
 
 
 @_loop
-def _four(slot: int, stop: int) -> tuple[int, int, int, int]:
+def _four(slot: int, stop: int) -> tuple[np.uintp, ...]:
     # Unsigned, or numba checks each index for a negative one.
     last = stop - 1
     return uintp(slot), uintp(min(slot + 1, last)), uintp(min(slot + 2, last)), uintp(min(slot + 3, last))
