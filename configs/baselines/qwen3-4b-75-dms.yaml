@@ -5,7 +5,7 @@ model:
   sinks: 4
   window: 256
   scorer: dms
-  scorer_lr: 2.0e-6  # 1e-5 at hidden size 576, scaled down by the width; not tuned
+  scorer_lr: 2.0e-6  # not tuned
   backbone: full
   backbone_lr: 8.0e-5
   warmup_steps: 100

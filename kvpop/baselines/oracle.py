@@ -1,4 +1,4 @@
-"""The training target itself: the ceiling for any scorer of that target."""
+"""The paper's training target itself: the ceiling for any scorer of that target."""
 
 import torch
 from torch import Tensor

@@ -66,9 +66,9 @@ class Report:
             ) from error
 
     def _notes(self) -> list[str]:
-        scorers = shown_name(self._workload.scorers) or "an MLP with random weights and uneven budgets"
         notes = [
-            f"The rival `scorers` is {scorers}. mlp, mlstm and dms have random weights and even budgets.",
+            "The rival `scorers` is the export that a measurement's settings name, or else an MLP with random "
+            "weights and uneven budgets. mlp, mlstm and dms have random weights and even budgets.",
             "A floor is the work's operations at the rate of torch.mm here, or its bytes at the rate of a sum.",
         ]
         if not self._workload.is_reference:

@@ -14,6 +14,8 @@ _VERDICTS = {True: "met", False: "missed", None: "not judged"}
 def print_report(report: dict[str, Any], names: list[str]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print("{model} in {dtype} on {device_name}; threads {threads}".format(**report["environment"]))
+    if scorers := report["measurements"][names[0]]["settings"]["scorers"]:
+        console.print(f"Scorers: {scorers}")
     console.print(f"All {len(report['errors'])} checks of the kernels against their twins passed.")
     for name in names:
         measurement = report["measurements"][name]

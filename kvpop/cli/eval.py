@@ -59,13 +59,13 @@ def evaluate(
     """Compare policies with Random Attention, at the same memory and protection.
 
     Args:
-        policy: Baselines, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives one that
-            export's allocation. random is always among them.
+        policy: Baselines, pretrained, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives
+            one that export's allocation. random is always among them.
         task: kl, passcode, planted-fact, multi-key, math500, gsm8k, aime24, aime25, hmmt, gpqa-diamond,
             humaneval or livecodebench.
         data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
         model: A Hub id or a folder. This and the next three default to the first export's.
-        budget: Slots for each KV head.
+        budget: Slots for each KV head, on average.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens for all policies; own gives each its default.

@@ -52,13 +52,14 @@ def generate(
     """Generate text inside a fixed cache.
 
     Args:
-        policy: A baseline, an export's folder or Hub id, or MODULE:CLASS.
+        policy: A baseline, pretrained, an export's folder or Hub id, or MODULE:CLASS. POLICY@EXPORT gives it
+            that export's allocation.
         prompt: What to ask. With --file, it follows the file's text.
         file: A text file to use as the prompt.
         batch: A JSON Lines file of `prompt`, `messages` or `text` records. Replies come as JSON Lines.
         chat: Hold a conversation, one turn a line of standard input.
         model: A Hub id or a folder. This and the next four default to the policy's own.
-        budget: Slots for each KV head.
+        budget: Slots for each KV head, on average.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens.
@@ -69,7 +70,7 @@ def generate(
         top_p: Sample from the likeliest tokens that have this much probability together.
         top_k: Sample from this many likeliest tokens.
         seed: For sampling, and for the random policy.
-        batch_size: Prompts of --batch to run at once.
+        batch_size: Prompts of --batch to run at once; 1 if an allocation makes room for each whole prompt.
         output: A file for the replies to --batch, in place of standard output.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N.
@@ -99,7 +100,8 @@ def generate(
     ) as cache:
         session = _Session(network, tokenizer, cache, sampling, seed)
         if batch:
-            _write_replies(session.batches(prompts, encoded, batch_size), output)
+            size = 1 if limits.sized_by_prompt else batch_size
+            _write_replies(session.batches(prompts, encoded, size), output)
         elif raw or not (chat or system or tokenizer.chat_template):
             session.stream(encode(tokenizer, Prompt("", None, text)))
         else:

@@ -45,7 +45,8 @@ def inspect(
     """Write a page that shows how long each token of a text survives, beside the random policy.
 
     Args:
-        policy: Baselines, exports' folders or Hub ids, or MODULE:CLASS.
+        policy: Baselines, pretrained, exports' folders or Hub ids, or MODULE:CLASS. POLICY@EXPORT gives one
+            that export's allocation.
         output: The HTML file to write.
         prompt: The prompt. The text of --file follows it, or else the dense model's own reply.
         file: A text file: the whole text, or what follows --prompt.
@@ -53,7 +54,7 @@ def inspect(
         raw: Use --prompt as plain text, without the chat template.
         length: The text, prompt included, is cut after this many tokens. At most 32768.
         model: A Hub id or a folder. This and the next three default to the first export's, for all policies.
-        budget: Slots for each KV head.
+        budget: Slots for each KV head, on average.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens. False shows what each policy keeps by itself.
@@ -135,7 +136,11 @@ def _notes(shown: int, given: int, limits: Budget) -> Iterator[str]:
     if given > shown:
         yield f"The text was cut from {given} tokens to {shown}. Raise --length to see more."
     if shown <= limits.slots:
-        yield f"All {shown} tokens fit the budget of {limits.slots}. To see eviction, lower --budget or give more text."
+        uneven = ", so only heads with fewer slots evict" if limits.allocation else ""
+        yield (
+            f"All {shown} tokens fit the budget of {limits.slots}{uneven}. "
+            "To see all heads evict, lower --budget or give more text."
+        )
 
 
 def main(argv: list[str]) -> None:

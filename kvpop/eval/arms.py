@@ -116,8 +116,7 @@ class Entrants:
         if arm.limits is None:
             return True
         policy = self.loaded[arm.source].policy
-        sized_by_prompt = arm.limits.allocation is not None and arm.limits.protect_prompt is True
-        return policy.eviction != "gated" and not isinstance(policy, Planted) and not sized_by_prompt
+        return not (policy.eviction == "gated" or isinstance(policy, Planted) or arm.limits.sized_by_prompt)
 
     def _by_seed(
         self, label: str, sources: list[str], slots: int, seeds: Sequence[int]

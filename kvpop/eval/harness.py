@@ -60,6 +60,8 @@ class KvpopLM(HFLM):
         self._limits = self._policy.budget(budget, sinks, window, protect_prompt)
         self._settings: dict[str, Any] = {"seed": seed, "allow_other_weights": allow_other_weights}
         self._name = policy if isinstance(policy, str) else repr(policy)
+        if self._limits.sized_by_prompt:
+            options["batch_size"] = 1
         super().__init__(pretrained, **options)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:

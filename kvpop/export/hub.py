@@ -1,5 +1,6 @@
 """Where exports are: in a folder, in this package, or on the Hugging Face Hub."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,10 +13,16 @@ PRETRAINED = "pretrained"
 _SHIPPED = Path(__file__).parent.parent / PRETRAINED
 
 
-def locate_export(name: str) -> Path | None:
+def locate_export(name: str | os.PathLike[str]) -> Path | None:
     """The folder that `name` stands for, or None if it is neither a path that exists nor like a Hub id."""
-    if name.lower() == PRETRAINED:
+    if isinstance(name, str) and name.lower() == PRETRAINED:
+        if Path(name, SCORERS_FILE).exists() and not Path(name).samefile(_SHIPPED):
+            raise KvpopError(
+                f"{name} names both kvpop's own scorers and an export in this folder. "
+                f"Write ./{name} for the export, or rename it."
+            )
         return _SHIPPED
+    name = os.fspath(name)
     path = Path(name).expanduser()
     if name and path.exists():
         return path

@@ -72,6 +72,8 @@ class LoadedPolicy:
                     f"{allocation} has no allocation to lend. Name an export that `kvpop fit` calibrated, or {EVEN}."
                 )
             policy.allocation = lender.config.budget.allocation
+        elif isinstance(allocation, Allocation) and allocation == policy.allocation:
+            lender = self.lender
         else:
             policy.allocation = (
                 allocation if isinstance(allocation, Allocation) else Allocation.of(allocation)
@@ -119,7 +121,7 @@ def load_policy(policy: PolicyLike) -> LoadedPolicy:
         return load_policy(pair[0]).allocated(pair[1])
     if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
         return LoadedPolicy(build_baseline(policy))
-    folder = locate_export(os.fspath(policy)) if isinstance(policy, str | os.PathLike) else None
+    folder = locate_export(policy) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
         raise KvpopError(

@@ -15,6 +15,11 @@ EVEN = "even"
 Shares = Sequence[float] | Sequence[Sequence[float]]
 
 
+def sharing_layers(shape: ModelShape, mean: int) -> list[int]:
+    """A sliding layer that fits the budget has no use for more, and no slots to give that it would have filled."""
+    return [layer for layer, horizon in enumerate(shape.horizons) if horizon is None or horizon > mean]
+
+
 @dataclass(frozen=True)
 class Allocation:
     """Every head gets the slots that it cannot do without, and the rest go out in proportion to `shares`.
@@ -59,11 +64,9 @@ class Allocation:
                 f"This allocation does not fit a model with {shape.layers} layers and {shape.kv_heads} KV heads. "
                 "Give a share for each layer, or for each head of each layer."
             )
-        # A sliding layer that fits the budget has no use for more, and no slots to give that it would have filled.
         sharing = {
-            layer: row * (shape.kv_heads // len(row))
-            for layer, (row, horizon) in enumerate(zip(self.shares, shape.horizons, strict=True))
-            if horizon is None or horizon > mean
+            layer: self.shares[layer] * (shape.kv_heads // len(self.shares[layer]))
+            for layer in sharing_layers(shape, mean)
         }
         usual = fmean([share for row in sharing.values() for share in row] or [0])
         return [

@@ -1,6 +1,6 @@
 """How many tokens a KV head may hold, and which of them are safe from eviction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -63,16 +63,25 @@ class Budget:
         if self.allocation is None:
             slots: list[tuple[int, ...]] = [(self.slots,)] * shape.layers
         else:
-            least = min(self.slots, max(protected, self.protected(0)) + self.window + 1)
-            slots = self.allocation.slots(shape, self.slots, least)
+            slots = self.allocation.slots(shape, self.slots, self.least(protected))
         return [
             LayerRule(layer, max(heads), self.window, horizon, heads if len(set(heads)) > 1 else None)
             for layer, (heads, horizon) in enumerate(zip(slots, shape.horizons, strict=True))
         ]
 
+    def least(self, protected: int = 0) -> int:
+        """The fewest slots that an allocation may leave a head."""
+        return min(self.slots, max(protected, self.protected(0)) + self.window + 1)
+
+    @property
+    def sized_by_prompt(self) -> bool:
+        """Whether a head's slots depend on the prompt's length, so that rows of one cache affect each other."""
+        return self.allocation is not None and self.protect_prompt is True
+
     def head_slots(self, shape: ModelShape) -> Tensor:
         """Each head's slots `[layers, H]`, before any room is made for a prompt."""
-        return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in self.rules(shape)])
+        rules = replace(self, protect_prompt=False).rules(shape)
+        return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in rules])
 
     def decay_spans(self, slots: Tensor) -> Tensor:
         """Over how many tokens heads of `slots` apply their decay once.

@@ -25,7 +25,7 @@ _LIKELIEST = 64
 
 def ladder(budget: Budget, length: int) -> list[int]:
     """The budgets to measure at: the least that a head can have, doubling until nothing is evicted."""
-    rungs = [min(budget.slots, budget.protected(0) + budget.window + 1)]
+    rungs = [budget.least()]
     while 2 * rungs[-1] < length:
         rungs.append(2 * rungs[-1])
     return rungs

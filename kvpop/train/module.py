@@ -149,9 +149,8 @@ class ScorerTraining(LightningModule):
         damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")
         if not damage.isfinite().all():
             raise KvpopError(_NOT_FINITE.format("calibration", step))
-        self.distiller.allocate(
-            share_slots(damage, rungs, length, recipe.budget, recipe.allocation == "layer")
-        )
+        shape, by_layer = self.distiller.backbone.shape, recipe.allocation == "layer"
+        self.distiller.allocate(share_slots(damage, shape, rungs, length, recipe.budget, by_layer))
         self._uncalibrated = False
         self._reshard()
 

@@ -4,16 +4,20 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
-from kvpop.policy import Allocation
+from kvpop.policy import Allocation, ModelShape
+from kvpop.policy.allocation import sharing_layers
 
 _CHOICES = 200
 _BISECTIONS = 60
 
 
 def share_slots(
-    damage: Tensor, rungs: list[int], length: int, mean: int, by_layer: bool
+    damage: Tensor, shape: ModelShape, rungs: list[int], length: int, mean: int, by_layer: bool
 ) -> Allocation | None:
     """`damage` is `[layers, H, rungs]`, and none at `length` slots. None if eviction does no damage anywhere."""
+    layers = sharing_layers(shape, mean)
+    if not layers:
+        return None
     measured = damage.double().cpu().numpy()
     if by_layer:
         measured = measured.mean(1, keepdims=True)
@@ -29,6 +33,6 @@ def share_slots(
     cheap, dear = -100.0, 100.0
     for _ in range(_BISECTIONS):
         middle = (cheap + dear) / 2
-        cheap, dear = (middle, dear) if slots_at(middle).mean() > mean else (cheap, middle)
+        cheap, dear = (middle, dear) if slots_at(middle)[layers].mean() > mean else (cheap, middle)
     shares = (slots_at(cheap) - rungs[0]).round()
     return Allocation.of(shares.tolist()) if shares.any() else None

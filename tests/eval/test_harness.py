@@ -7,6 +7,7 @@ from support import BUDGET, WINDOW, attach, untrained_export
 
 from kvpop import KvpopError
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
+from kvpop.policy import Allocation
 
 pytest.importorskip("lm_eval")
 
@@ -106,6 +107,12 @@ def test_likelihoods_equal_direct_runs_at_any_batch_size(model, policy, protect)
         actual = likelihoods(adapter(model, policy, protect_prompt=protect, batch_size=batch_size))
         assert actual == pytest.approx(expected, abs=2e-3)
     assert abs(actual[0] - likelihoods(HFLM(model, tokenizer=tiny_tokenizer()))[0]) > 0.05
+
+
+def test_heads_that_make_room_for_a_prompt_do_so_for_each_row_alone(model, tmp_path):
+    lender = untrained_export(model, "mlp", tmp_path / "lender", allocation=Allocation.of([[0, 5], [2, 1]]))
+    alone, batched = (likelihoods(adapter(model, f"random@{lender}", batch_size=size)) for size in (1, 4))
+    assert batched == pytest.approx(alone, abs=2e-3)
 
 
 def test_rolling_windows_protect_their_opening(model, policy):

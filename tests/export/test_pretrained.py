@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support import untrained_export
 
 import kvpop
 from kvpop.export.hub import locate_export
@@ -24,6 +25,15 @@ def test_their_heads_together_keep_to_any_budget(slots):
     budget = loaded.budget(slots, None, None, None)
     assert (budget.window, budget.protect_prompt) == (32, False)
     assert slots - 1 < budget.head_slots(loaded.export.config.backbone.shape).double().mean() <= slots
+
+
+def test_an_export_of_the_same_name_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    untrained_export(tiny_model(), "mlp", tmp_path / "pretrained")
+    with pytest.raises(kvpop.KvpopError, match=r"Write \./pretrained"):
+        load_policy("pretrained")
+    for own in ("./pretrained", Path("pretrained")):
+        assert "SmolLM2" not in load_policy(own).export.config.backbone.name
 
 
 def test_they_refuse_another_model_by_name():

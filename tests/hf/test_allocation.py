@@ -113,6 +113,26 @@ def test_a_baseline_borrows_an_exports_allocation(model, tmp_path, name):
     assert slots == ([60, 32] if name == "streaming" else [36, 27])
 
 
+def test_a_lender_is_checked_when_its_allocation_is_named_again(model, tmp_path):
+    folder = untrained_export(model, "mlp", tmp_path / "lender", allocation=Allocation.of(BY_HEAD))
+    other = copy.deepcopy(model)
+    other.model.layers[0].mlp.up_proj.weight.data.neg_()
+    with (
+        pytest.raises(KvpopError, match="allow_other_weights"),
+        attach(other, f"random@{folder}", allocation=Allocation.of(BY_HEAD)),
+    ):
+        pass
+
+
+def test_scorers_keep_the_same_tokens_for_a_protected_prompt_as_for_its_length(model, tmp_path):
+    folder, kept = untrained_export(model, "mlp", tmp_path / "export", allocation=Allocation.of(BY_HEAD)), []
+    for protection in (True, 20):
+        with attach(model, folder, protect_prompt=protection) as cache:
+            feed(model, cache, tokens(200), [20, 180])
+            kept.append((held(cache), cache._state.policy._spans.tolist()))
+    assert kept[0] == kept[1]
+
+
 def test_an_export_brings_its_allocation_to_any_budget(model, tmp_path):
     folder = untrained_export(model, "mlp", tmp_path / "a@b", allocation=Allocation.of(BY_LAYER))
     for name, budget, expected in ((folder, 113, 63), (str(folder), BUDGET, 22), (f"{folder}@even", 40, 40)):

@@ -62,12 +62,21 @@ def test_slots_go_where_they_remove_most_damage():
     damage = costs[..., None] / torch.tensor(rungs)
 
     def slots(by_layer):
-        allocation = share_slots(damage, rungs, 100_000, 256, by_layer)
+        allocation = share_slots(damage, SHAPE, rungs, 100_000, 256, by_layer)
         return Budget(256, allocation=allocation).head_slots(SHAPE).flatten().tolist()
 
     assert slots(False) == pytest.approx([64, 128, 192, 640], rel=0.05) and sum(slots(False)) <= 1024
     assert slots(True) == pytest.approx([90, 90, 422, 422], rel=0.05)
-    assert share_slots(0 * damage, rungs, 100_000, 256, False) is None
+    assert share_slots(0 * damage, SHAPE, rungs, 100_000, 256, False) is None
+
+
+def test_sliding_layers_that_fit_the_budget_do_not_lower_the_price_of_a_slot():
+    shape, rungs = ModelShape(4, 2, 8, 16, horizons=(256,) * 5 + (None,)), ladder(Budget(256), 1024)
+    damage = torch.zeros(6, 2, len(rungs))
+    damage[5] = torch.tensor([[1.0], [9.0]]) / torch.tensor(rungs)
+    allocation = share_slots(damage, shape, rungs, 1024, 256, False)
+    *sliding, full = Budget(256, allocation=allocation).head_slots(shape).tolist()
+    assert sliding == [[256, 256]] * 5 and full == pytest.approx([128, 384], rel=0.1)
 
 
 @pytest.mark.parametrize(
