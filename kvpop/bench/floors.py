@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kvpop.bench.results import Cost
 from kvpop.bench.timing import interleaved
 from kvpop.hf.models import shape_of
+from kvpop.kernels.arithmetic import cpu_matmul_dtype, cpu_products
 from kvpop.policy import Budget
 
 _MATRIX = {"cpu": 1024, "cuda": 8192}
@@ -25,8 +26,13 @@ def floor_seconds(cost: Cost, device: torch.device) -> float:
 @functools.cache
 def _operations_a_second(device: torch.device, dtype: str) -> float:
     size = _MATRIX[device.type]
-    left, right, out = torch.randn(3, size, size, device=device).to(getattr(torch, dtype))
-    return 2 * size**3 / _best_time(functools.partial(torch.mm, left, right, out=out), device)
+    precision = getattr(torch, dtype)
+    if device.type == "cpu":
+        left, right = torch.randn(2, size, size).to(cpu_matmul_dtype(precision))
+        matmuls: list[Callable[..., object]] = [torch.mm, cpu_products]
+    else:
+        (left, right), matmuls = torch.randn(2, size, size, device=device).to(precision), [torch.mm]
+    return 2 * size**3 / min(_best_time(functools.partial(matmul, left, right), device) for matmul in matmuls)
 
 
 @functools.cache

@@ -69,7 +69,7 @@ class Report:
         notes = [
             "The rival `scorers` is the export that a measurement's settings name, or else an MLP with random "
             "weights and uneven budgets. mlp, mlstm and dms have random weights and even budgets.",
-            "A floor is the work's operations at the rate of torch.mm here, or its bytes at the rate of a sum.",
+            "A floor is the work's operations at the fastest matmul's rate here, or its bytes at a sum's.",
         ]
         if not self._workload.is_reference:
             notes.append(
