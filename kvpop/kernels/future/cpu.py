@@ -1,19 +1,19 @@
 """Future attention on CPU: a block of keys streams its later queries, in tiles that stay in cache."""
 
-import functools
+from itertools import product
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2, cpu_matmul_dtype, cpu_products
+from kvpop.kernels.cpu_softmax import NO_PEAK, add_columns
+from kvpop.kernels.cpu_threads import for_each
 
-_KEY_BLOCK = 128
-_QUERY_BLOCK = 512
-# exp2() of anything lower is denormal, and slow.
-_LOWEST_EXPONENT = -120.0
-# Stands for -inf, whose difference from itself is NaN.
-_EXCLUDED = -1e30
+# Near square: without AVX-512, oneDNN multiplies tall tiles at half the speed.
+_QUERY_BLOCK = 128
+_KEY_BLOCK = 512
 _EXTRA_COLUMNS = 8
 
 
@@ -27,28 +27,26 @@ def future_attention(
     if window >= horizon:
         return torch.full(lse.shape, -torch.inf, dtype=torch.float32)
 
-    heads, (query, keys) = keys.shape[1], _fold_in_lse(query, keys, lse / scale)
-    totals = torch.full((len(keys), query.shape[2], length), -torch.inf, dtype=torch.float32)
-    range_bias = functools.cache(functools.partial(_range_bias, window, horizon))
-    for first_key in range(0, length - window, _KEY_BLOCK):
-        block = slice(first_key, min(first_key + _KEY_BLOCK, length - window))
-        stop = min(length, block.stop - 1 + horizon)
-        for first_query in range(first_key + window, stop, _QUERY_BLOCK):
-            later = query[:, first_query : min(first_query + _QUERY_BLOCK, stop)]
-            bias = range_bias(first_query - first_key, later.shape[1], block.stop - block.start)
-            tiles = zip(later, keys[:, block], strict=True)
-            parts = torch.stack([_log2_mass(*tile, scale, bias) for tile in tiles])
-            totals[..., block] = torch.logaddexp2(totals[..., block], parts)
-    return totals.mul_(LN_2).unflatten(0, (-1, heads)).flatten(1, 2)
+    dtype, (query, keys) = cpu_matmul_dtype(query.dtype), _fold_in_lse(query, keys, lse / scale)
+    peaks = torch.full((len(keys), query.shape[2], length), NO_PEAK, dtype=torch.float32)
+    totals = torch.zeros_like(peaks)
 
+    def stream(task: tuple[int, int]) -> None:
+        first_key, row = task
+        stop_key = min(first_key + _KEY_BLOCK, length - window)
+        stop_query = min(length, stop_key - 1 + horizon)
+        for first_query in range(first_key + window, stop_query, _QUERY_BLOCK):
+            later = np.arange(first_query, min(first_query + _QUERY_BLOCK, stop_query))
+            # The first key in each query's range, and the one after its last.
+            spans = (later[:, None] + 1 - (horizon, window)).clip(first_key, stop_key)
+            start, asking = spans[0, 0], query[row, first_query : later[-1] + 1]
+            logits = cpu_products(asking.flatten(0, 1).to(dtype), keys[row, start : spans[-1, 1]].to(dtype))
+            grouped = logits.float().unflatten(0, asking.shape[:2]).numpy()
+            add_columns(grouped, scale / LN_2, spans - start, peaks[row].numpy(), totals[row].numpy(), start)
 
-def _log2_mass(query: Tensor, keys: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-    """`[G, K]`, from one KV head's `query` `[Q, G, D]` and `keys` `[K, D]`."""
-    terms = cpu_products(query.flatten(0, 1), keys).float().unflatten(0, query.shape[:2]).mul_(scale / LN_2)
-    if bias is not None:
-        terms.add_(bias)
-    peak = terms.amax(0)
-    return terms.sub_(peak).clamp_(min=_LOWEST_EXPONENT).exp2_().sum(0).log2_().add_(peak)
+    tasks = list(product(range(0, length - window, _KEY_BLOCK), range(len(keys))))
+    for_each(stream, tasks, lse.numel() * (horizon - window))
+    return totals.log2_().add_(peaks).mul_(LN_2).view(lse.shape)
 
 
 def _fold_in_lse(query: Tensor, keys: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +55,9 @@ def _fold_in_lse(query: Tensor, keys: Tensor, offset: Tensor) -> tuple[Tensor, T
     A bf16 product is then rounded after the subtraction, when the terms that matter are near zero and lose
     least. The offset keeps its own precision as the sum of three columns.
     """
-    dtype, (batch, heads, length, dim) = cpu_matmul_dtype(query.dtype), keys.shape
+    batch, heads, length, dim = keys.shape
+    # fp16 lacks the range for the offset.
+    dtype = torch.bfloat16 if query.dtype == torch.bfloat16 else torch.float32
     wide = query.new_zeros(batch, heads, length, query.shape[1] // heads, dim + _EXTRA_COLUMNS, dtype=dtype)
     wide[..., :dim] = query.unflatten(1, (heads, -1)).transpose(2, 3)
     offset = offset.unflatten(1, (heads, -1)).mT
@@ -65,14 +65,3 @@ def _fold_in_lse(query: Tensor, keys: Tensor, offset: Tensor) -> tuple[Tensor, T
         wide[..., column] = offset
         offset = offset - wide[..., column]
     return wide.flatten(0, 1), F.pad(keys.to(dtype), (0, _EXTRA_COLUMNS), value=-1.0).flatten(0, 1)
-
-
-def _range_bias(window: int, horizon: int, lead: int, queries: int, keys: int) -> Tensor | None:
-    """`[queries, 1, keys]`, which excludes the pairs out of range; None if there are none.
-
-    The first query is `lead` places after the first key.
-    """
-    if lead - (keys - 1) >= window and lead + queries - 1 < horizon:
-        return None
-    excluded = torch.full((queries, keys), _EXCLUDED, dtype=torch.float32)
-    return excluded.triu(lead - window + 1).add_(excluded.tril(lead - horizon))[:, None]

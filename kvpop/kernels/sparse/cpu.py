@@ -1,6 +1,7 @@
 """Sparse attention on CPU, a tile at a time: a few KV heads, a block of queries, the keys alive in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numba
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2, cpu_matmul_dtype, cpu_products
+from kvpop.kernels.cpu_softmax import weigh_rows
+from kvpop.kernels.cpu_threads import for_each
 from kvpop.kernels.sparse.alive import alive_keys, is_dense
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 
@@ -54,25 +57,29 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     lse = query.new_empty(query.shape[:-1])
     query, out_rows, lse_rows = (_by_row(tensor, inputs) for tensor in (query, out, lse))
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
-    for tile in _tiles(inputs):
+
+    def attend(build: Callable[[], _Tile]) -> None:
+        tile = build()
         block = (tile.rows, slice(None), tile.queries)
         vectors = query[block], tile.gather(keys)[:, None], tile.gather(values)[:, None]
         if query.shape[1] * tile.bias[0].numel() < _LARGE_LOGITS:
             out_rows[block], lse_rows[block] = flash(*vectors, attn_mask=tile.bias, scale=inputs.scale)
-            continue
+            return
         for row, head in enumerate(zip(*vectors, tile.bias, strict=True), tile.rows.start):
             out_rows[row, :, tile.queries], lse_rows[row, :, tile.queries] = _attend(inputs.scale, *head)
+
+    tiles, logits = _tiles(inputs)
+    for_each(attend, tiles, logits)
     return out, lse
 
 
 def _attend(scale: float, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """One KV head of a tile: `query` `[G, Q, D]`, `keys` and `values` `[1, W, D]`, `bias` `[1, Q, W]`."""
     logits = cpu_products((query * (scale / LN_2)).flatten(0, 1), keys[0]).unflatten(0, query.shape[:2])
-    peak = logits.add_(bias, alpha=1 / LN_2).amax(-1, keepdim=True)
-    weights = torch.threshold_(logits.sub_(peak), -_NEGLIGIBLE / LN_2, -torch.inf).exp2_()
-    total = weights.sum(-1, keepdim=True)
-    out = cpu_products(weights.flatten(0, 1), values[0].T).view_as(query).div_(total)
-    return out, total.log2_().add_(peak).mul_(LN_2)[..., 0]
+    peak, total = logits.new_empty(2, *logits.shape[:2])
+    weigh_rows(logits.numpy(), bias[0].numpy(), peak.numpy(), total.numpy())
+    out = cpu_products(logits.flatten(0, 1), values[0].T).view_as(query).div_(total[..., None])
+    return out, total.log2_().add_(peak).mul_(LN_2)
 
 
 def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
@@ -87,7 +94,8 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
         *(lse.new_zeros(shape) if want else None for shape, want in zip(shapes, wanted, strict=True))
     )
 
-    for tile in _tiles(inputs):
+    for build in _tiles(inputs)[0]:
+        tile = build()
         block = (tile.rows, slice(None), tile.queries)
         # The group's heads are folded into the query axis: [R, G * Q, D].
         tile_query, tile_grad_out = (
@@ -123,7 +131,8 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
     return grads
 
 
-def _tiles(inputs: Inputs) -> Iterator[_Tile]:
+def _tiles(inputs: Inputs) -> tuple[list[Callable[[], _Tile]], int]:
+    """A function that builds each tile, since they do not fit in memory together; and their logits in all."""
     query, _, _, ends, _, gates = inputs
     queries, length, group = query.shape[2], ends.shape[2], query.shape[1] // ends.shape[1]
     alive = alive_keys(ends, queries, _QUERY_BLOCK, _WIDTH_MULTIPLE)
@@ -132,24 +141,30 @@ def _tiles(inputs: Inputs) -> Iterator[_Tile]:
     if gates is not None:
         priorities, cutoffs = gates.priorities.detach().flatten(), gates.cutoffs.detach().flatten(0, 1)
 
-    for block, count in enumerate(alive.counts.amax(0).tolist()):
+    def build(block: int, rows: slice, width: int) -> _Tile:
         span = slice(block * _QUERY_BLOCK, min(queries, (block + 1) * _QUERY_BLOCK))
         now = range(span.start + length - queries, span.stop + length - queries)
+        tokens = alive.tokens[rows, block, :width].contiguous()
+        # Padding is masked, but reads a live token, since an empty slot may hold NaN.
+        index = tokens.clamp(max=now[-1]) + row_starts[rows]
+        if gates is None:
+            margins, bias = None, torch.zeros(len(tokens), len(now), width, dtype=torch.float32)
+        else:
+            margins = (priorities[index][:, None] - cutoffs[rows, span, None]).clamp_(max=_NEGLIGIBLE)
+            _fill_outside(margins.numpy(), tokens.numpy(), None, now.start - gates.window, _NEGLIGIBLE)
+            bias = F.logsigmoid(margins)
+        _fill_outside(bias.numpy(), tokens.numpy(), ends[index].numpy(), now.start, -np.inf)
+        return _Tile(rows, span, index.flatten(), bias[:, None], margins)
+
+    tiles: list[Callable[[], _Tile]] = []
+    for block, count in enumerate(alive.counts.amax(0).tolist()):
         width = -(-count // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
-        step = max(1, _TILE_LOGITS // (group * len(now) * width))
-        for first in range(0, len(row_starts), step):
-            rows = slice(first, first + step)
-            tokens = alive.tokens[rows, block, :width].contiguous()
-            # Padding is masked, but reads a live token, since an empty slot may hold NaN.
-            index = tokens.clamp(max=now[-1]) + row_starts[rows]
-            if gates is None:
-                margins, bias = None, torch.zeros(len(tokens), len(now), width, dtype=torch.float32)
-            else:
-                margins = (priorities[index][:, None] - cutoffs[rows, span, None]).clamp_(max=_NEGLIGIBLE)
-                _fill_outside(margins.numpy(), tokens.numpy(), None, now.start - gates.window, _NEGLIGIBLE)
-                bias = F.logsigmoid(margins)
-            _fill_outside(bias.numpy(), tokens.numpy(), ends[index].numpy(), now.start, -np.inf)
-            yield _Tile(rows, span, index.flatten(), bias[:, None], margins)
+        step = max(1, _TILE_LOGITS // (group * min(_QUERY_BLOCK, queries - block * _QUERY_BLOCK) * width))
+        tiles += [
+            partial(build, block, slice(first, first + step), width)
+            for first in range(0, len(row_starts), step)
+        ]
+    return tiles, group * min(queries, _QUERY_BLOCK) * int(alive.counts.sum())
 
 
 @numba.njit(cache=True, nogil=True)
