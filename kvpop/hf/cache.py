@@ -64,7 +64,7 @@ class FixedCache(Cache):
         # Shared with copies, and cleared when the block ends.
         self._attachment = SimpleNamespace(open=True)
         self._rope_limit = rope_limit(model.config)
-        self._chunk_size = 512 if model.device.type == "cpu" else 4096
+        self._chunk_size = 1024 if model.device.type == "cpu" else 4096
         self._prompt_columns = 0
         self._rows_may_multiply = False
         self._argument = cache_argument(model)
