@@ -56,7 +56,7 @@ def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
         ]
         for name in ("dense", "mlp")
     )
-    # A GPU's chunk is longer than the shortest prompt.
+    # A GPU's chunk is far longer than the shortest prompt.
     growth = Ratio.of(ours[-1], ours[0], Target("at most", 1.3, "cpu"))
     return Result("Prefill's peak memory above the weights", [*map(Ratio.of, dense, ours), growth])
 
