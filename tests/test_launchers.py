@@ -107,9 +107,6 @@ def test_two_torchrun_nodes_equal_one_process_with_twice_the_batch():
         assert (first.wait(TIMEOUT), second.wait(TIMEOUT)) == (0, 0)
     fit(["--config=debug", *flags, "--data.batch_size=2", "--trainer.default_root_dir=alone"])
     together, alone = (read_checkpoint(path)["state_dict"] for path in (LAST, Path("alone/last.ckpt")))
-    # The last bias shifts all of a head's scores alike, so its gradient is rounding error, which Adam magnifies.
-    for weights in (together, alone):
-        del weights["distiller.scorer.down.bias"]
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 

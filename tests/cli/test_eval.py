@@ -210,6 +210,7 @@ def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
         ("mlp", 5),
         ("with memory", 5),
         ("random", 5),
+        ("random@mlp", 5),
     }
     monkeypatch.delattr("subprocess.run")
     assert first.endswith(kvpop(*command).out)

@@ -94,9 +94,10 @@ def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
 
 
 @pytest.mark.parametrize("lse", ["sparse", "dense"])
+@pytest.mark.parametrize("order", [1, 2])
 @torch.no_grad()
-def test_the_target_is_the_formula(lse):
-    network, batch = distiller(lse=lse), collate([[document(70)]])
+def test_the_target_is_the_formula(lse, order):
+    network, batch = distiller(lse=lse, target_order=order), collate([[document(70)]])
     attend, calls = network.sparse_pass(batch, targets=True), []
     hidden_states(network.models.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
     _, query, keys, _, _, scale = calls[1]
@@ -105,7 +106,7 @@ def test_the_target_is_the_formula(lse):
     ends = attend.ends[0, 1][0].repeat_interleave(2, 0)[:, None] if lse == "sparse" else torch.tensor(70)
     visible = (steps <= steps[:, None]) & (steps[:, None] < ends)
     weights = (logits - logits.masked_fill(~visible, -torch.inf).logsumexp(-1, keepdim=True)).exp()
-    mass = weights.tril(-WINDOW).sum(1) / (70 - steps - WINDOW).clamp(min=1)
+    mass = (weights.tril(-WINDOW).pow(order).sum(1) / (70 - steps - WINDOW).clamp(min=1)).pow(1 / order)
     assert_close(attend.features[0, 1].target[0].double(), (1e-6 + mass).log().view(2, 2, 70).amax(1))
 
 
