@@ -16,10 +16,10 @@ _ROUNDER = np.float32(1.5 * 2**23 + 127)
 _TAYLOR = tuple(np.float32(LN_2**power / math.factorial(power)) for power in range(6, -1, -1))
 
 # Lets sums be vectorised, without assuming that there is no NaN.
-_loop = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+vector_loop = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 
 
-@_loop
+@vector_loop
 def weigh_rows(logits: np.ndarray, bias: np.ndarray, peaks: np.ndarray, totals: np.ndarray) -> None:
     """Turn `logits` `[G, Q, W]` into weights relative to each row's peak, and fill `peaks` and `totals` `[G, Q]`.
 
@@ -34,7 +34,7 @@ def weigh_rows(logits: np.ndarray, bias: np.ndarray, peaks: np.ndarray, totals: 
         peaks[member, query], totals[member, query] = peak, total
 
 
-@_loop
+@vector_loop
 def add_columns(
     logits: np.ndarray, scale: float, spans: np.ndarray, peaks: np.ndarray, totals: np.ndarray, first: int
 ) -> None:
@@ -55,14 +55,14 @@ def add_columns(
             _add_weights(total[start:stop], peak[start:stop], logits[query, member, start:stop], factor)
 
 
-@_loop
+@vector_loop
 def _raise_peaks(peaks: np.ndarray, row: np.ndarray, factor: np.float32) -> None:
     for column in range(len(row)):
         term = row[column] * factor
         peaks[column] = term if term > peaks[column] else peaks[column]
 
 
-@_loop
+@vector_loop
 def _add_weights(totals: np.ndarray, peaks: np.ndarray, row: np.ndarray, factor: np.float32) -> None:
     for column in range(len(row)):
         totals[column] += _exp2(row[column] * factor - peaks[column])

@@ -4,16 +4,14 @@
 Four slots at a time keep the vector units busy; a head's last slot stands in for those it lacks.
 """
 
-import numba
 import numpy as np
 import torch
 from numba import uintp
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_softmax import vector_loop
 
-# Lets sums be vectorised, without assuming that there is no NaN.
-_loop = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 # exp2() of anything lower would make denormals, which are slow.
 _LOWEST_EXPONENT = np.float32(-80)
 
@@ -30,7 +28,7 @@ def attend(
     return out
 
 
-@_loop
+@vector_loop
 def _exponents(
     query: np.ndarray, keys: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, weights: np.ndarray
 ) -> None:
@@ -61,7 +59,7 @@ def _exponents(
                 own[slot] = _LOWEST_EXPONENT if own[slot] - peak < _LOWEST_EXPONENT else own[slot] - peak
 
 
-@_loop
+@vector_loop
 def _mix(
     weights: np.ndarray, values: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, out: np.ndarray
 ) -> None:
@@ -83,7 +81,7 @@ def _mix(
             out[row, head, member, dim] = sums[member, dim] / totals[member]
 
 
-@_loop
+@vector_loop
 def _four(slot: int, stop: int) -> tuple[np.uintp, ...]:
     # Unsigned, or numba checks each index for a negative one.
     last = stop - 1
