@@ -132,7 +132,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("entry", ["prefill", "generate"])
 def test_a_long_prompt_needs_no_larger_tensor(model, policy, entry):
     largest = []
-    for length in (2 * 1024, 5 * 1024):
+    for length in (2 * 1024, 10 * 1024):
         with attach(model, policy, 512) as cache, LargestTensor() as mode:
             cache.prefill(tokens(length)) if entry == "prefill" else greedy(model, cache, tokens(length), 1)
         largest.append(mode.nbytes)
