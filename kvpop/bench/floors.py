@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 from kvpop.bench.results import Cost
 from kvpop.bench.timing import interleaved
 from kvpop.hf.models import shape_of
-from kvpop.kernels.arithmetic import cpu_matmul_dtype, cpu_products
 from kvpop.policy import Budget
 
 _MATRIX = {"cpu": 1024, "cuda": 8192}
@@ -26,13 +25,14 @@ def floor_seconds(cost: Cost, device: torch.device) -> float:
 @functools.cache
 def _operations_a_second(device: torch.device, dtype: str) -> float:
     size = _MATRIX[device.type]
-    precision = getattr(torch, dtype)
-    if device.type == "cpu":
-        left, right = torch.randn(2, size, size).to(cpu_matmul_dtype(precision))
-        matmuls: list[Callable[..., object]] = [torch.mm, cpu_products]
-    else:
-        (left, right), matmuls = torch.randn(2, size, size, device=device).to(precision), [torch.mm]
-    return 2 * size**3 / min(_best_time(functools.partial(matmul, left, right), device) for matmul in matmuls)
+    left, right = torch.randn(2, size, size, device=device)
+    matmuls = [functools.partial(torch.mm, left.to(getattr(torch, dtype)), right.to(getattr(torch, dtype)))]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        # torch gives fp32 matmuls to MKL, which on AMD processors is slower than oneDNN.
+        matmuls.append(
+            functools.partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], "")
+        )
+    return 2 * size**3 / min(_best_time(matmul, device) for matmul in matmuls)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvpop.cache.call import Call
 from kvpop.cache.state import CacheState
-from kvpop.kernels import decode_attention
+from kvpop.kernels import decode_attention, victim_slot
 from kvpop.policy import Tokens
 
 
@@ -26,7 +26,9 @@ class Step(Call):
         slots, rule, policy = self.state.layers[layer], self.state.rules[layer], self.state.policy
         now = self.now.to(keys.device)
         standing = policy.standing(layer, slots.priorities, slots.positions, now)
-        slot = rule.victim(standing, slots.positions, now, self.protected.to(keys.device))
+        slot = victim_slot(
+            standing, slots.positions, now, self.protected.to(keys.device), rule.window, rule.horizon
+        )
         tokens = Tokens(layer, keys, values, now.expand_as(slot), hidden)
         bounds = self.state.bounds[layer]
         if self.real is None:

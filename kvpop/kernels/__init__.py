@@ -1,4 +1,4 @@
-"""The numerical kernels. Each has a plain twin (`reference`), a CPU path (`cpu`) and a CUDA path (`gpu`).
+"""The numerical kernels. Each has a plain twin (`reference`), a CPU path (`cpu`) and most a CUDA path (`gpu`).
 
 All work in index space: of N tokens in order, query `q` sees token `t` exactly when `t <= q < ends[t]`,
 so `ends[t] == N` means alive at the last query.
@@ -10,6 +10,7 @@ from kvpop.kernels.dispatch import (
     random_lifetimes,
     running_topk,
     sparse_attention,
+    victim_slot,
 )
 from kvpop.kernels.random.draws import random_draws, random_streams, uniform_draws
 from kvpop.kernels.sparse.gates import Gates
@@ -26,4 +27,5 @@ __all__ = [
     "running_topk",
     "sparse_attention",
     "uniform_draws",
+    "victim_slot",
 ]

@@ -1,42 +1,55 @@
-"""Gives each CPU thread whole tiles. Splitting every op of a tile would move it from one core's cache to another's."""
+"""Shares a compiled kernel's tasks between torch's own OpenMP threads.
 
+Those spin for some milliseconds after each torch op, so threads of our own would have to fight them for the cores.
+"""
+
+import ctypes
 import functools
-import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
+from numba import types
+from numba.extending import intrinsic
 
-Task = TypeVar("Task")
+# With fewer logits than this for each, calling on the threads costs more than they save.
+_WORTH_A_THREAD = 1 << 13
+_Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
-# With fewer logits than this in all, waking the threads costs more than they save.
-_WORTH_SHARING = 1 << 23
+
+def share_tasks(kernel: Callable[..., None], *arguments: Any, logits: int) -> None:
+    """Run `kernel(counter, *arguments)` on each thread. It takes tasks with `next_task` until none is left."""
+    counter, threads, parallel = np.zeros(1, np.int64), torch.get_num_threads(), _openmp_parallel()
+    if parallel is None or threads == 1 or logits < threads * _WORTH_A_THREAD:
+        kernel(counter, *arguments)
+        return
+    errors: list[BaseException] = []
+
+    def region(_: int | None) -> None:
+        # ctypes would only print an error, Ctrl-C included.
+        try:
+            kernel(counter, *arguments)
+        except BaseException as error:
+            errors.append(error)
+
+    parallel(_Region(region), None, threads, 0)
+    if errors:
+        raise errors[0]
 
 
-def for_each(work: Callable[[Task], None], tasks: Sequence[Task], logits: int) -> None:
-    """Do tasks that write to separate places, without gradient. They hold about so many `logits` together."""
-    threads = torch.get_num_threads()
-    if threads == 1 or len(tasks) < threads or logits < _WORTH_SHARING:
-        for task in tasks:
-            work(task)
-    else:
-        list(_pool(threads, os.getpid()).map(torch.inference_mode()(work), tasks))
+@intrinsic
+def next_task(_: Any, counter: types.Type) -> Any:
+    """In compiled code: 0, 1, 2 and so on, each to one thread only."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        address = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", address, context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(counter), generate
 
 
 @functools.cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """Threads whose torch ops run on one core each. A forked `process` needs its own."""
-    pool, all_started = ThreadPoolExecutor(threads, "kvpop"), threading.Barrier(threads)
-
-    def start(_: int) -> None:
-        # A thread's first call adopts torch's default, and would undo a setting made before it.
-        torch.get_num_threads()
-        torch.set_num_threads(1)
-        all_started.wait()
-
-    list(pool.map(start, range(threads)))
-    # That setting also became the default for threads yet to start.
-    torch.set_num_threads(threads)
-    return pool
+def _openmp_parallel() -> Callable[..., object] | None:
+    """What GCC compiles `#pragma omp parallel` to, from the runtime that torch links. Windows has none."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

@@ -11,6 +11,7 @@ from kvpop.kernels.arithmetic import attention_dtype
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
+from kvpop.kernels.victim import reference as plain_victim
 
 
 def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:
@@ -54,6 +55,31 @@ def random_lifetimes(
     from kvpop.kernels.random import cpu
 
     return cpu.random_lifetimes(positions, streams, protected, slots, window, expiry)
+
+
+def victim_slot(
+    priorities: Tensor,
+    positions: Tensor,
+    now: Tensor,
+    protected: Tensor,
+    window: int,
+    horizon: int | None = None,
+) -> Tensor:
+    """One step of `running_topk`: the slot `[b, H, 1]` that the token at position `now` takes.
+
+    That is the first empty slot, else one past the `horizon`, else the worst outside the `window` and the
+    `protected` leading tokens. Of equals the oldest goes.
+
+    Args:
+        priorities: fp64 `[b, H, slots]`.
+        positions: int32 `[b, H, slots]`, -1 where empty.
+        now, protected: int32 `[b, 1, 1]`.
+    """
+    if torch.compiler.is_compiling() or _on_cuda(positions):
+        return plain_victim.victim_slot(priorities, positions, now, protected, window, horizon)
+    from kvpop.kernels.victim import cpu
+
+    return cpu.victim_slot(priorities, positions, now, protected, window, horizon)
 
 
 def sparse_attention(

@@ -112,15 +112,3 @@ class LayerRule:
         leaving = (torch.arange(ends.shape[-1], device=ends.device) + self.window).to(ends)
         dropped = (priorities < 0) & (positions >= protected)
         return torch.where(dropped, torch.minimum(ends, leaving), ends).masked_fill(positions < 0, 0)
-
-    def victim(self, priorities: Tensor, positions: Tensor, now: Tensor, protected: Tensor) -> Tensor:
-        """The slot `[b, H, 1]` that the token at position `now` takes: a free one, else the worst.
-
-        `priorities` and `positions` (-1 where empty) are `[b, H, slots]`; `now` and `protected` `[b, 1, 1]`.
-        """
-        oldest_visible = 0 if self.horizon is None else (now - (self.horizon - 1)).clamp(min=0)
-        safe = (positions > now - self.window) | (positions < protected)
-        ranked = priorities.masked_fill(safe, torch.inf).masked_fill_(positions < oldest_visible, -torch.inf)
-        better = ranked > ranked.amin(-1, keepdim=True)
-        # Of equals the oldest goes, and the first empty slot fills first.
-        return positions.masked_fill(better, torch.iinfo(positions.dtype).max).argmin(-1, keepdim=True)

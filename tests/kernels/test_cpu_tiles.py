@@ -1,74 +1,113 @@
-"""What the CPU paths share: the compiled softmax, and threads that take whole tiles."""
+"""What the CPU's attention kernels share: vector arithmetic, and torch's threads."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
+import os
+import subprocess
+import sys
+import threading
 
+import numba
 import pytest
 import torch
+import torch.nn.functional as F
 
-from kvpop.kernels import cpu_threads, future_attention, running_topk, sparse_attention
-from kvpop.kernels.cpu_softmax import weigh_rows
-from kvpop.kernels.future import cpu as future_cpu
-from kvpop.kernels.future import reference as future_reference
-from kvpop.kernels.sparse import cpu as sparse_cpu
-from kvpop.kernels.sparse import reference as sparse_reference
+from kvpop.kernels import (
+    Gates,
+    cpu_threads,
+    decode_attention,
+    future_attention,
+    running_topk,
+    sparse_attention,
+)
+from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_tiles import exp2, log2_sigmoid
+from kvpop.kernels.cpu_vectors import LANES, load, store
 
 
 @pytest.fixture
-def three_threads(monkeypatch):
-    monkeypatch.setattr(cpu_threads, "_WORTH_SHARING", 0)
+def threads(monkeypatch):
+    monkeypatch.setattr(cpu_threads, "_WORTH_A_THREAD", 0)
     before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
+    yield torch.set_num_threads
     torch.set_num_threads(before)
 
 
-def weighed(logits, bias):
-    weights, (peaks, totals) = logits.clone(), torch.empty(2, *logits.shape[:2])
-    weigh_rows(weights.numpy(), bias.numpy(), peaks.numpy(), totals.numpy())
-    return weights, peaks, totals
+def in_lanes(function, numbers):
+    @numba.njit
+    def apply(tile):
+        for row in range(len(tile)):
+            store(tile, row, function(load(tile, row)))
+
+    result = numbers.clone()
+    apply(result.view(-1, LANES).numpy())
+    return result.double()
 
 
-def test_weights_have_the_precision_of_fp32():
-    logits = torch.linspace(-59, 0, 10_007)[None, None]
-    weights, peaks, totals = weighed(logits, torch.zeros(1, 10_007))
-    torch.testing.assert_close(weights.double(), logits.double().exp2(), rtol=3e-7, atol=0)
-    assert peaks.item() == 0
-    assert totals.item() == pytest.approx(weights.sum().item(), rel=1e-5)
+def test_exp2_has_the_precision_of_fp32():
+    exponents = torch.linspace(-59, 1, 200 * LANES)
+    exponents[:2] = torch.tensor([-torch.inf, torch.nan])
+    expected = exponents.double().exp2()
+    torch.testing.assert_close(in_lanes(exp2, exponents), expected, rtol=3e-7, atol=0, equal_nan=True)
 
 
-def test_a_masked_logit_weighs_nothing_and_a_nan_shows():
-    logits, bias = torch.zeros(1, 2, 64), torch.zeros(2, 64)
-    bias[0, :40], logits[0, 1, 7] = -math.inf, math.nan
-    weights, _, totals = weighed(logits, bias)
-    assert weights[0, 0].tolist() == [0] * 40 + [1] * 24
-    assert totals[0, 1].isnan()
+def test_gates_have_the_precision_of_fp32():
+    margins = torch.linspace(-50, 50, 200 * LANES)
+    margins[:3] = torch.tensor([-2e9, 2e9, torch.inf])
+    expected = F.logsigmoid(margins.double()) / LN_2
+    torch.testing.assert_close(in_lanes(log2_sigmoid, margins), expected, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.usefixtures("three_threads")
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("large_logits", [1, 1 << 30])
-def test_threads_give_the_twins_results(make_heads, monkeypatch, mode, large_logits):
-    monkeypatch.setattr(sparse_cpu, "_LARGE_LOGITS", large_logits)
-    monkeypatch.setattr(future_cpu, "_KEY_BLOCK", 100)
-    with mode():
-        query, keys, values = (make_heads(2, heads, 400, 16).requires_grad_() for heads in (4, 2, 2))
-        arguments = (query, keys, values, running_topk(torch.randn(2, 2, 400).double(), 40, 8).ends, 0.25)
-        out, lse = sparse_attention(*arguments)
-        torch.testing.assert_close(
-            (out, lse), sparse_reference.sparse_attention(*arguments), atol=1e-4, rtol=0
-        )
-        arguments = (query, keys, lse, 0.25, 8, 250)
-        torch.testing.assert_close(
-            future_attention(*arguments), future_reference.future_attention(*arguments), atol=1e-4, rtol=0
-        )
+def test_a_nan_key_shows_in_the_results(make_heads):
+    query, keys = (make_heads(1, 1, 70, 16) for _ in range(2))
+    keys[0, 0, 3, 0] = torch.nan
+    out, lse = sparse_attention(query, keys, query, torch.full((1, 1, 70), 70), 0.25)
+    assert out[:, :, 3:].isnan().all() and lse[:, :, 3:].isnan().all()
+    masses = future_attention(query, keys, torch.zeros_like(lse), 0.25, 1)
+    assert masses.isnan().flatten().nonzero().tolist() == [[3]]
+    assert decode_attention(query[:, :, :1], keys, query, torch.tensor([70]).int(), 0.25).isnan().all()
 
 
-@pytest.mark.usefixtures("three_threads")
-def test_only_the_tiles_threads_are_held_to_one_core():
-    cpu_threads._pool.cache_clear()
-    counts = []
-    cpu_threads.for_each(lambda _: counts.append(torch.get_num_threads()), range(6), logits=1)
-    assert counts == [1] * 6
-    with ThreadPoolExecutor(1) as later:
-        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
+def test_threads_change_only_the_order_of_a_tokens_gradient(make_heads, threads):
+    leaves = [make_heads(2, heads, 400, 16) for heads in (4, 2, 2)] + list(torch.randn(2, 2, 2, 400))
+    query, keys, values, *gates = (leaf.requires_grad_() for leaf in leaves)
+    ends, lengths = running_topk(gates[0], 40, 8).ends, torch.tensor([9, 400]).int()
+
+    def results(count):
+        threads(count)
+        out, lse = sparse_attention(query, keys, values, ends, 0.25, Gates(*gates, 8))
+        step = decode_attention(query.detach()[:, :, :1], keys.detach(), values.detach(), lengths, 0.25)
+        forward = out, lse, step, future_attention(query, keys, lse, 0.25, 8, 250)
+        return forward, torch.autograd.grad(out, leaves, query)
+
+    alone, shared, again = results(1), results(3), results(3)
+    torch.testing.assert_close(shared[0], alone[0], rtol=0, atol=0)
+    torch.testing.assert_close(shared[1], alone[1], rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(again, shared, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="other builds of torch may have no OpenMP runtime to share"
+)
+def test_each_of_torchs_threads_runs_the_kernel(threads):
+    threads(3)
+    seen = set()
+    cpu_threads.share_tasks(lambda _: seen.add(threading.get_ident()), logits=1)
+    assert len(seen) == 3 and threading.get_ident() in seen
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_an_error_on_a_thread_reaches_the_caller(threads, error):
+    def kernel(_):
+        raise error
+
+    threads(3)
+    with pytest.raises(error):
+        cpu_threads.share_tasks(kernel, logits=1)
+
+
+@pytest.mark.slow
+def test_the_narrow_vectors_of_other_processors_match_the_twins():
+    script = (
+        "import torch; from kvpop.bench.checks import check_kernels; from kvpop.kernels.cpu_vectors import LANES;"
+        "assert LANES == 16; check_kernels(torch.device('cpu'))"
+    )
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)

@@ -47,11 +47,17 @@ def test_matches_the_twin(check, path, monkeypatch, lengths, sizes, dtype, group
     check(path.kernel("decode_attention"), lengths, sizes, dtype, path.device, group, dim)
 
 
-@pytest.mark.parametrize("threads", [1, 64])
-@pytest.mark.parametrize("sizes", [EVEN, PACKED], ids=str)
-def test_both_cpu_paths_serve_fp32(check, monkeypatch, sizes, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    check(decode_attention, [3, 74], sizes)
+@pytest.mark.parametrize("dim", [1, 64, 80, 96, 256])
+def test_head_dims_that_fill_the_cpus_vectors_or_do_not(check, dim):
+    check(decode_attention, [3, 74], PACKED, dim=dim)
+
+
+def test_a_slot_past_the_length_is_never_read(make_heads):
+    query, keys, values = (make_heads(1, 1, length, 24).contiguous() for length in (1, 9, 9))
+    arguments = (query, keys, values, torch.tensor([5], dtype=torch.int32), SCALE)
+    expected = decode_attention(*arguments)
+    keys[:, :, 5:] = values[:, :, 5:] = torch.nan
+    assert torch.equal(decode_attention(*arguments), expected)
 
 
 @pytest.mark.parametrize("sizes", [EVEN, PACKED], ids=str)

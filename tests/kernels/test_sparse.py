@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from kvpop.kernels import Gates, running_topk, sparse_attention
-from kvpop.kernels.sparse import alive, cpu, reference
+from kvpop.kernels import Gates, running_topk
+from kvpop.kernels.sparse import alive, reference
 
 WINDOW = 4
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -106,22 +106,6 @@ def test_under_autocast_and_checkpointing(path, make_problem):
             return checkpoint(path.kernel("sparse_attention"), *arguments, use_reentrant=False)
 
     check(attention, leaves, ends, dtype)
-
-
-def test_cpu_tiles_may_split_the_heads(make_problem, monkeypatch):
-    monkeypatch.setattr(cpu, "_TILE_LOGITS", 1)
-    check(sparse_attention, *make_problem("cpu", 2, 2, 2, 140, 150, 8, 20))
-
-
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize(("slots", "gated"), [(20, False), (20, True), (150, False)])
-@pytest.mark.parametrize("onednn", [False, True])
-def test_large_cpu_tiles_match_the_twin(make_problem, monkeypatch, onednn, slots, gated, dtype):
-    monkeypatch.setattr(cpu, "_LARGE_LOGITS", 1)
-    monkeypatch.setattr(cpu, "_LONG_DENSE", 1)
-    if not onednn:
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    check(sparse_attention, *make_problem("cpu", 2, 2, 3, 150, 150, 8, slots, dtype, gated))
 
 
 @pytest.mark.parametrize("chunk", [1, 1 << 24])

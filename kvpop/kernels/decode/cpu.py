@@ -4,10 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvpop.kernels.decode import cpu_loops
-
-# The loops use one thread, on which they are over twice as fast as SDPA. It uses them all.
-_FEW_THREADS = 4
+from kvpop.kernels.decode import cpu_kernel
 
 
 def decode_attention(
@@ -17,9 +14,9 @@ def decode_attention(
     heads = keys.shape[1] if bounds is None else len(bounds) - 1
     # A group's heads become one KV head's queries, so each key is read once.
     folded = query.reshape(len(query), heads, -1, query.shape[3]).contiguous()
-    if query.dtype == torch.float32 and torch.get_num_threads() <= _FEW_THREADS:
+    if query.dtype == torch.float32:
         bounds = torch.arange(heads + 1) * keys.shape[2] if bounds is None else bounds
-        out = cpu_loops.attend(folded, keys.flatten(1, 2), values.flatten(1, 2), lengths, scale, bounds)
+        out = cpu_kernel.attend(folded, keys.flatten(1, 2), values.flatten(1, 2), lengths, scale, bounds)
     elif bounds is None:
         out = _sdpa(folded, keys, values, lengths, scale)
     else:

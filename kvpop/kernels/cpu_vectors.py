@@ -1,0 +1,172 @@
+"""A vector of `LANES` floats for numba, which LLVM holds in a few registers.
+
+numba vectorises only a loop's innermost level, so its own loops cannot keep a matmul's sums in registers.
+These functions exist only inside compiled code. A number may stand wherever a vector does.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# Four vectors of sums take half of the registers: 16 of AVX-512's 32, 8 of AVX2's 16, 16 of NEON's 32.
+LANES = 64 if "+avx512f" in _FEATURES else 16
+
+Vector: TypeAlias = Any
+
+_FLOATS, _INTEGERS = (ir.VectorType(element, LANES) for element in (ir.FloatType(), ir.IntType(32)))
+
+
+class _VectorType(types.Type):
+    pass
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: _VectorType) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_VECTOR = _VectorType("kvpop.Vector")
+
+
+def _as_vector(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
+    if kind == _VECTOR:
+        return value
+    number = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTEGERS(None))
+
+
+def _lanewise(emit: Callable[..., ir.Value], *kinds: types.Type) -> tuple[Any, Callable[..., ir.Value]]:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        return emit(
+            builder, *(_as_vector(context, builder, *pair) for pair in zip(values, kinds, strict=True))
+        )
+
+    return _VECTOR(*kinds), generate
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value, **flags: Any) -> ir.Value:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **flags)
+
+
+def _address(builder: ir.IRBuilder, array: Any, offset: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.gep(array.data, [offset]), _FLOATS.as_pointer())
+
+
+def _is_packed(array: types.Type) -> bool:
+    return isinstance(array, types.Array) and (array.layout, array.ndim, array.dtype) == (
+        "C",
+        2,
+        types.float32,
+    )
+
+
+@intrinsic
+def load(_: Any, tile: types.Type, row: types.Type) -> Any:
+    """A row of `tile` `[rows, LANES]`. Here and below, arrays are fp32 and contiguous."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        array, row = context.make_array(tile)(context, builder, values[0]), values[1]
+        return builder.load(_address(builder, array, builder.mul(row, row.type(LANES))), align=4)
+
+    return (_VECTOR(tile, types.intp), generate) if _is_packed(tile) else None
+
+
+@intrinsic
+def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type) -> Any:
+    """Of a row of `vectors` `[rows, D]`, the columns from `piece * LANES` on; zeros past its end."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        array, row, piece = context.make_array(vectors)(context, builder, values[0]), *values[1:]
+        dim, first = builder.extract_value(array.shape, 1), builder.mul(piece, piece.type(LANES))
+        address, left = (
+            _address(builder, array, builder.add(builder.mul(row, dim), first)),
+            builder.sub(dim, first),
+        )
+        vector = cgutils.alloca_once_value(builder, _FLOATS(None))
+        with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(address, align=4), vector)
+            with part:
+                limit = _as_vector(context, builder, left, types.intp)
+                inside = builder.fcmp_ordered("<", _FLOATS(list(range(LANES))), limit)
+                arguments = address, ir.IntType(32)(4), inside, _FLOATS(None)
+                builder.store(_call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, *arguments), vector)
+        return builder.load(vector)
+
+    return (_VECTOR(vectors, types.intp, types.intp), generate) if _is_packed(vectors) else None
+
+
+@intrinsic
+def store(_: Any, tile: types.Type, row: types.Type, vector: types.Type) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        array, row = context.make_array(tile)(context, builder, values[0]), values[1]
+        address = _address(builder, array, builder.mul(row, row.type(LANES)))
+        builder.store(_as_vector(context, builder, values[2], vector), address, align=4)
+
+    return (types.none(tile, types.intp, vector), generate) if _is_packed(tile) else None
+
+
+@intrinsic
+def sum_lanes(_: Any, vector: types.Type) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        name, start = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
+        return _call(builder, name, ir.FloatType(), start, *values, fastmath=("reassoc",))
+
+    return types.float32(_VECTOR), generate
+
+
+@intrinsic
+def add(_: Any, left: types.Type, right: types.Type) -> Any:
+    return _lanewise(ir.IRBuilder.fadd, left, right)
+
+
+@intrinsic
+def subtract(_: Any, left: types.Type, right: types.Type) -> Any:
+    return _lanewise(ir.IRBuilder.fsub, left, right)
+
+
+@intrinsic
+def multiply(_: Any, left: types.Type, right: types.Type) -> Any:
+    return _lanewise(ir.IRBuilder.fmul, left, right)
+
+
+@intrinsic
+def divide(_: Any, left: types.Type, right: types.Type) -> Any:
+    return _lanewise(ir.IRBuilder.fdiv, left, right)
+
+
+@intrinsic
+def multiply_add(_: Any, left: types.Type, right: types.Type, addend: types.Type) -> Any:
+    def emit(builder: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *vectors)
+
+    return _lanewise(emit, left, right, addend)
+
+
+@intrinsic
+def where_less(_: Any, left: types.Type, right: types.Type, then: types.Type, otherwise: types.Type) -> Any:
+    """`then` in the lanes where `left < right`, which a NaN never is."""
+
+    def emit(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, *choices: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered("<", left, right), *choices)
+
+    return _lanewise(emit, left, right, then, otherwise)
+
+
+@intrinsic
+def low_bits_as_exponent(_: Any, vector: types.Type) -> Any:
+    def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        return builder.bitcast(
+            builder.shl(builder.bitcast(vector, _INTEGERS), _INTEGERS([23] * LANES)), _FLOATS
+        )
+
+    return _lanewise(emit, vector)

@@ -1,0 +1,1 @@
+"""The slot that a decoding step overwrites."""
