@@ -6,7 +6,7 @@ from torch import Tensor
 from kvpop.cache.call import Call
 from kvpop.cache.state import CacheState
 from kvpop.kernels import decode_attention, victim_slot
-from kvpop.policy import Tokens
+from kvpop.policy import LayerRule, Tokens
 
 
 class Step(Call):
@@ -19,18 +19,21 @@ class Step(Call):
         self.lengths = (state.rows.lengths + (1 if real is None else real[:, 0])).clamp(min=1).int()
         self.unscored: list[Tokens] = []
         self.judged: list[Tensor] = []
+        # They need nothing from this step. Between two layers, whose weights flush the caches, each would cost more.
+        self.victims = [self._victim(rule) for rule in state.rules]
+
+    def _victim(self, rule: LayerRule) -> Tensor:
+        _, _, priorities, positions = self.state.layers[rule.layer]
+        now, protected = self.now.to(positions.device), self.protected.to(positions.device)
+        standing = self.state.policy.standing(rule.layer, priorities, positions, now)
+        return victim_slot(standing, positions, now, protected, rule.window, rule.horizon)
 
     def _attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
     ) -> Tensor:
-        slots, rule, policy = self.state.layers[layer], self.state.rules[layer], self.state.policy
-        now = self.now.to(keys.device)
-        standing = policy.standing(layer, slots.priorities, slots.positions, now)
-        slot = victim_slot(
-            standing, slots.positions, now, self.protected.to(keys.device), rule.window, rule.horizon
-        )
+        slots, slot, policy = self.state.layers[layer], self.victims[layer], self.state.policy
+        now, bounds = self.now.to(keys.device), self.state.bounds[layer]
         tokens = Tokens(layer, keys, values, now.expand_as(slot), hidden)
-        bounds = self.state.bounds[layer]
         if self.real is None:
             slots.put(slot, bounds, keys, values, tokens.positions)
         else:

@@ -11,13 +11,12 @@ def decode_attention(
     query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None = None
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.decode_attention`."""
+    if query.dtype == torch.float32:
+        return cpu_kernel.attend(query, keys, values, lengths, scale, bounds)
     heads = keys.shape[1] if bounds is None else len(bounds) - 1
     # A group's heads become one KV head's queries, so each key is read once.
     folded = query.reshape(len(query), heads, -1, query.shape[3]).contiguous()
-    if query.dtype == torch.float32:
-        bounds = torch.arange(heads + 1) * keys.shape[2] if bounds is None else bounds
-        out = cpu_kernel.attend(folded, keys.flatten(1, 2), values.flatten(1, 2), lengths, scale, bounds)
-    elif bounds is None:
+    if bounds is None:
         out = _sdpa(folded, keys, values, lengths, scale)
     else:
         sizes = bounds.diff().tolist()

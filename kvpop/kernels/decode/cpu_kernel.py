@@ -27,13 +27,19 @@ _SLOTS_AT_ONCE = 8
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor
+    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None
 ) -> Tensor:
-    """`query` and the result are `[b, H, G, D]`, `keys` and `values` `[b, all slots, D]`; fp32 and contiguous."""
-    out = torch.empty_like(query)
-    arrays = (tensor.numpy() for tensor in (query * (scale / LN_2), keys, values, lengths, bounds, out))
-    share_tasks(_attend, *arrays, logits=len(keys) * keys.shape[1] * query.shape[2])
-    return out
+    """`kvpop.kernels.decode_attention` in fp32. Views cost less in numpy than in torch."""
+    batch, heads, slots, dim = keys.shape
+    edges = np.arange(heads + 1) * slots if bounds is None else bounds.numpy()
+    grouped = query.numpy().reshape(batch, len(edges) - 1, -1, dim)
+    asking = np.multiply(grouped, np.float32(scale / LN_2), order="C")
+    held = (np.ascontiguousarray(vectors.numpy()).reshape(batch, -1, dim) for vectors in (keys, values))
+    out = np.empty_like(asking)
+    share_tasks(
+        _attend, asking, *held, lengths.numpy(), edges, out, logits=batch * heads * slots * out.shape[2]
+    )
+    return torch.from_numpy(out.reshape(query.shape))
 
 
 @compiled
@@ -46,6 +52,7 @@ def _attend(
     bounds: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """`query` and `out` are `[b, H, G, D]`, `keys` and `values` `[b, all slots, D]`."""
     batch, heads = query.shape[:2]
     while True:
         row, head = divmod(next_task(counter), heads)
