@@ -16,15 +16,13 @@ from kvpop.bench.workload import Workload
 from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
 from kvpop.errors import KvpopError
-from kvpop.export.hub import PRETRAINED
+from kvpop.export.hub import PRETRAINED, PRETRAINED_FOR
 from kvpop.files import check_writable
-
-_PRETRAINED_FOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def bench(
     *,
-    model: str = _PRETRAINED_FOR,
+    model: str = PRETRAINED_FOR,
     scorers: str = "",
     only: Sequence[str] = (),
     kvpress: str = "",
@@ -60,7 +58,7 @@ def bench(
     if not minutes > 0:
         raise KvpopError(f"--minutes must be above 0; got {minutes}.")
     deadline = time.monotonic() + 60 * minutes
-    scorers = scorers or (PRETRAINED if model == _PRETRAINED_FOR else "")
+    scorers = scorers or (PRETRAINED if model == PRETRAINED_FOR else "")
     workload = Workload(budget, shrink, rounds, steps, repeats, scorers, kvpress)
     chosen = select(only, workload)
     check_writable(Path(output, "results.json"))

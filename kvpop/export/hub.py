@@ -10,6 +10,7 @@ from kvpop.errors import KvpopError, headline
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
 
 PRETRAINED = "pretrained"
+PRETRAINED_FOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHIPPED = Path(__file__).parent.parent / PRETRAINED
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from kvpop.kernels import Gates, running_topk
-from kvpop.kernels.sparse import alive, reference
+from kvpop.kernels.sparse import gpu_blocks, reference
 
 WINDOW = 4
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -110,10 +110,10 @@ def test_under_autocast_and_checkpointing(path, make_problem):
 
 @pytest.mark.parametrize("chunk", [1, 1 << 24])
 def test_the_index_lists_exactly_the_alive_keys(device, chunk, monkeypatch):
-    monkeypatch.setattr(alive, "_CHUNK_ELEMENTS", chunk)
+    monkeypatch.setattr(gpu_blocks, "_CHUNK_ELEMENTS", chunk)
     length, queries, block = 50, 37, 8
     ends = torch.randint(0, length + 1, (1, 3, length), device=device)
-    index = alive.alive_keys(ends, queries, block, multiple=4)
+    index = gpu_blocks.alive_keys(ends, queries, block, multiple=4)
     for row, row_ends in enumerate(ends[0].tolist()):
         for number, first in enumerate(range(length - queries, length, block)):
             expected = [token for token, end in enumerate(row_ends[: first + block]) if end > first]

@@ -1,4 +1,4 @@
-"""Decode attention on CPU, where reading the lengths costs nothing."""
+"""Decode attention on CPU: our kernel in fp32, and SDPA in half precision, which it reads without a copy."""
 
 import torch
 import torch.nn.functional as F

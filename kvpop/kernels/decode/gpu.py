@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.tiles import (
+from kvpop.kernels.gpu_tiles import (
     LOG2_E,
     LOWEST_PEAK,
     Tiling,

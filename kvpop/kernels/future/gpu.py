@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.tiles import (
+from kvpop.kernels.gpu_tiles import (
     LN_2,
     LOG2_E,
     LOWEST_PEAK,

@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from kvpop.kernels.sparse.alive import alive_keys, is_dense
+from kvpop.kernels.gpu_tiles import Tiling, Tilings
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
+from kvpop.kernels.sparse.gpu_blocks import alive_keys, is_dense
 from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kernel, query_grad_kernel
-from kvpop.kernels.tiles import Tiling, Tilings
 
 # Chosen so that none spills registers in half precision at head dims 64 and 128.
 _SMALL = Tiling(32, 32, 8, 1)

@@ -7,7 +7,7 @@ N keys. Without `alive_ptr` the attention is dense and causal; without `prioriti
 import triton
 import triton.language as tl
 
-from kvpop.kernels.tiles import (
+from kvpop.kernels.gpu_tiles import (
     LN_2,
     LOG2_E,
     LOWEST_PEAK,

@@ -1,4 +1,4 @@
-"""Which keys each block of queries must gather. Plain PyTorch, shared by both devices' paths."""
+"""Which keys each block of queries must gather, listed in plain PyTorch for the Triton kernels."""
 
 from typing import NamedTuple
 
