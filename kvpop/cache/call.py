@@ -19,12 +19,16 @@ class Call:
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
     ) -> Tensor:
         """`query` and the result are `[b, Hq, T, D]`, `keys` and `values` `[b, H, T, D]`, `hidden` `[b, T, C]`."""
+        dtype, layers = query.dtype, self.state.layers
+        # Autocast may have been switched since the storage took its dtype.
+        if layer < len(layers) and layers[layer].keys.dtype != dtype:
+            query, keys, values = (tensor.to(layers[layer].keys.dtype) for tensor in (query, keys, values))
         with torch.no_grad():
             output = self._attend(layer, query, keys, values, hidden, scale)
             if layer == len(self.state.rules) - 1:
                 self._finish()
                 self.state.in_call = False
-        return output
+        return output.to(dtype)
 
     def _attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float

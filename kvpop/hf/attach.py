@@ -14,6 +14,7 @@ from kvpop.hf.generation import guarded_generation
 from kvpop.hf.models import describe, numerics, shape_of
 from kvpop.hf.policies import AllocationLike, PolicyLike, load_policy
 from kvpop.hf.routing import pass_input_ids, routed
+from kvpop.hf.shadows import without_gradients
 from kvpop.hf.tuning import tuned
 
 
@@ -75,6 +76,8 @@ def attach(
         if model.base_model is not model.get_decoder():
             undo.enter_context(model.base_model.register_forward_pre_hook(pass_input_ids, with_kwargs=True))
         undo.enter_context(guarded_generation(model))
+        for module in (model, model.get_decoder()):
+            undo.enter_context(without_gradients(module))
         undo.enter_context(model.get_decoder().register_forward_pre_hook(route, with_kwargs=True))
         undo.callback(setattr, cache._attachment, "open", False)
         yield cache

@@ -108,7 +108,7 @@ class FixedCache(Cache):
                 "prefill takes input_ids of [batch, tokens] with at least one token, and a positive chunk_size; "
                 f"got {list(input_ids.shape)} and {chunk_size}."
             )
-        real = real_tokens(attention_mask, input_ids.shape[1])
+        real = real_tokens(attention_mask, *input_ids.shape)
         with self._one_call(input_ids.shape[1], real):
             return self._feed(input_ids, real, chunk_size)
 
@@ -184,7 +184,7 @@ class FixedCache(Cache):
         input_ids = args[0] if args else kwargs.get("input_ids")
         inputs = kwargs["inputs_embeds"] if input_ids is None else input_ids
         batch, width = inputs.shape[:2]
-        real = real_tokens(kwargs.get("attention_mask"), width)
+        real = real_tokens(kwargs.get("attention_mask"), batch, width)
         state = self._state
         self._check_rows(batch, width)
         in_prompt = not state.batch or self._prompt_columns > 0

@@ -4,8 +4,8 @@ Only here is the whole conversation in view: the forward pass receives just the 
 takes to be new, and cannot tell that the ones before them have changed.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
@@ -16,11 +16,11 @@ from transformers import GenerationMixin, PreTrainedModel
 from kvpop.cache.state import UNKNOWN_HISTORY, CacheState, checksum
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import NO_ROLLBACK, cache_among
+from kvpop.hf.routing import real_tokens
+from kvpop.hf.shadows import shadowed
 
 
-@contextmanager
-def guarded_generation(model: PreTrainedModel) -> Iterator[None]:
-    """Shadows methods on this one instance, and removes them again."""
+def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
     generate = model.generate
 
     @wraps(generate)
@@ -33,14 +33,7 @@ def guarded_generation(model: PreTrainedModel) -> Iterator[None]:
         shadows["prepare_inputs_for_generation"] = GenerationMixin.prepare_inputs_for_generation.__get__(
             model
         )
-    earlier = {name: vars(model)[name] for name in shadows if name in vars(model)}
-    vars(model).update(shadows)
-    try:
-        yield
-    finally:
-        for name in shadows:
-            del vars(model)[name]
-        vars(model).update(earlier)
+    return shadowed(model, shadows)
 
 
 def _generate(
@@ -78,6 +71,8 @@ def _generate(
             input_ids, setting("pad_token_id"), setting("eos_token_id")
         )
     mask, seen = kwargs["attention_mask"], cache.get_seq_length()
+    # Refuses a mask of the wrong shape before the history's check reorders the rows.
+    real_tokens(mask, *input_ids.shape)
     if seen:
         _check_history(cache._state, input_ids, mask)
     unseen = mask.shape[1] - seen

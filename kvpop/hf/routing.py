@@ -38,18 +38,18 @@ def routing_arguments(attend: Attend, position_ids: Tensor) -> dict[str, Any]:
     return {"kvpop_attend": attend, "position_ids": position_ids, "attention_mask": placeholder}
 
 
-def real_tokens(mask: Tensor | dict[str, Tensor] | None, width: int) -> Tensor | None:
+def real_tokens(mask: Tensor | dict[str, Tensor] | None, batch: int, width: int) -> Tensor | None:
     """Which of a call's `width` columns are not padding, `[b, width]`, from any mask that reaches the decoder."""
     if isinstance(mask, dict):
         mask = next(iter(mask.values()))
     if mask is None:
         return None
-    if mask.ndim == 2 and mask.shape[1] >= width:
+    if mask.ndim == 2 and len(mask) == batch and mask.shape[1] >= width:
         return mask[:, -width:].bool()
-    if mask.ndim == 4 and mask.shape[1:] == (1, width, 1) and mask.dtype == torch.bool:
+    if mask.shape == (batch, 1, width, 1) and mask.dtype == torch.bool:
         return mask[:, 0, :, 0]
     raise KvpopError(
-        f"An attention_mask of shape {list(mask.shape)} does not fit a call of {width} tokens. "
+        f"An attention_mask of shape {list(mask.shape)} does not fit a call of {batch} rows of {width} tokens. "
         "Pass [batch, tokens], with 0 on padding; kvpop decides what else each token sees."
     )
 

@@ -260,8 +260,39 @@ def test_any_grad_mode_works_and_keeps_no_graph(model, policy):
         with torch.inference_mode():
             model(tokens(40), **cache.as_argument())
         for width in (1, 5):
-            model(tokens(width), **cache.as_argument())
+            text = tokens(width)
+            assert not model(text, **cache.as_argument()).logits.requires_grad
+            assert not model.get_decoder()(text, **cache.as_argument()).last_hidden_state.requires_grad
         assert not any(tensor.requires_grad for tensor in cache._state.tensors().values())
+    assert model(text).logits.requires_grad
+
+
+@pytest.mark.parametrize("width", [1, 5])
+@pytest.mark.parametrize("first", [True, False])
+def test_autocast_may_change_between_calls(model, policy, first, width):
+    text, sizes = tokens(10 + width), [10, width]
+    with attach(model, policy) as cache:
+        expected = feed(model, cache, text, sizes)[:, 10:]
+        cache.reset()
+        for part, enabled in zip(text.split(sizes, 1), (first, not first), strict=True):
+            with torch.autocast("cpu", enabled=enabled):
+                logits = model(part, **cache.as_argument()).logits
+    torch.testing.assert_close(logits.float(), expected, atol=0.05 * float(expected.abs().max()), rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_mask_with_other_rows_than_the_tokens_is_refused(model, rows):
+    text, mask = tokens(9, rows=2), torch.ones(rows, 9, dtype=torch.int64)
+    mask[:, 0] = 0
+    with attach(model, "random") as cache:
+        for call in (
+            lambda: cache.prefill(text, mask),
+            lambda: model(text, attention_mask=mask, **cache.as_argument()),
+            lambda: greedy(model, cache, text, attention_mask=mask),
+        ):
+            with pytest.raises(KvpopError, match="attention_mask of shape"):
+                call()
+            assert cache.get_seq_length() == 0
 
 
 @pytest.mark.filterwarnings("ignore")
