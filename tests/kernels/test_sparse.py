@@ -74,6 +74,11 @@ def test_odd_shapes_and_earlier_keys(path, make_problem, shape, dtype):
     check(path.kernel("sparse_attention"), *make_problem(path.device, *shape, dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_one_query_without_gates(path, make_problem, dtype):
+    check(path.kernel("sparse_attention"), *make_problem(path.device, 2, 2, 3, 1, 30, 8, 12, dtype, False))
+
+
 @pytest.mark.parametrize("wanted", range(5))
 def test_each_gradient_alone(path, make_problem, wanted):
     leaves, ends = make_problem(path.device, 1, 1, 2, 20, 30, 16, 12)

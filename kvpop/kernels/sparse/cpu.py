@@ -17,6 +17,8 @@ _MOST_PARTS = 8
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The output `[b, Hq, T, D]` and the LSE `[b, Hq, T]`."""
     shape = inputs.query.shape
+    if shape[2] == 1 and inputs.gates is None:
+        return _one_query(inputs)
     out, lse = torch.empty(shape, dtype=torch.float32), torch.empty(shape[:-1], dtype=torch.float32)
     results = (tensor.flatten(0, 1).numpy() for tensor in (out, lse))
     share_tasks(attend, _arrays(inputs), *results, logits=_most_logits(inputs))
@@ -40,6 +42,15 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
     )
     grads = sums[0], *(of_tokens.sum(0) for of_tokens in sums[1:4]), sums[4]
     return Gradients(*(grad if want else None for grad, want in zip(grads, wanted, strict=True)))
+
+
+def _one_query(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """A decoding step of the baselines that have no `Step`. The kernel would fill one lane and pay for all."""
+    query, keys, values, ends, scale, _ = inputs
+    grouped = scale * query.float().reshape(*keys.shape[:2], -1, query.shape[3])
+    logits = (grouped @ keys.float().mT).masked_fill_(ends[:, :, None] < keys.shape[2], -torch.inf)
+    out = logits.softmax(-1) @ values.float()
+    return out.view(query.shape).to(query.dtype), logits.logsumexp(-1).view(query.shape[:-1])
 
 
 def _arrays(inputs: Inputs) -> Arrays:
