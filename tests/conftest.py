@@ -1,8 +1,6 @@
-import hashlib
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -24,12 +22,6 @@ def pytest_configure():
     # Tiny models gain nothing from threads, and the test workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    # numba compiles a function again when its own file changes, but not when one that it calls does.
-    root = Path(__file__).parents[1]
-    sources = b"".join(path.read_bytes() for path in sorted(root.glob("kvpop/kernels/**/cpu*.py")))
-    os.environ["NUMBA_CACHE_DIR"] = str(
-        root / ".pytest_cache" / "numba" / hashlib.sha256(sources).hexdigest()[:16]
-    )
 
 
 def missing_packages():

@@ -13,15 +13,15 @@ import torch
 from numba import types
 from numba.extending import intrinsic
 
-# With fewer logits than this for each, calling on the threads costs more than they save.
-_WORTH_A_THREAD = 1 << 13
+# With fewer logits than this, calling on the threads costs more than they save.
+_WORTH_THREADS = 1 << 14
 _Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def share_tasks(kernel: Callable[..., None], *arguments: Any, logits: int) -> None:
     """Run `kernel(counter, *arguments)` on each thread. It takes tasks with `next_task` until none is left."""
     counter, threads, parallel = np.zeros(1, np.int64), torch.get_num_threads(), _openmp_parallel()
-    if parallel is None or threads == 1 or logits < threads * _WORTH_A_THREAD:
+    if parallel is None or threads == 1 or logits < _WORTH_THREADS:
         kernel(counter, *arguments)
         return
     errors: list[BaseException] = []

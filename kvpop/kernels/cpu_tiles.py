@@ -2,10 +2,10 @@
 
 import math
 
-import numba
 import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.cpu_vectors import (
     LANES,
     Vector,
@@ -32,9 +32,6 @@ _EXP2_SERIES = tuple(LN_2**power / math.factorial(power) for power in range(6, -
 _ATANH_SERIES = tuple(1 / power for power in range(13, 0, -2))
 _CACHE_LINE = 64
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float32)[None]
-
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @inlined

@@ -1,6 +1,6 @@
-"""One layer's eviction rule, for a run of tokens at once and for a single decoding step.
+"""One layer's eviction rule, as the lifetimes of a run of tokens.
 
-Query `q` sees token `t` exactly when `t <= q < ends[t]`. Both forms here give the same lifetimes.
+Query `q` sees token `t` exactly when `t <= q < ends[t]`. `kernels.victim_slot` is the same rule for one step.
 """
 
 from dataclasses import dataclass, replace

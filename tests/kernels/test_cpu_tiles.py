@@ -1,9 +1,11 @@
 """What the CPU's attention kernels share: vector arithmetic, and torch's threads."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numba
 import pytest
@@ -22,10 +24,11 @@ from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_tiles import exp2, log2_sigmoid
 from kvpop.kernels.cpu_vectors import LANES, load, store
 
+A_DECODING_STEP = 8 * 9 * 512
+
 
 @pytest.fixture
-def threads(monkeypatch):
-    monkeypatch.setattr(cpu_threads, "_WORTH_A_THREAD", 0)
+def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
@@ -66,7 +69,8 @@ def test_a_nan_key_shows_in_the_results(make_heads):
     assert decode_attention(query[:, :, :1], keys, query, torch.tensor([70]).int(), 0.25).isnan().all()
 
 
-def test_threads_change_only_the_order_of_a_tokens_gradient(make_heads, threads):
+def test_threads_change_only_the_order_of_a_tokens_gradient(make_heads, threads, monkeypatch):
+    monkeypatch.setattr(cpu_threads, "_WORTH_THREADS", 0)
     leaves = [make_heads(2, heads, 400, 16) for heads in (4, 2, 2)] + list(torch.randn(2, 2, 2, 400))
     query, keys, values, *gates = (leaf.requires_grad_() for leaf in leaves)
     ends, lengths = running_topk(gates[0], 40, 8).ends, torch.tensor([9, 400]).int()
@@ -87,11 +91,12 @@ def test_threads_change_only_the_order_of_a_tokens_gradient(make_heads, threads)
 @pytest.mark.skipif(
     sys.platform != "linux", reason="other builds of torch may have no OpenMP runtime to share"
 )
-def test_each_of_torchs_threads_runs_the_kernel(threads):
-    threads(3)
+@pytest.mark.parametrize("count", [3, 16])
+def test_each_of_torchs_threads_runs_the_kernel(threads, count):
+    threads(count)
     seen = set()
-    cpu_threads.share_tasks(lambda _: seen.add(threading.get_ident()), logits=1)
-    assert len(seen) == 3 and threading.get_ident() in seen
+    cpu_threads.share_tasks(lambda _: seen.add(threading.get_ident()), logits=A_DECODING_STEP)
+    assert len(seen) == count and threading.get_ident() in seen
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
@@ -101,7 +106,7 @@ def test_an_error_on_a_thread_reaches_the_caller(threads, error):
 
     threads(3)
     with pytest.raises(error):
-        cpu_threads.share_tasks(kernel, logits=1)
+        cpu_threads.share_tasks(kernel, logits=A_DECODING_STEP)
 
 
 @pytest.mark.slow
@@ -111,3 +116,15 @@ def test_the_narrow_vectors_of_other_processors_match_the_twins():
         "assert LANES == 16; check_kernels(torch.device('cpu'))"
     )
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+
+
+def test_kept_code_is_reused_until_any_kernel_file_changes(tmp_path):
+    shutil.copy(Path(cpu_threads.__file__).with_name("cpu_compile.py"), tmp_path)
+    script = tmp_path / "kernel.py"
+    script.write_text(
+        "from constants import SIZE\nfrom cpu_compile import compiled\n"
+        "@compiled\ndef size(): return SIZE\nprint(size(), len(size.stats.cache_hits))"
+    )
+    for size, hits in ((1, 0), (1, 1), (20, 0)):
+        (tmp_path / "constants.py").write_text(f"SIZE = {size}")
+        assert subprocess.check_output([sys.executable, script], text=True).split() == [str(size), str(hits)]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_threads import next_task, share_tasks
-from kvpop.kernels.cpu_tiles import compiled, exp2, new_tiles, peak_of, pieces_of, scale_rows
+from kvpop.kernels.cpu_tiles import exp2, new_tiles, peak_of, pieces_of, scale_rows
 from kvpop.kernels.cpu_vectors import (
     LANES,
     add,

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2, as_fp32_array
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_threads import next_task, share_tasks
 from kvpop.kernels.cpu_tiles import (
     NO_PEAK,
     ROWS,
     add_products,
     advance_softmax,
-    compiled,
     lane_numbers,
     new_tiles,
     pieces_of,

@@ -1,10 +1,10 @@
 """Random eviction on CPU: the candidates' keys lie packed, so that a round is one vectorised scan."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.lifetimes import ends_without_eviction
 from kvpop.kernels.random.draws import FIRST_MULTIPLIER, SECOND_MULTIPLIER, round_keys, token_keys
 
@@ -22,7 +22,7 @@ def random_lifetimes(
     return ends
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _walk(
     rounds: np.ndarray, keys: np.ndarray, protected: np.ndarray, ends: np.ndarray, capacity: int, window: int
 ) -> None:
@@ -58,7 +58,7 @@ def _walk(
             candidates[place], candidate_keys[place], place_of[moved] = moved, keys[moved], place
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _lowest_draw(keys: np.ndarray, count: int, round_key: np.uint32) -> int:
     """Where the lowest draw lies among the first `count` keys."""
     # The place rides below the draw: a plain minimum vectorises, an argmin does not.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_threads import next_task
 from kvpop.kernels.cpu_tiles import (
     ROWS,
     add_products,
-    compiled,
     exp2,
     from_lanes,
     log2_sigmoid,

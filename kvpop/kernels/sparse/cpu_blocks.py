@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpop.kernels.cpu_tiles import ROWS, compiled, inlined, lane_numbers, log2_sigmoid, new_tiles
+from kvpop.kernels.cpu_compile import compiled, inlined
+from kvpop.kernels.cpu_tiles import ROWS, lane_numbers, log2_sigmoid, new_tiles
 from kvpop.kernels.cpu_vectors import LANES, Vector, load, multiply, store, subtract, where_less
 
 

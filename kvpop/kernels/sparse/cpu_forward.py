@@ -3,13 +3,13 @@
 import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_threads import next_task
 from kvpop.kernels.cpu_tiles import (
     NO_PEAK,
     ROWS,
     add_products,
     advance_softmax,
-    compiled,
     from_lanes,
     new_tiles,
     pieces_of,

@@ -1,10 +1,10 @@
 """The running top-k on CPU: a Fenwick tree counts the held tokens by rank."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.lifetimes import ends_without_eviction
 from kvpop.kernels.topk.ranking import TopK, rank_tokens
 
@@ -20,7 +20,7 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
     return TopK(ends, cutoffs)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _walk(
     order: np.ndarray, ranks: np.ndarray, ends: np.ndarray, cutoffs: np.ndarray, capacity: int, window: int
 ) -> None:
@@ -55,7 +55,7 @@ def _walk(
         cutoffs[now] = order[worst]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _add(tree: np.ndarray, rank: int, change: int) -> None:
     node = rank + 1
     while node < len(tree):
@@ -63,7 +63,7 @@ def _add(tree: np.ndarray, rank: int, change: int) -> None:
         node += node & -node
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _select(tree: np.ndarray, count: int) -> int:
     """The rank of the `count`-th best held token."""
     rank = 0

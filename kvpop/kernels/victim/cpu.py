@@ -1,9 +1,10 @@
 """The choice of a slot on CPU: one pass over the slots, where torch takes nine."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
+
+from kvpop.kernels.cpu_compile import compiled
 
 
 def victim_slot(
@@ -21,7 +22,7 @@ def victim_slot(
     return victims
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _choose(
     victims: np.ndarray,
     priorities: np.ndarray,
