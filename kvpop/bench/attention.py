@@ -1,4 +1,4 @@
-"""The attention kernels beside PyTorch's, in bf16, with four query heads to a KV head."""
+"""The attention kernels beside PyTorch's, with four query heads to a KV head. All but decoding run in bf16."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers import PreTrainedModel
 
-from kvpop.bench.floors import pairs
+from kvpop.bench.floors import dtype_name, pairs
 from kvpop.bench.results import Cost, Figure, Ratio, Result, Target
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
@@ -128,9 +128,10 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def decode(model: PreTrainedModel, workload: Workload) -> Result:
+    """In the model's dtype, which picks the kernel on a CPU."""
     slots, device, heads = workload.budget.slots, model.device, KV_HEADS["cuda"]
-    query = torch.randn(BATCH, heads * _GROUP, 1, _DIM, device=device, dtype=torch.bfloat16)
-    keys, values = torch.randn(2, BATCH, heads, slots, _DIM, device=device, dtype=torch.bfloat16)
+    query = torch.randn(BATCH, heads * _GROUP, 1, _DIM, device=device, dtype=model.dtype)
+    keys, values = torch.randn(2, BATCH, heads, slots, _DIM, device=device, dtype=model.dtype)
     lengths = torch.full((BATCH,), heads * slots, dtype=torch.int32, device=device)
     # Head h has about h + 1/2 shares of the slots.
     bounds = torch.arange(heads + 1, device=device).square() * slots // heads
@@ -140,7 +141,7 @@ def decode(model: PreTrainedModel, workload: Workload) -> Result:
         "even heads": partial(decode_attention, query, keys, values, lengths, _SCALE),
         "uneven heads": lambda: decode_attention(query, packed[0], packed[1], lengths, _SCALE, bounds),
     }
-    costs = dict.fromkeys(rivals, Cost(4 * _GROUP * keys.numel(), 2 * keys.nbytes, "bfloat16"))
+    costs = dict.fromkeys(rivals, Cost(4 * _GROUP * keys.numel(), 2 * keys.nbytes, dtype_name(model.dtype)))
     times = interleaved(rivals, device, rounds=workload.rounds, calls=workload.steps, warm_up=1, costs=costs)
     sdpa = times.pop("SDPA")
     return Result(

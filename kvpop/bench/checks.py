@@ -13,6 +13,7 @@ from kvpop.kernels.future import reference as future
 from kvpop.kernels.random import reference as random
 from kvpop.kernels.sparse import reference as sparse
 from kvpop.kernels.topk import reference as topk
+from kvpop.kernels.victim import reference as victim
 
 _LENGTH, _SLOTS, _WINDOW, _DIM = 300, 100, 16, 128
 _SCALE = _DIM**-0.5
@@ -43,6 +44,9 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, float]]:
     positions = torch.arange(_LENGTH, dtype=torch.int32, device=device).expand_as(ends)
     drawing = (positions, kernels.random_streams(0, 0, 2).to(device), 4, _SLOTS, _WINDOW)
     yield "random lifetimes", kernels.random_lifetimes(*drawing), random.random_lifetimes(*drawing), 0
+    now = positions.new_full((1, 1, 1), _LENGTH)
+    choosing = (ranking[0], positions, now, torch.full_like(now, 4), _WINDOW)
+    yield "the choice of a slot", kernels.victim_slot(*choosing), victim.victim_slot(*choosing), 0
 
     for dtype, tolerance in _TOLERANCES.items():
         query, keys, values = (randn(1, heads, _LENGTH, _DIM).to(device, dtype) for heads in (8, 2, 2))

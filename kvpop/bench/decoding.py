@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 
 from transformers import PreTrainedModel
 
@@ -18,6 +19,7 @@ POSITIONS = (1_000, 8_000)
 DENSE_POSITION = 4_096
 THROUGHPUT_POSITION = 32_768
 _WARM_UP_STEPS = 2
+_ALL_SLOTS = "a slot for every token"
 # All rivals are held at once: with Qwen3-4B, three times 19 GB on a GPU.
 _DENSE_ROWS = {"cpu": 1, "cuda": 4}
 
@@ -49,14 +51,19 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
-    policies = ("mlp", "mlstm", SCORERS)
+    """transformers' cache is copied at each step. Ours with a slot for every token shows what eviction alone saves."""
+    policies, position = ("mlp", "mlstm", SCORERS), workload.length(DENSE_POSITION)
     with ExitStack() as blocks:
         decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
         decoders["dense"] = dense_decoder(model, dense_start(workload, DENSE_POSITION), BATCH)
+        decoders[_ALL_SLOTS] = full_decoder(
+            blocks, model, "streaming", replace(workload, slots=position), BATCH
+        )
         times = _time_steps(decoders, model, workload)
+    ratios = [Ratio.of(times["dense"], times[name], Target("at least", 3)) for name in policies]
     return Result(
-        f"A step against transformers' dense cache, position {workload.length(DENSE_POSITION):,}, batch {BATCH}",
-        [Ratio.of(times["dense"], times[name], Target("at least", 3)) for name in policies],
+        f"A step against transformers' dense cache, position {position:,}, batch {BATCH}",
+        [*ratios, Ratio.of(times[_ALL_SLOTS], times[SCORERS])],
     )
 
 

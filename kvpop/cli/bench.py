@@ -52,7 +52,8 @@ def bench(
         shrink: Divide all lengths, the window and the default budget by this. Targets are then not judged.
         minutes: Start no further measurement after this long.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU. The kernels are always timed in bfloat16.
+        dtype: auto is bfloat16 on a GPU and float32 on the CPU. Only decoding's kernel follows it; the
+            others are timed in bfloat16.
         output: A folder for this device's results file and its plot.
     """
     if not minutes > 0:
