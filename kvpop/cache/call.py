@@ -1,13 +1,12 @@
 """One forward pass through the cache."""
 
-import torch
 from torch import Tensor
 
 from kvpop.cache.state import UNKNOWN_HISTORY, CacheState, checksum
 
 
 class Call:
-    """Attends for each layer in turn, and advances the cache after the last.
+    """Attends for each layer in turn, and advances the cache after the last. Call it with gradients off.
 
     `real` `[b, width]` is False on padding, or None if there is none.
     """
@@ -23,11 +22,10 @@ class Call:
         # Autocast may have been switched since the storage took its dtype.
         if layer < len(layers) and layers[layer].keys.dtype != dtype:
             query, keys, values = (tensor.to(layers[layer].keys.dtype) for tensor in (query, keys, values))
-        with torch.no_grad():
-            output = self._attend(layer, query, keys, values, hidden, scale)
-            if layer == len(self.state.rules) - 1:
-                self._finish()
-                self.state.in_call = False
+        output = self._attend(layer, query, keys, values, hidden, scale)
+        if layer == len(self.state.rules) - 1:
+            self._finish()
+            self.state.in_call = False
         return output.to(dtype)
 
     def _attend(

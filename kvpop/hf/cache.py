@@ -166,7 +166,6 @@ class FixedCache(Cache):
         finally:
             self._prompt_columns, self._rows_may_multiply = 0, False
 
-    @torch.no_grad()
     def _feed(self, input_ids: Tensor, real: Tensor | None, chunk_size: int) -> Tensor:
         device = self._model.device
         for start in range(0, input_ids.shape[1], chunk_size):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
@@ -23,11 +22,4 @@ def shadowed(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> Itera
 
 def without_gradients(module: nn.Module) -> AbstractContextManager[None]:
     """None flows through the cache's attention, so those of the other weights would be wrong."""
-    forward = module.forward
-
-    @wraps(forward)
-    def frozen(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return forward(*args, **kwargs)
-
-    return shadowed(module, {"forward": frozen})
+    return shadowed(module, {"forward": torch.no_grad()(module.forward)})
