@@ -34,6 +34,7 @@ def missing_packages():
         "matplotlib",
         "datasets",
         "peft",
+        "psutil",
     )
     return [name for name in names if find_spec(name) is None]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvpop.kernels import random_draws, random_lifetimes, random_streams
-from kvpop.policy import Budget, Held, LayerRule, ModelShape, RoundPolicy, Tokens
+from kvpop.kernels import random_draws, random_streams
+from kvpop.policy import Budget, Held, ModelShape, RoundPolicy, Tokens
 
 
 class Random(RoundPolicy):
@@ -37,17 +37,9 @@ class Random(RoundPolicy):
         # No score lasts: the tokens draw anew at every eviction.
         return torch.zeros_like(tokens.positions)
 
-    def lifetimes(self, rule: LayerRule, priorities: Tensor, positions: Tensor, protected: int) -> Tensor:
-        streams = self._streams[rule.layer].narrow(0, rule.first_head, positions.shape[1])
-        return random_lifetimes(
-            positions, streams, protected, rule.slots, rule.window, rule.expiry(positions)
-        )
-
-    def standing(self, layer: int, priorities: Tensor, positions: Tensor, now: Tensor) -> Tensor:
-        return self._draws(layer, positions.clamp(min=0), now)
+    def streams(self, layer: int) -> Tensor | None:
+        return self._streams[layer] if self.eviction == "ranked" else None
 
     def rate(self, held: Held) -> Tensor:
-        return self._draws(held.rule.layer, held.positions, held.now)
-
-    def _draws(self, layer: int, positions: Tensor, now: Tensor | int) -> Tensor:
-        return random_draws(self._streams[layer].to(positions.device)[:, None], now, positions).double()
+        streams = self._streams[held.rule.layer].to(held.positions.device)
+        return random_draws(streams[:, None], held.now, held.positions).double()

@@ -12,5 +12,5 @@ class SnapKV(RoundPolicy):
     queries = 64
 
     def rate(self, held: Held) -> Tensor:
-        attention = held.attention().mean((2, 3))
+        attention = held.attention().mean(2).sum(2) / held.now.clamp(max=self.queries)
         return functional.avg_pool1d(attention, _NEIGHBOURS, stride=1, padding=_NEIGHBOURS // 2)

@@ -74,9 +74,9 @@ class TriAttention(RoundPolicy):
         layer, device, heads = held.rule.layer, held.keys.device, held.keys.shape[1]
         mean = self.calibration.mean[layer].to(device).unflatten(0, (heads, -1))
         magnitude = self.calibration.magnitude[layer].to(device).unflatten(0, (heads, -1))
-        steps = held.now + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
-        angles = steps[:, None] * self.calibration.frequencies[layer].to(device)
-        rotation = torch.polar(torch.ones_like(angles), angles).mean(0).to(mean.dtype)
+        steps = held.now[..., None] + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
+        angles = steps[..., None] * self.calibration.frequencies[layer].to(device)
+        rotation = torch.polar(torch.ones_like(angles), angles).mean(-2).to(mean.dtype)
         keys = bands(held.keys, mean.shape[-1]).mT
         scores = ((mean * rotation) @ keys.conj()).real + (magnitude - mean.abs()) @ keys.abs()
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)

@@ -15,7 +15,8 @@ from kvpop.bench.floors import dtype_name, pairs
 from kvpop.bench.results import Cost, Figure, Ratio, Result, Target
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
-from kvpop.kernels import decode_attention, running_topk, sparse_attention
+from kvpop.kernels import Attention, new_output, paged_step, running_topk, sparse_attention
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import attention_target
 
@@ -128,18 +129,30 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def decode(model: PreTrainedModel, workload: Workload) -> Result:
-    """In the model's dtype, which picks the kernel on a CPU."""
+    """In the model's dtype. Ours also evicts a token and writes one; SDPA only attends."""
     slots, device, heads = workload.budget.slots, model.device, KV_HEADS["cuda"]
-    query = torch.randn(BATCH, heads * _GROUP, 1, _DIM, device=device, dtype=model.dtype)
-    keys, values = torch.randn(2, BATCH, heads, slots, _DIM, device=device, dtype=model.dtype)
-    lengths = torch.full((BATCH,), heads * slots, dtype=torch.int32, device=device)
-    # Head h has about h + 1/2 shares of the slots.
-    bounds = torch.arange(heads + 1, device=device).square() * slots // heads
-    packed = [vectors.flatten(1, 2)[:, None] for vectors in (keys, values)]
+    randn = partial(torch.randn, device=device, dtype=model.dtype)
+    query, keys, values = randn(BATCH, heads * _GROUP, 1, _DIM), *randn(2, BATCH, heads, slots, _DIM)
+
+    def stepping(sizes: list[int]) -> Callable[[], object]:
+        layer = dirty_layer(BATCH, sizes, min(workload.budget.window, sizes[0] - 1), query, Attention(_SCALE))
+        *vectors, priorities, positions = layer.views(query)
+        for field in (*vectors, priorities):
+            field.normal_()
+        positions[:, : sum(sizes)] = torch.cat([torch.arange(size) for size in sizes])
+        requests = requests_of(list(range(BATCH)), [1] * BATCH, [max(sizes)] * BATCH, 0, device)
+        tokens = query[:, :, 0], *randn(2, BATCH, heads, _DIM), new_output(query[:, :, 0])
+
+        def step() -> None:
+            paged_step(layer, requests, *tokens)
+            requests.table[:, 3] += 1
+
+        return step
+
     rivals: dict[str, Callable[[], object]] = {
         "SDPA": partial(functional.scaled_dot_product_attention, query, keys, values, enable_gqa=True),
-        "even heads": partial(decode_attention, query, keys, values, lengths, _SCALE),
-        "uneven heads": lambda: decode_attention(query, packed[0], packed[1], lengths, _SCALE, bounds),
+        "even heads": stepping([slots] * heads),
+        "uneven heads": stepping([(2 * head + 1) * slots // heads for head in range(heads)]),
     }
     costs = dict.fromkeys(rivals, Cost(4 * _GROUP * keys.numel(), 2 * keys.nbytes, dtype_name(model.dtype)))
     times = interleaved(rivals, device, rounds=workload.rounds, calls=workload.steps, warm_up=1, costs=costs)

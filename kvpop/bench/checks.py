@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvpop import kernels
 from kvpop.errors import KvpopError
-from kvpop.kernels.decode import reference as decode
 from kvpop.kernels.future import reference as future
-from kvpop.kernels.random import reference as random
+from kvpop.kernels.paged import reference as paged
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.kernels.sparse import reference as sparse
 from kvpop.kernels.topk import reference as topk
-from kvpop.kernels.victim import reference as victim
 
 _LENGTH, _SLOTS, _WINDOW, _DIM = 300, 100, 16, 128
 _SCALE = _DIM**-0.5
@@ -41,12 +41,6 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, float]]:
     ranking = (randn(1, 2, _LENGTH).to(device, torch.float64), _SLOTS, _WINDOW)
     ends = topk.running_topk(*ranking).ends
     yield "running top-k", kernels.running_topk(*ranking).ends, ends, 0
-    positions = torch.arange(_LENGTH, dtype=torch.int32, device=device).expand_as(ends)
-    drawing = (positions, kernels.random_streams(0, 0, 2).to(device), 4, _SLOTS, _WINDOW)
-    yield "random lifetimes", kernels.random_lifetimes(*drawing), random.random_lifetimes(*drawing), 0
-    now = positions.new_full((1, 1, 1), _LENGTH)
-    choosing = (ranking[0], positions, now, torch.full_like(now, 4), _WINDOW)
-    yield "the choice of a slot", kernels.victim_slot(*choosing), victim.victim_slot(*choosing), 0
 
     for dtype, tolerance in _TOLERANCES.items():
         query, keys, values = (randn(1, heads, _LENGTH, _DIM).to(device, dtype) for heads in (8, 2, 2))
@@ -57,19 +51,15 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, float]]:
         found = {f"sparse attention's {name}": (ours[name], twin[name]) for name in twin}
         looking_back = (query, keys, twin["LSE"], _SCALE, _WINDOW)
         found["target"] = kernels.future_attention(*looking_back), future.future_attention(*looking_back)
-        lengths = torch.tensor([_LENGTH - 7], dtype=torch.int32, device=device)
-        even = (query[:, :, :1], keys, values, lengths, _SCALE, None)
-        bounds = torch.tensor([0, _SLOTS, 2 * _LENGTH], device=device)
-        uneven = (
-            even[0],
-            keys.flatten(1, 2)[:, None],
-            values.flatten(1, 2)[:, None],
-            lengths,
-            _SCALE,
-            bounds,
-        )
-        for name, cache in (("decoding", even), ("decoding of uneven heads", uneven)):
-            found[name] = kernels.decode_attention(*cache), decode.decode_attention(*cache)
+        for name, streams in (("scores", None), ("random draws", kernels.random_streams(0, 0, 2).to(device))):
+            chunks, steps = zip(
+                *(
+                    _through_pages(path, query, keys, values, ranking[0], streams)
+                    for path in (kernels, paged)
+                ),
+                strict=True,
+            )
+            found |= {f"a chunk under {name}": chunks, f"a step under {name}": steps}
         for name, pair in found.items():
             yield f"{name} in {dtype}", *pair, tolerance
 
@@ -82,3 +72,25 @@ def _with_gradients(
     gradients = torch.autograd.grad(out, vectors, query)
     names = ("output", "LSE", "query gradient", "key gradient", "value gradient")
     return dict(zip(names, (out.detach(), lse.detach(), *gradients), strict=True))
+
+
+def _through_pages(
+    path: Any, query: Tensor, keys: Tensor, values: Tensor, priorities: Tensor, streams: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The outputs of two chunks and of the step after them, in uneven heads."""
+    vectors = [each[0].transpose(0, 1) for each in (query, keys, values)]
+    layer = dirty_layer(2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE))._replace(
+        streams=streams
+    )
+    out = kernels.new_output(vectors[0])
+    for seen, stop in ((0, _LENGTH // 2), (_LENGTH // 2, _LENGTH - 1), (_LENGTH - 1, _LENGTH)):
+        call = (
+            layer,
+            requests_of([1], [stop - seen], [seen], 4, keys.device),
+            *(x[seen:stop] for x in (*vectors, out)),
+        )
+        if stop < _LENGTH:
+            path.paged_chunk(*call, priorities[..., seen:stop], 0)
+        else:
+            path.paged_step(*call)
+    return out[:-1], out[-1]

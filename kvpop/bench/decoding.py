@@ -1,6 +1,5 @@
 """What a decoding step costs: by position, beside the dense cache, and by policy."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -36,7 +35,7 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
             for position in (early, late):
                 cache.prefill(tokens[:, cache.get_seq_length() : position])
                 name, cost = f"{policy} at {position:,}", step_cost(model, 1, position, workload.budget)
-                caches[name] = copy.deepcopy(cache)
+                caches[name] = cache.fork()
                 decoders[name] = Decoder(twin, caches[name].as_argument(), 1, cost)
         times = _time_steps(decoders, model, workload)
     sizes = {name: Figure(f"{name}, cache", "bytes", [cache.nbytes]) for name, cache in caches.items()}

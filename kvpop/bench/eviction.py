@@ -10,7 +10,7 @@ from kvpop.bench.attention import KV_HEADS, LENGTH
 from kvpop.bench.results import Cost, Ratio, Result, Target
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
-from kvpop.kernels import random_lifetimes, random_streams, running_topk
+from kvpop.kernels import running_topk
 
 _SAMPLED_QUERIES = 64
 _LONGER = 10
@@ -23,7 +23,6 @@ def lifetimes(model: PreTrainedModel, workload: Workload) -> Result:
         device, torch.float64
     )
     short = long[..., :length].contiguous()
-    positions = torch.arange(length, dtype=torch.int32, device=device).expand_as(short)
     sample = torch.linspace(slots, length - 1, _SAMPLED_QUERIES).long().tolist()
 
     def each_query() -> None:
@@ -33,23 +32,19 @@ def lifetimes(model: PreTrainedModel, workload: Workload) -> Result:
     rivals: dict[str, Callable[[], object]] = {
         "running top-k": partial(running_topk, short, slots, window),
         f"{_LONGER} times the length": partial(running_topk, long, slots, window),
-        "random lifetimes": partial(
-            random_lifetimes, positions, random_streams(0, 0, heads), 0, slots, window
-        ),
         "torch.topk": each_query,
     }
     # A priority in; a lifetime and a cutoff out.
     costs = {
         name: Cost(0, 16 * (long if "length" in name else short).numel(), "float32")
-        for name in list(rivals)[:3]
+        for name in list(rivals)[:2]
     }
     times = interleaved(rivals, device, rounds=workload.rounds, calls=1, warm_up=1, costs=costs)
-    ours, longer, random, sampled = times.values()
+    ours, longer, sampled = times.values()
     return Result(
         f"Lifetimes of {length:,} tokens in {slots:,} slots; torch.topk is scaled up from {len(sample)} queries",
         [
             Ratio.of(sampled.scaled((length - slots) / len(sample)), ours, Target("at least", 100, "cpu")),
             Ratio.of(longer, ours, Target("at most", 15, "cpu")),
-            Ratio.of(random, ours),
         ],
     )

@@ -57,7 +57,7 @@ def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
     own = times.pop(SCORERS)
     return Result(
         f"A step against the decoding press with StreamingLLM's score ({versions}), batch {BATCH}, {slots:,} slots",
-        [Ratio.of(time, own, Target("at least", 1.3, "cpu")) for time in times.values()],
+        [Ratio.of(time, own, Target("at least", 2, "cpu")) for time in times.values()],
     )
 
 

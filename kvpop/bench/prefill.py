@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
@@ -16,7 +15,7 @@ from transformers import PreTrainedModel
 from kvpop.bench.floors import forward_cost
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import SCORERS, attached, dense_twin, policy_of, random_tokens, twin_of
+from kvpop.bench.rivals import SCORERS, attached, budget_of, dense_twin, random_tokens, twin_of
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
@@ -31,14 +30,14 @@ _TINY_MODEL = "tiny:llama"
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
     length = workload.length(LENGTH)
     tokens = random_tokens(model, length)
-    budget = replace(workload.budget, allocation=policy_of(model, SCORERS, workload).policy.allocation)
+    budget = budget_of(model, SCORERS, workload)
     with _prefill(model, "dense", workload) as dense, _prefill(model, SCORERS, workload) as ours:
         rivals = {"dense": partial(dense, tokens), SCORERS: partial(ours, tokens)}
         costs = {"dense": forward_cost(model, length), SCORERS: forward_cost(model, length, budget)}
         times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
     return Result(
         f"Prefill of {length:,} tokens against transformers' dense one",
-        [Ratio.of(times["dense"], times[SCORERS], Target("at least", 1.6, "cpu"))],
+        [Ratio.of(times["dense"], times[SCORERS], Target("at least", 2.5, "cpu"))],
     )
 
 

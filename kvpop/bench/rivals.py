@@ -16,7 +16,7 @@ from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
 from kvpop.hf.policies import LoadedPolicy, load_policy
-from kvpop.policy import Allocation
+from kvpop.policy import Allocation, Budget
 from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
 from kvpop.train.recipe import Recipe
 
@@ -63,6 +63,14 @@ def attached(model: PreTrainedModel, name: str, workload: Workload) -> AbstractC
     return attach(model, policy, budget.slots, sinks=budget.sinks, window=window, protect_prompt=False)
 
 
+def budget_of(model: PreTrainedModel, name: str, workload: Workload) -> Budget:
+    return replace(workload.budget, allocation=policy_of(model, name, workload).policy.allocation)
+
+
+def largest_head(cache: FixedCache) -> int:
+    return max(cache.positions(layer).shape[-1] for layer in range(len(cache)))
+
+
 class Decoder:
     """Each call is one step of greedy decoding."""
 
@@ -82,10 +90,12 @@ def full_decoder(
     """With every slot of every head filled. It stays attached until `blocks` closes."""
     twin = twin_of(model)
     cache = blocks.enter_context(attached(twin, name, workload))
-    position = max(rule.capacity for rule in cache._state.rules)
+    position = largest_head(cache)
     cache.prefill(random_tokens(model, position))
     cache.batch_repeat_interleave(batch)
-    return Decoder(twin, cache.as_argument(), batch, step_cost(model, batch, position, cache._state.budget))
+    return Decoder(
+        twin, cache.as_argument(), batch, step_cost(model, batch, position, budget_of(model, name, workload))
+    )
 
 
 def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:

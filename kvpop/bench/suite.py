@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from kvpop.bench import attention, decoding, eviction, peer, prefill, training
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
-from kvpop.bench.rivals import SCORERS, attached, twin_of
+from kvpop.bench.rivals import SCORERS, attached, largest_head, twin_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
@@ -71,10 +71,10 @@ def check_model(model: PreTrainedModel, chosen: dict[str, Measurement], workload
     if "prefill-memory" in chosen:
         check_measurable(model.device)
     with attached(twin_of(model), SCORERS, workload) as cache:
-        largest_head = max(rule.capacity for rule in cache._state.rules)
+        largest = largest_head(cache)
     limit = rope_limit(model.config)
     for name, measurement in chosen.items():
-        longest = max([*map(workload.length, measurement.lengths), measurement.budgets * largest_head])
+        longest = max([*map(workload.length, measurement.lengths), measurement.budgets * largest])
         if (
             limit is not None
             and measurement.runs_the_model

@@ -1,23 +1,8 @@
-"""The fixed-size cache, apart from transformers."""
+"""The engine: each request's whole state is one page of bytes. It knows nothing of transformers."""
 
-from torch import Tensor
+from kvpop.cache.batch import Batch, Group, Request
+from kvpop.cache.engine import Engine
+from kvpop.cache.layout import Layout, Store
+from kvpop.cache.pool import Pool
 
-from kvpop.cache.call import Call
-from kvpop.cache.chunk import Chunk
-from kvpop.cache.growing import GrowingChunk
-from kvpop.cache.rounds import RoundsChunk
-from kvpop.cache.state import CacheState
-from kvpop.cache.step import Step
-
-__all__ = ["CacheState", "begin_call"]
-
-_CHUNKS: dict[str, type[Chunk]] = {"ranked": Chunk, "rounds": RoundsChunk, "gated": GrowingChunk}
-
-
-def begin_call(
-    state: CacheState, width: int, real: Tensor | None, input_ids: Tensor | None, decoding: bool
-) -> Call:
-    """Only ranked eviction frees exactly one slot a token, which is what makes a static step possible."""
-    if decoding and state.policy.eviction == "ranked":
-        return Step(state, real, input_ids)
-    return _CHUNKS[state.policy.eviction](state, width, real, input_ids)
+__all__ = ["Batch", "Engine", "Group", "Layout", "Pool", "Request", "Store"]

@@ -1,29 +1,46 @@
-"""The cache of a gated policy, which has no hard budget: storage grows to fit the head that keeps most."""
+"""The engine of a gated policy, which has no hard budget. It has one layer, whose pages grow to fit its fullest head."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kvpop.cache.chunk import Chunk, Run
+from kvpop.cache.batch import Group
+from kvpop.cache.engine import Engine
+from kvpop.cache.layout import SLOT_FIELDS, Layout
+from kvpop.cache.pool import Pool
+from kvpop.kernels import EMPTY
 
 _GROWTH = 16
 
 
-class GrowingChunk(Chunk):
-    """Heads that hold fewer tokens than the fullest have holes, at position -1."""
+class GrowingEngine(Engine):
+    def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
+        if not self._ranks[0]:
+            super()._advance(index, group, vectors, hidden, out)
+            return
+        before, peak = self.layers[0].sizes[0], self.pool.view("peak")
+        self.resize(max(before, _rounded(int(peak.max()) + group.requests.longest, before)))
+        super()._advance(index, group, vectors, hidden, out)
+        # A token takes the first free slot, so the filled ones come first and count the most ever held.
+        filled = (torch.stack(self.pool.heads("positions", 0), 1) != EMPTY).sum(-1).amax(1, keepdim=True)
+        peak = self.pool.view("peak")
+        self.resize(_rounded(int(peak.copy_(peak.maximum(filled)).max()), before))
 
-    def _lifetimes(self, run: Run) -> tuple[Tensor, Tensor]:
-        ends = run.rule.gated(run.slots.priorities, run.slots.positions, run.protected)
-        total = ends.shape[-1]
-        deaths = ends.new_zeros(*ends.shape[:2], total + 1).scatter_add_(
-            -1, ends.long(), torch.ones_like(ends)
+    @torch.inference_mode(False)
+    def resize(self, slots: int) -> None:
+        old, was = self.pool, self.pool.layout
+        if slots == was.rules[0].slots:
+            return
+        layout = Layout(
+            [replace(was.rules[0], slots=slots)], was.attention, was.kv_heads, was.store, was.state
         )
-        alive = (1 - deaths[..., :total]).cumsum(-1)[..., total - run.query.shape[2] :]
-        peak = self.state.memory["peak"][run.rule.layer, run.rows]
-        peak.copy_(torch.maximum(peak, alive.amax((1, 2)).to(peak)))
-        return ends, ends == total
+        self.use(Pool.blank(layout, len(old.memory), old.memory.device))
+        self.pool.view("peak").copy_(old.view("peak"))
+        for name in SLOT_FIELDS:
+            new, held = (pool.view(name).unflatten(1, (was.kv_heads, -1)) for pool in (self.pool, old))
+            new[:, :, : held.shape[2]] = held[:, :, : new.shape[2]]
 
-    def _keep(self, run: Run, kept: Tensor) -> None:
-        most = int(kept.sum(-1).max())
-        if most > self.state.layers[run.rule.layer].positions.shape[-1]:
-            self.state.grow(run.rule.layer, most + -most % _GROWTH)
-        super()._keep(run, kept)
+
+def _rounded(needed: int, slots: int) -> int:
+    return slots if needed <= slots else needed + -needed % _GROWTH

@@ -1,62 +1,82 @@
-"""The cache of a policy that scores all it holds: when full, it frees `interval` slots at once."""
-
-from typing import cast
+"""The engine of a policy that scores all it holds: when a head is full, it empties `interval` slots at once."""
 
 import torch
 from torch import Tensor
 
-from kvpop.cache.chunk import Chunk, Run
+from kvpop.cache.batch import Group
+from kvpop.cache.engine import Engine
+from kvpop.cache.layout import SLOT_FIELDS
+from kvpop.kernels import EMPTY, Requests
 from kvpop.policy import Held, RoundPolicy
 
 # Bounds the attention weights that exist at once while they are summed.
 _QUERIES_AT_ONCE = 128
 
 
-class RoundsChunk(Chunk):
-    """Plays the rounds through to find each token's lifetime. A slot's priority is the attention it has received."""
+class RoundsEngine(Engine):
+    """Runs a call in pieces that end at the rounds, which the host works out. A priority is the attention received."""
 
-    def _score(self, runs: list[Run]) -> None:
-        """Tokens are rated at each round, not as they arrive."""
+    policy: RoundPolicy
 
-    def _lifetimes(self, run: Run) -> tuple[Tensor, Tensor]:
-        policy, positions = cast(RoundPolicy, self.state.policy), run.slots.positions
-        total = positions.shape[-1]
-        queries = self._recent_queries(run, policy.queries)
-        index = torch.arange(total, device=positions.device).expand_as(positions)
-        ends = torch.full_like(positions, total)
-        arrived = total - run.query.shape[2]
-        alive = index[..., :arrived]
-        while arrived < total:
-            if alive.shape[-1] == run.rule.slots:
-                held = _held(run, alive, queries, arrived, policy.queries)
-                freed = min(policy.freed, run.rule.slots - run.rule.window + 1 - run.protected)
-                order = held.bounded(policy.rate(held)).argsort(dim=-1, stable=True)
-                ends.scatter_(-1, alive.gather(-1, order[..., :freed]), arrived)
-                alive = alive.gather(-1, order[..., freed:].sort(-1).values)
-            count = min(run.rule.slots - alive.shape[-1], total - arrived, _QUERIES_AT_ONCE)
-            alive = torch.cat([alive, index[..., arrived : arrived + count]], dim=-1)
-            arrived += count
-            if policy.sums_attention:
-                received = _held(run, alive, queries, arrived, count).attention().mean(2).sum(2)
-                run.slots.priorities.scatter_add_(-1, alive, received.double())
-        # A token past a sliding layer's horizon is out of sight at once, but holds its slot until a round.
-        return torch.minimum(ends, run.rule.unevicted(positions)), ends == total
+    def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
+        rule, policy = self.pool.layout.rules[index], self.policy
+        if not rule.ranks:
+            self._run(index, group.requests, vectors, out)
+            return
+        pages, first, left, seen, protected = group.requests.table.T
+        freed = (rule.slots - rule.window + 1 - protected).clamp(max=policy.freed)
+        while left.any():
+            past = seen - rule.slots
+            count = (
+                torch.where(past < 0, -past, freed - past % freed).minimum(left).clamp(max=_QUERIES_AT_ONCE)
+            )
+            piece = Group(Requests(torch.stack([pages, first, count, seen, protected], 1), int(count.max())))
+            if (due := (left > 0) & (past >= 0) & (past % freed == 0)).any():
+                self._round(index, piece.requests.table[due], freed[due])
+            self._run(index, piece.requests, vectors, out)
+            self._note_queries(index, piece, piece.rows(vectors[0]))
+            first, left, seen = first + count, left - count, seen + count
 
-    def _recent_queries(self, run: Run, count: int) -> Tensor:
-        """This call's queries after the `count` before them, which are then replaced in the policy's state."""
-        if not count:
-            return run.query
-        stored = self.state.memory["queries"][run.rule.layer, run.rows]
-        queries = torch.cat([stored.to(run.query), run.query], dim=2)
-        stored.copy_(queries[:, :, -count:])
-        return queries
+    def _round(self, index: int, table: Tensor, freed: Tensor) -> None:
+        pages, now, slots = table[:, 0, None, None], table[:, 3, None], self._slots(index)
+        slots = slots[:, :1] + self.pool.read("positions", pages, slots).argsort(-1)
+        ring = torch.arange(self.policy.queries, device=now.device)
+        queries = self.pool.view("queries")[pages.flatten(), index] if len(ring) else ring
+        held = self._held(
+            index, table, slots, queries, (now - 1 - (now - 1 - ring) % max(1, len(ring))).clamp(min=-1)
+        )
+        order = held.bounded(self.policy.rate(held)).argsort(dim=-1, stable=True)
+        positions, goes = (
+            held.positions.gather(-1, order),
+            torch.arange(order.shape[2]).to(freed) < freed[:, None, None],
+        )
+        self.pool.write("positions", pages, slots.gather(-1, order), positions.masked_fill(goes, EMPTY))
+        if self.policy.observer is not None:
+            self.policy.observer(held.rule.layer, positions.where(goes, EMPTY), held.now.expand_as(positions))
 
+    def _note_queries(self, index: int, piece: Group, queries: Tensor) -> None:
+        """`queries` `[R, longest, Hq, D]` enter the policy's ring of them, or add to the attention received."""
+        table, offsets = piece.requests.table, torch.arange(queries.shape[1], device=queries.device)
+        pages, count, asked = table[:, 0], table[:, 2, None], table[:, 3, None] + offsets
+        if size := self.policy.queries:
+            rows, newest = ((offsets < count) & (offsets >= count - size)).nonzero().T
+            self.pool.view("queries")[pages[rows], index, :, asked[rows, newest] % size] = queries[
+                rows, newest
+            ].float()
+        if self.policy.sums_attention:
+            slots = self._slots(index)
+            held = self._held(index, table, slots, queries.transpose(1, 2), asked.where(offsets < count, -1))
+            self.pool.write(
+                "priorities", pages[:, None, None], slots, held.received + held.attention().mean(2).sum(2)
+            )
 
-def _held(run: Run, alive: Tensor, queries: Tensor, arrived: int, count: int) -> Held:
-    """The tokens at the indices `alive`, with the `count` queries before index `arrived`."""
-    to_come = run.slots.positions.shape[-1] - arrived
-    now = int(run.new.positions[0, 0, -1]) + 1 - to_come
-    stop = queries.shape[2] - to_come
-    keys, values, received, positions = run.slots.take(alive)
-    recent = queries[:, :, stop - min(count, now) : stop]
-    return Held(run.rule, run.protected, now, keys, values, positions, received, recent, run.scale)
+    def _slots(self, index: int) -> Tensor:
+        """`[H, n]`. A round needs a layer's heads to be alike."""
+        layer = self.layers[index]
+        return layer.bounds[:-1, None] + torch.arange(layer.sizes[0], device=layer.bounds.device)
+
+    def _held(self, index: int, table: Tensor, slots: Tensor, queries: Tensor, asked: Tensor) -> Held:
+        layout, (pages, _, _, now, protected) = self.pool.layout, table[:, :, None, None].unbind(1)
+        keys, values, received, positions = (self.pool.read(name, pages, slots) for name in SLOT_FIELDS)
+        about = layout.rules[index], layout.attention[index], protected, now
+        return Held(*about, keys, values, received, positions, queries, asked)

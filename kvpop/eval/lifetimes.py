@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpop.hf.attach import attach
-from kvpop.hf.policies import PolicyLike
+from kvpop.hf.models import shape_of
+from kvpop.hf.policies import PolicyLike, load_policy
 
 
 @torch.no_grad()
@@ -16,8 +17,19 @@ def lifetimes(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **s
 
     `settings` go to `kvpop.attach`.
     """
-    heads: list[Tensor] = []
-    with attach(model, policy, **settings) as cache:
-        cache._state.observer = lambda _, ends: heads.append(ends[0].cpu())
+    loaded, shape, length = load_policy(policy), shape_of(model.config), len(input_ids)
+    # One more column, for the slots that held no token.
+    ends = torch.stack(
+        [(torch.arange(length + 1) + (horizon or length)).clamp(max=length) for horizon in shape.horizons]
+    )
+    ends = ends[:, None].repeat(1, shape.kv_heads, 1)
+
+    def note(layer: int, positions: Tensor, evicted_at: Tensor) -> None:
+        ends[layer].scatter_reduce_(
+            1, positions[0].long().cpu() % (length + 1), evicted_at[0].long().cpu(), "amin"
+        )
+
+    loaded.policy.observer = note
+    with attach(model, loaded, **settings) as cache:
         model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
-    return torch.cat(heads).unflatten(0, (cache._state.shape.layers, -1))
+    return ends[..., :length].int()

@@ -44,7 +44,7 @@ class Worker:
             with self._attached(item, item.arm.protected(item.prompt_length), text.targets) as cache:
                 assert cache is not None
                 kl, top1 = text.compare(cache, len(item.tokens) - last if last else item.arm.budget)
-                outcome = {"score": kl, "top1": top1, **self._usage(cache, 0, len(item.tokens))}
+                outcome = {"score": kl, "top1": top1, **self._usage(item, cache, 0, len(item.tokens))}
             yield outcome
 
     def _generated(self, items: list[Item], sampling: Sampling) -> list[Outcome]:
@@ -57,7 +57,7 @@ class Worker:
             replies = complete(self.model, self.tokenizer, prompts, sampling, seeds, cache)
             return [
                 {"text": reply.text, "generated": len(reply.tokens), "truncated": reply.truncated}
-                | self._usage(cache, row, len(prompts[row]) + len(reply.tokens) - 1)
+                | self._usage(item, cache, row, len(prompts[row]) + len(reply.tokens) - 1)
                 for row, reply in enumerate(replies)
             ]
 
@@ -74,17 +74,18 @@ class Worker:
         # The weights were checked when the arms were made.
         return attach(self.model, loaded, seed=arm.seed, allow_other_weights=True, **settings)
 
-    def _usage(self, cache: FixedCache | None, row: int, tokens: int) -> Outcome:
+    def _usage(self, item: Item, cache: FixedCache | None, row: int, tokens: int) -> Outcome:
         """Of a row that saw `tokens`. One that ends early is fed padding afterwards, which does not count."""
         visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
         if cache is None:
             nbytes = self.shape.dense_bytes(tokens, self.model.dtype.itemsize)
             return {"tokens": tokens, "peak_slots": max(visible), "nbytes": nbytes, "evicted": False}
-        state, peaks = cache._state, cache.peak_slots
-        if state.policy.eviction == "gated":
-            held = [int((cache.positions(layer)[row] >= 0).sum(-1).min()) for layer in range(len(visible))]
+        peaks, layers = cache.peak_slots, [cache.positions(layer)[row] for layer in range(len(visible))]
+        if self._open(item.arm.source).policy.eviction == "rounds":
+            # The padding may have set off a round.
+            held = [positions.shape[-1] for positions in layers]
         else:
-            held = [min(part.rule.capacity for part in parts) for parts in state.parts]
+            held = [int((positions >= 0).sum(-1).min()) for positions in layers]
         return {
             "tokens": tokens,
             "peak_slots": min(peaks[row], tokens),

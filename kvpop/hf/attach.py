@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
-from kvpop.cache import CacheState
+from kvpop.cache.sequences import Plan
 from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
-from kvpop.hf.models import describe, numerics, shape_of
+from kvpop.hf.models import describe, numerics, rope_limit, shape_of
 from kvpop.hf.policies import AllocationLike, PolicyLike, load_policy
 from kvpop.hf.routing import pass_input_ids, routed
-from kvpop.hf.shadows import without_gradients
+from kvpop.hf.session import Attachment, Session
+from kvpop.hf.shadows import refuse_copy, shadowed
 from kvpop.hf.tuning import tuned
+from kvpop.kernels import Attention
 
 
 @contextmanager
@@ -53,6 +55,8 @@ def attach(
     if allocation is not None:
         loaded = loaded.allocated(allocation)
     limits = loaded.budget(budget, sinks, window, protect_prompt)
+    # Refuses an allocation that does not fit the model.
+    limits.rules(shape)
     backbone = describe(model)
     loaded.check_backbone(backbone, allow_other_weights)
     loaded.policy.bind(shape, limits, seed, model.device)
@@ -63,21 +67,32 @@ def attach(
         "policy": loaded.identity,
         **{name: str(value) for name, value in limits.arguments().items()},
     }
-    cache = FixedCache(model, CacheState(shape, loaded.policy, limits), origin)
+    decoder = model.get_decoder()
+    attention = [
+        Attention(layer.self_attn.scaling, horizon)
+        for layer, horizon in zip(decoder.layers, shape.horizons, strict=True)
+    ]
+    plan = Plan(
+        shape, loaded.policy, limits, attention, [next(layer.parameters()).device for layer in decoder.layers]
+    )
+    attachment, decode = Attachment(model, plan, origin, rope_limit(model.config)), decoder.forward
 
-    def route(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return cache_among(kwargs, model)._route(args, kwargs)
+    @wraps(decode)
+    def through_cache(*args: Any, **kwargs: Any) -> Any:
+        return cache_among(kwargs, model)[1].forward(decode, args, kwargs)
 
     with ExitStack() as undo:
         undo.enter_context(routed(model))
         undo.enter_context(tuned(model, loaded.export))
         # transformers keeps its compiled step on the model, and must not reuse it under another export's hooks.
         undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
-        if model.base_model is not model.get_decoder():
+        if model.base_model is not decoder:
             undo.enter_context(model.base_model.register_forward_pre_hook(pass_input_ids, with_kwargs=True))
         undo.enter_context(guarded_generation(model))
-        for module in (model, model.get_decoder()):
-            undo.enter_context(without_gradients(module))
-        undo.enter_context(model.get_decoder().register_forward_pre_hook(route, with_kwargs=True))
-        undo.callback(setattr, cache._attachment, "open", False)
-        yield cache
+        for module, forward in ((model, model.forward), (decoder, through_cache)):
+            # No gradient flows through the cache's attention, so those of the other weights would be wrong.
+            undo.enter_context(
+                shadowed(module, {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy})
+            )
+        undo.callback(setattr, attachment, "open", False)
+        yield FixedCache(Session(attachment))

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvpop.cache.state import UNKNOWN_HISTORY, CacheState, checksum
+from kvpop.cache.history import REWRITTEN
+from kvpop.cache.sequences import Sequences
 from kvpop.errors import KvpopError
-from kvpop.hf.cache import NO_ROLLBACK, cache_among
+from kvpop.hf.cache import CACHE_ARGUMENTS, NO_ROLLBACK, cache_among, default_chunk_size
 from kvpop.hf.routing import real_tokens
+from kvpop.hf.session import Session
 from kvpop.hf.shadows import shadowed
 
 
@@ -25,7 +27,9 @@ def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
 
     @wraps(generate)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        return _generate(model, generate, *args, **kwargs)
+        _, session = cache_among(kwargs, model)
+        with session.alone(), shadowed(session, {"generating": True}):
+            return _generate(model, generate, *args, **kwargs)
 
     shadows: dict[str, Any] = {"generate": guarded}
     if model.config.model_type == "phi3":
@@ -52,38 +56,53 @@ def _generate(
         ]
         return next((value for value in given if value is not None), None)
 
-    cache = cache_among(kwargs, model)
+    cache, session = cache_among(kwargs, model)
+    kwargs = {
+        name: value for name, value in kwargs.items() if name not in CACHE_ARGUMENTS
+    } | cache.as_argument()
     if any(setting(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")):
         raise KvpopError(NO_ROLLBACK)
     if kwargs.get("use_cache") is False:
         raise KvpopError("use_cache=False would bypass kvpop's cache. Leave it out.")
-    chunk_size = setting("prefill_chunk_size") or cache._chunk_size
+    chunk_size = setting("prefill_chunk_size") or default_chunk_size(model)
     # Fine-tunes often ship with use_cache off, and Gemma3 with a cache of its own. kvpop does the chunking.
     overrides = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
     kwargs |= {name: value for name, value in overrides.items() if setting(name) not in (None, value)}
     input_ids = kwargs.get("input_ids") if inputs is None else inputs
     if input_ids is None or kwargs.get("inputs_embeds") is not None:
-        with cache._one_call(0, None, rows_may_multiply=True):
-            return generate(inputs, generation_config, *args, **kwargs)
+        return generate(inputs, generation_config, *args, **kwargs)
 
     if kwargs.get("attention_mask") is None:
         kwargs["attention_mask"] = _mask_from_padding(
             input_ids, setting("pad_token_id"), setting("eos_token_id")
         )
-    mask, seen = kwargs["attention_mask"], cache.get_seq_length()
     # Refuses a mask of the wrong shape before the history's check reorders the rows.
-    real_tokens(mask, *input_ids.shape)
-    if seen:
-        _check_history(cache._state, input_ids, mask)
-    unseen = mask.shape[1] - seen
-    if not mask[:, -1].all():
+    real_tokens(kwargs["attention_mask"], *input_ids.shape)
+    real = kwargs["attention_mask"].bool().to(model.device)
+    if not real[:, -1].all():
         raise KvpopError("A row ends in padding, so it has no token to continue from. Pad on the left.")
-    cache._check_length(int(mask.sum(1).max()) + (setting("max_new_tokens") or 1) - 1)
-    with cache._one_call(unseen, mask[:, seen:].bool(), rows_may_multiply=True):
-        # transformers feeds what is left: the last chunk.
-        early = (unseen - 1) // chunk_size * chunk_size
-        if early and mask.shape == input_ids.shape and not setting("output_hidden_states"):
-            cache._feed(input_ids[:, seen : seen + early], mask[:, seen : seen + early].bool(), chunk_size)
+    session.attachment.check_length(int(real.sum(1).max()) + (setting("max_new_tokens") or 1) - 1)
+    whole = input_ids if real.shape == input_ids.shape else None
+    went_back = session.held is not None and _find_history(session, session.held, whole, real)
+    with session.one_call(whole, real):
+        assert session.held is not None
+        if whole is not None:
+            unseen = real & (real.cumsum(1) > session.held.rows.lengths[:, None])
+            # transformers feeds the columns from `stop` on: the last chunk, of which no row may have seen any.
+            seen = int(
+                ((real & ~unseen).any(0) * torch.arange(1, real.shape[1] + 1, device=real.device)).max()
+            )
+            # Only a conversation that has gone back once pays for a snapshot.
+            snapshots, left = went_back or session.snapshot is not None, real.shape[1] - seen
+            early = max(0, left - REWRITTEN) if snapshots else (left - 1) // chunk_size * chunk_size
+            start, stop = (
+                int(unseen.any(0).byte().argmax()),
+                seen + (0 if setting("output_hidden_states") else early),
+            )
+            if start < stop:
+                cache.prefill(whole[:, start:stop], unseen[:, start:stop], chunk_size)
+            session.held.rows.columns.fill_(stop)
+            session.snapshot = session.held.select() if snapshots else None
         return generate(inputs, generation_config, *args, **kwargs)
 
 
@@ -94,25 +113,37 @@ def _mask_from_padding(input_ids: Tensor, pad: int | None, eos: int | list[int] 
     return (input_ids != pad).long()
 
 
-def _check_history(state: CacheState, input_ids: Tensor, mask: Tensor) -> None:
-    """Give each row the cached sequence that it continues. That also picks the winner after a beam search."""
-    seen, rows = state.columns, state.rows
-    if mask.shape[1] <= seen:
+def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, real: Tensor) -> bool:
+    """Give each row a state that it continues: the cache's, else the snapshot's, else a blank one to read it again.
+
+    Returns whether that meant going back. It also picks the winner after a beam search.
+    """
+    lengths = real.sum(1, keepdim=True)
+    if session.whole and (held.rows.seen_in(input_ids, real) & (held.rows.lengths == lengths)).any(1).all():
         raise KvpopError(
-            f"The cache has seen {seen} tokens and generate() was given {mask.shape[1]}, so none is new. Pass the "
+            f"The cache has seen all {real.shape[1]} tokens that generate() was given, so none is new. Pass the "
             "whole conversation with its new tokens (after cache.prefill, leave the prompt's last token for "
             "generate), or call cache.reset() to start another."
         )
-    matches = mask[:, :seen].sum(1, keepdim=True).to(rows.lengths) == rows.lengths
-    if mask.shape == input_ids.shape:
-        given = checksum(input_ids[:, :seen]).to(rows.checksums)[:, None]
-        matches &= (given == rows.checksums) | (rows.checksums == UNKNOWN_HISTORY)
-    if len(matches) == state.batch and matches.diagonal().all():
-        return
-    unverified = mask.shape != input_ids.shape or (rows.checksums == UNKNOWN_HISTORY).any()
-    if not matches.any(1).all() or (unverified and state.batch > 1):
+    for state in filter(
+        None, (held if session.whole else None, None if input_ids is None else session.snapshot)
+    ):
+        matches = state.rows.seen_in(input_ids, real) & (state.rows.lengths < lengths)
+        if matches.any(1).all():
+            if state is not held or len(real) != len(held) or not matches.diagonal().all():
+                session.held, session.whole = (
+                    state.select((matches * (1 + state.rows.lengths)).argmax(1)),
+                    True,
+                )
+            return state is not held
+    if input_ids is None or not (matches := held.rows.opening_in(input_ids, real)).any(1).all():
         raise KvpopError(
-            f"The first {seen} tokens given to generate(), or their attention mask, are not those that the cache "
-            "has seen. Append new tokens to the last output (and ones to its mask), or call cache.reset()."
+            "The first tokens given to generate(), or their attention mask, are not those that the cache has seen. "
+            "Pass the whole conversation, from its first prompt on, or call cache.reset() to start another."
         )
-    state.select_rows(matches.byte().argmax(1))
+    # Of openings that match, a row's own is the longest, or the one in its own place.
+    index = (matches * (1 + 2 * held.rows.opening_lengths + torch.eye(*matches.shape).to(matches))).argmax(1)
+    rows = held.rows.select(index, real.device)
+    rows = rows._replace(lengths=0 * rows.lengths, columns=0 * rows.columns, checksums=0 * rows.checksums)
+    session.replace(Sequences(held.plan, rows, held.room, held.dtype))
+    return True

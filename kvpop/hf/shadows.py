@@ -1,25 +1,24 @@
-"""Methods that one model instance has only while kvpop is attached."""
+"""Attributes that one object has only for the length of a block, such as an attached model's methods."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
-import torch
-from torch import nn
+from kvpop.errors import KvpopError
 
 
 @contextmanager
-def shadowed(module: nn.Module, methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
-    earlier = {name: vars(module)[name] for name in methods if name in vars(module)}
-    vars(module).update(methods)
+def shadowed(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    earlier = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
     try:
         yield
     finally:
-        for name in methods:
-            del vars(module)[name]
-        vars(module).update(earlier)
+        for name in attributes.keys() - earlier.keys():
+            del vars(owner)[name]
+        vars(owner).update(earlier)
 
 
-def without_gradients(module: nn.Module) -> AbstractContextManager[None]:
-    """None flows through the cache's attention, so those of the other weights would be wrong."""
-    return shadowed(module, {"forward": torch.no_grad()(module.forward)})
+def refuse_copy(*_: Any) -> NoReturn:
+    """A copy's methods would still be the original's, and compute with its weights."""
+    raise KvpopError("An attached model cannot be copied or pickled. Do that outside the kvpop.attach block.")

@@ -1,31 +1,38 @@
-"""The numerical kernels. Each has a plain twin (`reference`), a CPU path (`cpu`) and most a CUDA path (`gpu`).
+"""The numerical kernels. Each has a plain twin (`reference`), a CPU path (`cpu`) and a CUDA path (`gpu`).
 
-All work in index space: of N tokens in order, query `q` sees token `t` exactly when `t <= q < ends[t]`,
-so `ends[t] == N` means alive at the last query.
+Training's work in index space: of N tokens in order, query `q` sees token `t` exactly when `t <= q < ends[t]`,
+so `ends[t] == N` means alive at the last query. The paged ones, for generation, work inside the cache's bytes.
 """
 
 from kvpop.kernels.dispatch import (
-    decode_attention,
     future_attention,
-    random_lifetimes,
+    new_output,
+    paged_chunk,
+    paged_step,
     running_topk,
     sparse_attention,
-    victim_slot,
 )
-from kvpop.kernels.random.draws import random_draws, random_streams, uniform_draws
+from kvpop.kernels.draws import random_draws, random_streams, uniform_draws
+from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests
+from kvpop.kernels.paged.fields import Field
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
 
 __all__ = [
+    "EMPTY",
+    "Attention",
+    "Field",
     "Gates",
+    "PagedLayer",
+    "Requests",
     "TopK",
-    "decode_attention",
     "future_attention",
+    "new_output",
+    "paged_chunk",
+    "paged_step",
     "random_draws",
-    "random_lifetimes",
     "random_streams",
     "running_topk",
     "sparse_attention",
     "uniform_draws",
-    "victim_slot",
 ]

@@ -18,6 +18,7 @@ from kvpop.kernels.cpu_vectors import (
     store,
     subtract,
     where_less,
+    widen,
 )
 
 # A tile of so many rows takes at most half of the L1 cache.
@@ -54,7 +55,7 @@ def to_lanes(tile: np.ndarray, vectors: np.ndarray, factor: float) -> None:
     """Give each of `vectors` `[at most LANES, D]` a lane of `tile` `[D, LANES]`."""
     for lane in range(len(vectors)):
         for dim in range(len(tile)):
-            tile[dim, lane] = vectors[lane, dim] * np.float32(factor)
+            tile[dim, lane] = widen(vectors[lane, dim]) * np.float32(factor)
 
 
 @compiled
@@ -137,6 +138,14 @@ def log2_sigmoid(margin: Vector) -> Vector:
     ratio = divide(odds, add(odds, 2))
     atanh = multiply(ratio, _polynomial(_ATANH_SERIES, multiply(ratio, ratio)))
     return multiply_add(atanh, -2 / LN_2, where_less(exponent, 0, exponent, 0))
+
+
+@inlined
+def capped(logits: Vector, cap: float) -> Vector:
+    """`cap * tanh(logits / cap)`."""
+    exponent = multiply(logits, 2 / LN_2 / cap)
+    odds = exp2(where_less(exponent, 0, exponent, subtract(0, exponent)))
+    return multiply(divide(subtract(1, odds), add(1, odds)), where_less(exponent, 0, -cap, cap))
 
 
 @inlined

@@ -58,7 +58,29 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value, 
 
 
 def _address(builder: ir.IRBuilder, array: Any, offset: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.gep(array.data, [offset]), _FLOATS.as_pointer())
+    vectors = ir.VectorType(array.data.type.pointee, LANES)
+    return builder.bitcast(builder.gep(array.data, [offset]), vectors.as_pointer())
+
+
+def _widened(builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
+    """A number or a vector as fp32. The bits of a bf16 come as uint16, and those of an fp16 as int16."""
+    many = isinstance(value.type, ir.VectorType)
+    floats, integers = (_FLOATS, _INTEGERS) if many else (ir.FloatType(), ir.IntType(32))
+
+    def constant(of: ir.Type, number: float) -> ir.Value:
+        return of([number] * LANES if many else number)
+
+    if kind == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(value, integers), constant(integers, 16)), floats)
+    if kind == types.int16:
+        # By hand: on a processor without the instruction, LLVM would call a library that numba does not link.
+        shifted = builder.shl(builder.sext(value, integers), constant(integers, 13))
+        bits = builder.and_(shifted, constant(integers, 0x8FFFE000))
+        exponent = constant(integers, 0x1F << 23)
+        special = builder.icmp_unsigned("==", builder.and_(bits, exponent), exponent)
+        bits = builder.select(special, builder.or_(bits, constant(integers, 0xFF << 23)), bits)
+        return builder.fmul(builder.bitcast(bits, floats), constant(floats, 2.0**112))
+    return value if kind == types.float32 else builder.fptrunc(value, floats)
 
 
 def _is_packed(array: types.Type) -> bool:
@@ -71,7 +93,7 @@ def _is_packed(array: types.Type) -> bool:
 
 @intrinsic
 def load(_: Any, tile: types.Type, row: types.Type) -> Any:
-    """A row of `tile` `[rows, LANES]`. Here and below, arrays are fp32 and contiguous."""
+    """A row of `tile` `[rows, LANES]`. Here and below, arrays are contiguous and tiles fp32."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         array, row = context.make_array(tile)(context, builder, values[0]), values[1]
@@ -82,7 +104,7 @@ def load(_: Any, tile: types.Type, row: types.Type) -> Any:
 
 @intrinsic
 def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type) -> Any:
-    """Of a row of `vectors` `[rows, D]`, the columns from `piece * LANES` on; zeros past its end."""
+    """Of a row of `vectors` `[rows, D]`, the columns from `piece * LANES` on, widened; zeros past its end."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         array, row, piece = context.make_array(vectors)(context, builder, values[0]), *values[1:]
@@ -91,18 +113,29 @@ def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type) 
             _address(builder, array, builder.add(builder.mul(row, dim), first)),
             builder.sub(dim, first),
         )
-        vector = cgutils.alloca_once_value(builder, _FLOATS(None))
+        stored = address.type.pointee
+        vector = cgutils.alloca_once_value(builder, stored(None))
         with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, part):
             with whole:
-                builder.store(builder.load(address, align=4), vector)
+                builder.store(builder.load(address, align=2), vector)
             with part:
                 limit = _as_vector(context, builder, left, types.intp)
                 inside = builder.fcmp_ordered("<", _FLOATS(list(range(LANES))), limit)
-                arguments = address, ir.IntType(32)(4), inside, _FLOATS(None)
-                builder.store(_call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, *arguments), vector)
-        return builder.load(vector)
+                name = f"llvm.masked.load.v{LANES}{stored.element.intrinsic_name}.p0"
+                arguments = address, ir.IntType(32)(2), inside, stored(None)
+                builder.store(_call(builder, name, stored, *arguments), vector)
+        return _widened(builder, builder.load(vector), vectors.dtype)
 
-    return (_VECTOR(vectors, types.intp, types.intp), generate) if _is_packed(vectors) else None
+    packed = (vectors.layout, vectors.ndim) == ("C", 2)
+    return (_VECTOR(vectors, types.intp, types.intp), generate) if packed else None
+
+
+@intrinsic
+def widen(_: Any, number: types.Type) -> Any:
+    """One stored number as fp32."""
+    return types.float32(number), lambda context, builder, signature, values: _widened(
+        builder, values[0], number
+    )
 
 
 @intrinsic

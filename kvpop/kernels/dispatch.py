@@ -3,15 +3,18 @@
 Paths that need Triton or numba are imported on first use, so that importing kvpop needs neither.
 """
 
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
+from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
-from kvpop.kernels.victim import reference as plain_victim
 
 
 def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:
@@ -32,54 +35,6 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
     from kvpop.kernels.topk import cpu
 
     return cpu.running_topk(priorities, slots, window, expiry)
-
-
-def random_lifetimes(
-    positions: Tensor, streams: Tensor, protected: int, slots: int, window: int, expiry: Tensor | None = None
-) -> Tensor:
-    """Lifetimes as in `running_topk`, with each victim drawn anew: int32 `[b, H, N]`.
-
-    The victim at query `q` is the held token, newcomer included, at a position of at least `protected` with
-    the lowest `random_draws(stream, positions[q], position)`. If all are protected, the oldest dies.
-
-    Args:
-        positions: int32 `[b, H, N]`, strictly increasing along N.
-        streams: int64 `[H]`, from `random_streams`.
-    """
-    _check_budget(slots, window)
-    streams = streams.to(positions.device)
-    if _on_cuda(positions):
-        from kvpop.kernels.random import gpu
-
-        return gpu.random_lifetimes(positions, streams, protected, slots, window, expiry)
-    from kvpop.kernels.random import cpu
-
-    return cpu.random_lifetimes(positions, streams, protected, slots, window, expiry)
-
-
-def victim_slot(
-    priorities: Tensor,
-    positions: Tensor,
-    now: Tensor,
-    protected: Tensor,
-    window: int,
-    horizon: int | None = None,
-) -> Tensor:
-    """One step of `running_topk`: the slot `[b, H, 1]` that the token at position `now` takes.
-
-    That is the first empty slot, else one past the `horizon`, else the worst outside the `window` and the
-    `protected` leading tokens. Of equals the oldest goes.
-
-    Args:
-        priorities: fp64 `[b, H, slots]`.
-        positions: int32 `[b, H, slots]`, -1 where empty.
-        now, protected: int32 `[b, 1, 1]`.
-    """
-    if torch.compiler.is_compiling() or _on_cuda(positions):
-        return plain_victim.victim_slot(priorities, positions, now, protected, window, horizon)
-    from kvpop.kernels.victim import cpu
-
-    return cpu.victim_slot(priorities, positions, now, protected, window, horizon)
 
 
 def sparse_attention(
@@ -132,36 +87,75 @@ def future_attention(
     return cpu.future_attention(query, keys, lse, scale, window, horizon)
 
 
-def decode_attention(
-    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None = None
-) -> Tensor:
-    """One query per row over the filled slots of a cache: `[b, Hq, 1, D]`. Traceable as a full graph.
+def paged_step(
+    layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
+) -> None:
+    """Write each request's one token into its page, with a priority of 0, and attend. Traceable as a full graph.
 
     Args:
-        query: `[b, Hq, 1, D]`.
-        keys, values: `[b, H, B, D]`; or with `bounds`, head after head in `[b, 1, all slots, D]`.
-        lengths: int32 `[b]`, at least 1. So many of a head's leading slots are filled, or all that it has.
-        bounds: integer `[H + 1]`: where each head begins, and the last ends.
+        query, out: `[T, Hq, D]`. `out` is from `new_output`, and only the requests' tokens are written.
+        keys, values: `[T, H, D]`, in the dtype of the query and the slots.
     """
-    attend = _decode_operator if torch.compiler.is_compiling() else _decode
-    return attend(query, keys, values, lengths, scale, bounds)
+    if torch.compiler.is_compiling():
+        _step_operator(*layer[:-1], *layer.attention, requests.table, query, keys, values, out)
+    else:
+        _paged(query).paged_step(layer, requests, query, keys, values, out)
 
 
-def _decode(
-    query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float, bounds: Tensor | None
+def paged_chunk(
+    layer: PagedLayer,
+    requests: Requests,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    priorities: Tensor,
+    delay: int,
 ) -> Tensor:
-    if _on_cuda(query):
-        from kvpop.kernels.decode import gpu
+    """As `paged_step` for each of a request's tokens in turn, but all at once.
 
-        return gpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
-    from kvpop.kernels.decode import cpu
+    Args:
+        priorities: float64 `[R, H, longest]`, finite: of the token `delay` before each one. `delay < window`.
 
-    return cpu.decode_attention(query, keys, values, lengths, scale, bounds).contiguous()
+    Returns:
+        int32 `[R, H, longest]`: for each token, the first of its request's tokens in this call that no longer
+        sees it, or their count.
+    """
+    return _paged(query).paged_chunk(layer, requests, query, keys, values, out, priorities, delay)
 
 
-# torch.compile can trace neither flash-attn nor a read of the lengths, but it can call an operator.
-_decode_operator = torch.library.custom_op("kvpop::decode_attention", _decode, mutates_args=())
-_decode_operator.register_fake(lambda query, *_: query.new_empty(query.shape))
+def new_output(query: Tensor) -> Tensor:
+    """Zeros for the paged kernels to write into. The CPU's compute and store in fp32."""
+    return query.new_zeros(query.shape, dtype=query.dtype if _on_cuda(query) else torch.float32)
+
+
+def _paged(query: Tensor) -> Any:
+    return import_module("kvpop.kernels.paged.gpu" if _on_cuda(query) else "kvpop.kernels.paged.cpu")
+
+
+# An operator that declares what it writes is run in place; a traced write to a view would clone every page.
+@torch.library.custom_op("kvpop::paged_step", mutates_args=("memory", "out"))
+def _step_operator(
+    memory: Tensor,
+    offsets: list[int],
+    bounds: Tensor,
+    sizes: list[int],
+    window: int,
+    streams: Tensor | None,
+    eviction: str,
+    scale: float,
+    horizon: int | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    table: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+) -> None:
+    attention = Attention(scale, horizon, softcap, sink_logits)
+    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention)
+    _paged(query).paged_step(layer, Requests(table, 1), query, keys, values, out)
 
 
 def _on_cuda(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
-from kvpop.policy.lifetimes import LayerRule, Part
+from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.shape import ModelShape
 
@@ -15,7 +15,6 @@ __all__ = [
     "Held",
     "LayerRule",
     "ModelShape",
-    "Part",
     "Policy",
     "PolicyState",
     "RoundPolicy",

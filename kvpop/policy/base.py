@@ -1,5 +1,6 @@
 """The interface between a policy and the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +34,8 @@ class Tokens:
     """`[batch, tokens, hidden_size]`: the normed input of the layer's attention."""
     lagged: tuple[Tensor, Tensor] | None = None
     """Keys and values from `Policy.delay` tokens earlier, for a policy that has a delay."""
+    counts: Tensor | None = None
+    """`[batch]`, where rows differ in length: after so many tokens a row is filler, whose scores are not used."""
 
 
 class Policy:
@@ -56,6 +59,8 @@ class Policy:
     # The rest is the cache's side, which the built-in policies extend.
 
     eviction: Eviction = "ranked"
+    observer: Callable[[int, Tensor, Tensor], None] | None = None
+    """Told of a chunk's evictions: the layer, positions `[b, H, n]` (-1 for none), and the position of each end."""
 
     @property
     def identity(self) -> str:
@@ -66,19 +71,19 @@ class Policy:
         """Get ready for one model, before any token arrives."""
 
     def new_state(self, batch: int) -> PolicyState:
+        """All zeros, as a blank page is."""
         return {}
 
-    def prioritize(self, layers: list[Tokens], state: PolicyState) -> list[Tensor]:
-        """Float64 priorities for consecutive layers. Rebinds the entries of `state`; never writes into them."""
-        return [self._checked_score(tokens) for tokens in layers]
+    def prioritize(self, layers: list[Tokens], state: PolicyState) -> Tensor:
+        """Finite float64 `[layers, batch, kv_heads, tokens]`, for consecutive layers.
 
-    def lifetimes(self, rule: LayerRule, priorities: Tensor, positions: Tensor, protected: int) -> Tensor:
-        """The first index `[b, H, N]` that no longer sees each of a run of tokens."""
-        return rule.top(priorities, positions, protected).ends
+        Rebinds the entries of `state`; never writes into them.
+        """
+        return torch.stack([self._checked_score(tokens) for tokens in layers])
 
-    def standing(self, layer: int, priorities: Tensor, positions: Tensor, now: Tensor) -> Tensor:
-        """What the held tokens `[b, H, slots]` compete with at position `now` `[b, 1, 1]`."""
-        return priorities
+    def streams(self, layer: int) -> Tensor | None:
+        """Each head's `random_streams`, if the tokens draw anew at every eviction in place of a score."""
+        return None
 
     def _checked_score(self, tokens: Tokens) -> Tensor:
         scores = self.score(tokens)

@@ -13,6 +13,7 @@ from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.shape import ModelShape
 
 _TEXT_PROMPT = 64
+_MOST_SLOTS = 2**48
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Budget:
         ):
             if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
                 raise KvpopError(f"{name} must be a whole number of tokens, at least {least}; got {value!r}.")
+        if self.slots > _MOST_SLOTS:
+            raise KvpopError(f"No memory could hold a budget of {self.slots} slots. Lower it.")
         if not isinstance(self.protect_prompt, Integral) or self.protect_prompt < 0:
             raise KvpopError(
                 f"protect_prompt must be true, false or a count of leading tokens; got {self.protect_prompt!r}."

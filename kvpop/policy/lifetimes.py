@@ -1,29 +1,14 @@
 """One layer's eviction rule, as the lifetimes of a run of tokens.
 
-Query `q` sees token `t` exactly when `t <= q < ends[t]`. `kernels.victim_slot` is the same rule for one step.
+Query `q` sees token `t` exactly when `t <= q < ends[t]`. `kernels.paged_chunk` is the same rule inside a cache.
 """
 
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvpop.kernels import TopK, running_topk, sparse_attention
-
-
-class Part(NamedTuple):
-    """Neighbouring `heads` with equally many slots. The layer's earlier heads hold `start` slots together."""
-
-    heads: slice
-    rule: "LayerRule"
-    start: int
-
-    def queries(self, group: int) -> slice:
-        """Its query heads, of which each KV head has `group`."""
-        heads = self.heads
-        return heads if heads.stop is None else slice(heads.start * group, heads.stop * group)
 
 
 @dataclass(frozen=True)
@@ -36,18 +21,10 @@ class LayerRule:
     horizon: int | None = None
     head_slots: tuple[int, ...] | None = None
     """Each KV head's, where they differ. `slots` is then the largest."""
-    first_head: int = 0
-    """Of the heads that the rule of a `Part` covers."""
 
-    def parts(self) -> list[Part]:
-        if self.head_slots is None:
-            return [Part(slice(None), self, 0)]
-        parts, head, start = [], 0, 0
-        for slots, equal in groupby(self.head_slots):
-            count, rule = len(list(equal)), replace(self, slots=slots, head_slots=None, first_head=head)
-            parts.append(Part(slice(head, head + count), rule, start))
-            head, start = head + count, start + count * rule.capacity
-        return parts
+    def sizes(self, heads: int) -> list[int]:
+        """The slots worth allocating to each of the layer's KV `heads`."""
+        return [min(slots, self.capacity) for slots in self.head_slots or (self.slots,) * heads]
 
     def widened(self, factor: float) -> "LayerRule":
         heads = self.head_slots and tuple(round(slots * factor) for slots in self.head_slots)
@@ -97,8 +74,10 @@ class LayerRule:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""
         if self.head_slots is not None:
             tops = (
-                rule.top(priorities[:, heads], positions[:, heads], protected)
-                for heads, rule, _ in self.parts()
+                replace(self, slots=slots, head_slots=None).top(
+                    priorities[:, [head]], positions[:, [head]], protected
+                )
+                for head, slots in enumerate(self.head_slots)
             )
             return TopK(*(torch.cat(tensors, dim=1) for tensors in zip(*tops, strict=True)))
         if not self.ranks:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
+from kvpop.kernels import EMPTY, Attention
 from kvpop.policy.base import Eviction, Policy, PolicyState
 from kvpop.policy.budget import Budget
 from kvpop.policy.lifetimes import LayerRule
@@ -16,28 +17,33 @@ from kvpop.policy.shape import ModelShape
 class Held:
     """One layer's tokens, oldest first, as the token at position `now` is about to arrive.
 
-    `keys` and `values` are `[b, H, n, D]`; `positions` and `received` (attention so far) `[b, H, n]`;
-    `queries` `[b, Hq, m, D]` are those of the `m` positions before `now`.
+    `protected` and `now` are `[b, 1, 1]`; `keys` and `values` `[b, H, n, D]`; `positions` and `received` (attention
+    so far) `[b, H, n]`. The `queries` `[b, Hq, m, D]` are those at the positions `asked` `[b, m]`, -1 for none.
     """
 
     rule: LayerRule
-    protected: int
-    now: int
+    layer_attention: Attention
+    protected: Tensor
+    now: Tensor
     keys: Tensor
     values: Tensor
-    positions: Tensor
     received: Tensor
+    positions: Tensor
     queries: Tensor
-    scale: float
+    asked: Tensor
 
     def attention(self) -> Tensor:
         """Each query's attention over the held tokens that it can see: fp32 `[b, H, group, m, n]`."""
-        queries = self.queries.unflatten(1, (self.keys.shape[1], -1)).float()
-        logits = queries @ self.keys[:, :, None].float().mT * self.scale
-        asked_at = torch.arange(self.now - queries.shape[3], self.now, device=logits.device)
-        age = asked_at[:, None] - self.positions[:, :, None, None]
-        hidden = age < 0 if self.rule.horizon is None else (age < 0) | (age >= self.rule.horizon)
-        return logits.masked_fill_(hidden, -torch.inf).softmax(-1).nan_to_num_(0)
+        heads = self.keys.shape[1]
+        products = (
+            self.queries.float().reshape(len(self.keys), heads, -1, self.keys.shape[3]) @ self.keys.float().mT
+        )
+        positions = self.positions.repeat_interleave(self.queries.shape[1] // heads, dim=1)[:, :, None]
+        age = self.asked[:, None, :, None] - positions
+        visible = (positions != EMPTY) & (age >= 0)
+        if self.rule.horizon is not None:
+            visible &= age < self.rule.horizon
+        return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
 
     def bounded(self, scores: Tensor) -> Tensor:
         """`scores` `[b, H, n]`, with +inf on the tokens that must stay and -inf on those out of sight."""

@@ -35,7 +35,7 @@ class ScorerInputs(NamedTuple):
     """Consecutive tokens of the consecutive `layers`.
 
     `keys`, `values` and the `lagged` pair (those of `delay` tokens earlier) are `[L, b, H, T, D]`;
-    `hidden` is `[L, b, T, hidden_size]`.
+    `hidden` is `[L, b, T, hidden_size]`. If rows differ in length, all after their `counts` `[b]` is filler.
     """
 
     layers: slice
@@ -43,6 +43,7 @@ class ScorerInputs(NamedTuple):
     values: Tensor
     lagged: tuple[Tensor, Tensor] | None = None
     hidden: Tensor | None = None
+    counts: Tensor | None = None
 
 
 class HeadLinear(nn.Module):

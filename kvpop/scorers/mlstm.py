@@ -42,6 +42,15 @@ class MlstmScorer(DecayingScorer):
         judged = newest if inputs.lagged is None else normed_pair(*inputs.lagged)
         keys, values, input_gate, forget_gate = self.write(newest, layers).split([size, size, 1, 1], dim=-1)
         queries, features = self.up(judged, layers).split([size, self.config.width], dim=-1)
+        if inputs.counts is not None:
+            # Filler writes nothing and forgets nothing.
+            filler = torch.arange(keys.shape[-2], device=keys.device)[:, None] >= inputs.counts.view(
+                -1, 1, 1, 1
+            )
+            input_gate, forget_gate = (
+                input_gate.masked_fill(filler, -1e30),
+                forget_gate.masked_fill(filler, 1e30),
+            )
         recur = mlstm_step if keys.shape[-2] == 1 else mlstm_chunkwise
         recalled, memory = recur(
             queries,
@@ -58,4 +67,7 @@ class MlstmScorer(DecayingScorer):
             return scores
         queue = torch.cat([state["waiting"], self.hidden(inputs)], dim=-1)
         due, state["waiting"] = queue.split([scores.shape[-1], self.config.delay], dim=-1)
+        if inputs.counts is not None:
+            newest = inputs.counts.view(-1, 1, 1) + torch.arange(self.config.delay, device=queue.device)
+            state["waiting"] = queue.gather(-1, newest.expand_as(state["waiting"]))
         return scores + due

@@ -38,7 +38,7 @@ class ScorerPolicy(Policy):
     def new_state(self, batch: int) -> PolicyState:
         return self.scorer.new_state(self.scorer.shape.layers, batch, self._device)
 
-    def prioritize(self, layers: list[Tokens], state: PolicyState) -> list[Tensor]:
+    def prioritize(self, layers: list[Tokens], state: PolicyState) -> Tensor:
         first = layers[0]
         lagged = [tokens.lagged for tokens in layers if tokens.lagged is not None]
         hidden = [tokens.hidden for tokens in layers if tokens.hidden is not None]
@@ -48,11 +48,13 @@ class ScorerPolicy(Policy):
             values=self._stack(tokens.values for tokens in layers),
             lagged=(self._stack(k for k, _ in lagged), self._stack(v for _, v in lagged)) if lagged else None,
             hidden=self._stack(hidden) if self.scorer.reads_hidden else None,
+            counts=None if first.counts is None else first.counts.to(self._device),
         )
+        state.update({name: tensor.to(self._device) for name, tensor in state.items()})
         judged = first.positions[:, :1].to(self._device) - self.delay
         aging = self.scorer.aging(inputs.layers, judged, self._spans[inputs.layers])
-        priorities = (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
-        return [row.to(tokens.keys.device) for row, tokens in zip(priorities.unbind(), layers, strict=True)]
+        return (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
 
     def _stack(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.stack([tensor.to(self._device) for tensor in tensors])
+        first, *rest = tensors
+        return (torch.stack([first, *rest]) if rest else first[None]).to(self._device)

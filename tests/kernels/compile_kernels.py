@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from kvpop.kernels import Gates, random_streams
-from kvpop.kernels.decode import gpu as decode
+from kvpop.kernels import Attention, Gates, random_streams
 from kvpop.kernels.future import gpu as future
-from kvpop.kernels.random import gpu as random
+from kvpop.kernels.paged import gpu as paged
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.kernels.sparse import gpu as sparse
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.topk import gpu as topk
@@ -29,6 +29,8 @@ from kvpop.kernels.topk import gpu as topk
 TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     int: "i32",
@@ -49,6 +51,8 @@ def compile_launch(kernel, *positional, capability, grid, warmup, **named):
             signature[parameter.name], alignment[index,] = TYPES[value.dtype], [["tt.divisibility", 16]]
         else:
             signature[parameter.name] = TYPES[type(value)]
+            if type(value) is int and value % 16 == 0 and not parameter.do_not_specialize:
+                alignment[index,] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, alignment)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
@@ -73,18 +77,26 @@ def launch_eviction():
     positions = torch.arange(5000, dtype=torch.int32)[None, None]
     for expiry in (None, positions + 4500):
         topk.running_topk(positions.float(), 4096, 256, expiry)
-        random.random_lifetimes(positions, random_streams(0, 0, 1), 4, 4096, 256, expiry)
 
 
 def launch_attention(dim, dtype, length=16):
     heads = torch.zeros(1, 1, length, dim, dtype=dtype, requires_grad=True)
     scores = torch.zeros(1, 1, length, requires_grad=True)
     future.future_attention(heads, heads, scores, 1.0, 2)
-    for bounds in (None, torch.tensor([0, length])):
-        decode._split_attention(heads[:, :, :1], heads, heads, torch.ones(1, dtype=torch.int32), 1.0, bounds)
     dense, evicting = torch.full((1, 1, length), length), torch.arange(length)[None, None] + 4
     for ends, gates in itertools.product((dense, evicting), (None, Gates(scores, scores, 2))):
         attend(sparse, heads, heads, heads, ends, 1.0, gates)[0].sum().backward()
+
+
+def launch_paged(dim, dtype):
+    tokens, priorities = torch.zeros(2, 1, dim, dtype=dtype), torch.zeros(1, 1, 2, dtype=torch.float64)
+    plain = dirty_layer(1, [32], 8, tokens, Attention(1.0))
+    capped = plain._replace(
+        attention=Attention(1.0, 64, 30.0, torch.zeros(1)), streams=random_streams(0, 0, 1)
+    )
+    for layer in (plain, capped, plain._replace(eviction="gated")):
+        paged.paged_step(layer, requests_of([0], [1], [0], 0, "cpu"), *[tokens] * 4)
+        paged.paged_chunk(layer, requests_of([0], [2], [0], 0, "cpu"), *[tokens] * 4, priorities, 0)
 
 
 if __name__ == "__main__":
@@ -94,3 +106,4 @@ if __name__ == "__main__":
     launch_eviction()
     for head_dim in (64, 128):
         launch_attention(head_dim, torch.bfloat16)
+        launch_paged(head_dim, torch.bfloat16)

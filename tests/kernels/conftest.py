@@ -11,10 +11,10 @@ from kvpop.kernels.sparse.autograd import attend
 
 SUBPACKAGES = {
     "running_topk": "topk",
-    "random_lifetimes": "random",
     "sparse_attention": "sparse",
     "future_attention": "future",
-    "decode_attention": "decode",
+    "paged_step": "paged",
+    "paged_chunk": "paged",
 }
 
 

@@ -13,16 +13,20 @@ import torch
 import torch.nn.functional as F
 
 from kvpop.kernels import (
+    Attention,
     Gates,
     cpu_threads,
-    decode_attention,
     future_attention,
+    new_output,
+    paged_chunk,
+    paged_step,
     running_topk,
     sparse_attention,
 )
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_tiles import exp2, log2_sigmoid
-from kvpop.kernels.cpu_vectors import LANES, load, store
+from kvpop.kernels.cpu_vectors import LANES, load, store, widen
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
 A_DECODING_STEP = 8 * 9 * 512
 
@@ -43,6 +47,35 @@ def in_lanes(function, numbers):
     result = numbers.clone()
     apply(result.view(-1, LANES).numpy())
     return result.double()
+
+
+def through_pages(query, keys, values, slots):
+    """The first row of `[b, heads, T, D]`: all but its last token as a chunk, and that as a step."""
+    vectors = [each.detach()[0].transpose(0, 1) for each in (query, keys, values)]
+    heads, early, out = keys.shape[1], keys.shape[2] - 1, new_output(vectors[0])
+    layer = dirty_layer(1, [slots] * heads, 8, keys, Attention(0.25))
+    paged_chunk(
+        layer,
+        requests_of([0], [early], [0], 0, "cpu"),
+        *vectors,
+        out,
+        torch.zeros(1, heads, early).double(),
+        0,
+    )
+    paged_step(layer, requests_of([0], [1], [early], 0, "cpu"), *(each[early:] for each in (*vectors, out)))
+    return out
+
+
+@pytest.mark.parametrize(("dtype", "carrier"), [(torch.bfloat16, torch.uint16), (torch.float16, torch.int16)])
+def test_every_16_bit_float_widens_exactly(dtype, carrier):
+    @numba.njit
+    def apply(wide, bits):
+        for index in range(len(bits)):
+            wide[index] = widen(bits[index])
+
+    bits, wide = torch.arange(2**16).to(carrier), torch.empty(2**16)
+    apply(wide.numpy(), bits.numpy())
+    torch.testing.assert_close(wide, bits.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_exp2_has_the_precision_of_fp32():
@@ -66,19 +99,19 @@ def test_a_nan_key_shows_in_the_results(make_heads):
     assert out[:, :, 3:].isnan().all() and lse[:, :, 3:].isnan().all()
     masses = future_attention(query, keys, torch.zeros_like(lse), 0.25, 1)
     assert masses.isnan().flatten().nonzero().tolist() == [[3]]
-    assert decode_attention(query[:, :, :1], keys, query, torch.tensor([70]).int(), 0.25).isnan().all()
+    assert through_pages(query, keys, query, 70)[3:].isnan().all()
 
 
 def test_threads_change_only_the_order_of_a_tokens_gradient(make_heads, threads, monkeypatch):
     monkeypatch.setattr(cpu_threads, "_WORTH_THREADS", 0)
     leaves = [make_heads(2, heads, 400, 16) for heads in (4, 2, 2)] + list(torch.randn(2, 2, 2, 400))
     query, keys, values, *gates = (leaf.requires_grad_() for leaf in leaves)
-    ends, lengths = running_topk(gates[0], 40, 8).ends, torch.tensor([9, 400]).int()
+    ends = running_topk(gates[0], 40, 8).ends
 
     def results(count):
         threads(count)
         out, lse = sparse_attention(query, keys, values, ends, 0.25, Gates(*gates, 8))
-        step = decode_attention(query.detach()[:, :, :1], keys.detach(), values.detach(), lengths, 0.25)
+        step = through_pages(query, keys, values, 40)
         forward = out, lse, step, future_attention(query, keys, lse, 0.25, 8, 250)
         return forward, torch.autograd.grad(out, leaves, query)
 

@@ -1,0 +1,94 @@
+"""What each sequence has seen, in a few numbers, so that a later turn can be held against it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpop.kernels import random_draws
+
+UNKNOWN = -1
+"""The checksum of tokens that came as embeddings."""
+REWRITTEN = 16
+"""A chat template may write so many of a prompt's last tokens anew in the next turn, such as an opening `<think>`."""
+
+
+class Rows(NamedTuple):
+    """Int64 counters, each `[batch]`. Padding counts only in `columns`, which is the same in every row.
+
+    The opening is what names a conversation: its first prompt, less the tokens that may be `REWRITTEN`.
+    """
+
+    lengths: Tensor
+    columns: Tensor
+    protected: Tensor
+    checksums: Tensor
+    opening_lengths: Tensor
+    opening_checksums: Tensor
+
+    @classmethod
+    def before(cls, input_ids: Tensor | None, real: Tensor, protected: list[int]) -> "Rows":
+        """Of a first prompt `[b, T]`, which is `real` where it is not padding."""
+        lengths = real.sum(1)
+        opening, zeros = (lengths - REWRITTEN).maximum((lengths + 1) // 2), torch.zeros_like(lengths)
+        sums = (
+            zeros + UNKNOWN
+            if input_ids is None
+            else _prefix_checksums(input_ids, real).gather(1, opening[:, None])
+        )
+        return cls(zeros, zeros, torch.tensor(protected), zeros, opening, sums.flatten())
+
+    def select(self, index: Tensor, device: torch.device) -> "Rows":
+        rows = Rows(*(tensor.to(device)[index.to(device)] for tensor in self))
+        for tensor in rows:
+            torch._dynamo.mark_static_address(tensor)
+        return rows
+
+    def advance(self, input_ids: Tensor | None, real: Tensor) -> None:
+        if input_ids is None:
+            self.checksums.fill_(UNKNOWN)
+        else:
+            added = _token_checksums(input_ids, real, self.lengths[:, None]).sum(1)
+            self.checksums.add_(added * (self.checksums != UNKNOWN))
+        self.lengths.add_(real.sum(1))
+        self.columns.add_(real.shape[1])
+
+    def seen_in(self, input_ids: Tensor | None, real: Tensor) -> Tensor:
+        """`[b, batch]`: whether each row given begins with all that each sequence has seen, however it is padded."""
+        as_many = real[:, : int(self.columns[0])].sum(1, keepdim=True) == self.lengths
+        # Without the tokens, a row can only be taken for the sequence in its own place.
+        unverified = as_many & (
+            torch.eye(*as_many.shape).to(as_many)
+            if len(real) == len(self.lengths)
+            else len(self.lengths) == 1
+        )
+        if input_ids is None:
+            return unverified
+        return unverified.where(
+            self.checksums == UNKNOWN, _begins(input_ids, real, self.lengths, self.checksums)
+        )
+
+    def opening_in(self, input_ids: Tensor, real: Tensor) -> Tensor:
+        return _begins(input_ids, real, self.opening_lengths, self.opening_checksums) & (
+            self.checksums != UNKNOWN
+        )
+
+
+def _token_checksums(input_ids: Tensor, real: Tensor, seen: Tensor | int) -> Tensor:
+    return (
+        random_draws(
+            real.new_ones((), dtype=torch.int64), real.cumsum(1) + (seen - 1), input_ids.to(real.device)
+        )
+        * real
+    )
+
+
+def _prefix_checksums(input_ids: Tensor, real: Tensor) -> Tensor:
+    """`[b, T + 1]`: of each row's first so many real tokens."""
+    terms = _token_checksums(input_ids, real, 0)
+    return terms.new_zeros(len(real), real.shape[1] + 1).scatter_add_(1, real.cumsum(1), terms).cumsum(1)
+
+
+def _begins(input_ids: Tensor, real: Tensor, lengths: Tensor, checksums: Tensor) -> Tensor:
+    found = _prefix_checksums(input_ids, real)[:, lengths.clamp(max=real.shape[1])]
+    return (found == checksums) & (lengths <= real.sum(1, keepdim=True))

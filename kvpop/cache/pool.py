@@ -1,0 +1,45 @@
+"""Pages of bytes, and typed views of them."""
+
+import psutil
+import torch
+from torch import Tensor
+
+from kvpop.cache.layout import Layout
+from kvpop.errors import KvpopError
+from kvpop.kernels import EMPTY
+
+
+class Pool:
+    """`memory` is uint8 `[pages, at least layout.nbytes]`. It may be a server's, and its pages may be dirty."""
+
+    def __init__(self, layout: Layout, memory: Tensor) -> None:
+        self.layout, self.memory, self.bounds = layout, memory, layout.bounds().to(memory.device)
+
+    @classmethod
+    def blank(cls, layout: Layout, pages: int, device: torch.device) -> "Pool":
+        room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+        if pages * layout.nbytes > room:
+            raise KvpopError(
+                f"At this budget a sequence takes {layout.nbytes:,} bytes, and {pages} of them do not fit the "
+                f"{room:,} bytes of {device}. Lower the budget or the batch size."
+            )
+        pool = cls(layout, torch.zeros(pages, layout.nbytes, dtype=torch.uint8, device=device))
+        pool.view("positions").fill_(EMPTY)
+        return pool
+
+    def view(self, name: str) -> Tensor:
+        """One field of every page: `[pages, ...]`."""
+        return self.layout.fields[name].view(self.memory)
+
+    def heads(self, name: str, index: int) -> list[Tensor]:
+        """One of the `SLOT_FIELDS` for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
+        sizes = self.layout.sizes
+        return list(
+            self.view(name).narrow(1, sum(map(sum, sizes[:index])), sum(sizes[index])).split(sizes[index], 1)
+        )
+
+    def read(self, name: str, pages: Tensor, rows: Tensor) -> Tensor:
+        return self.layout.fields[name].read(self.memory, pages, rows)
+
+    def write(self, name: str, pages: Tensor, rows: Tensor, data: Tensor) -> None:
+        self.layout.fields[name].write(self.memory, pages, rows, data.to(self.memory.device))

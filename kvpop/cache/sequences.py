@@ -1,0 +1,105 @@
+"""A batch of sequences that own their pages, as `generate` needs: row `i` has page `i`, and counters on the device."""
+
+import copy
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpop.cache.batch import Batch, Group
+from kvpop.cache.engine import Engine
+from kvpop.cache.growing import GrowingEngine
+from kvpop.cache.history import Rows
+from kvpop.cache.layout import Layout, Store
+from kvpop.cache.pool import Pool
+from kvpop.cache.rounds import RoundsEngine
+from kvpop.kernels import Attention, Requests
+from kvpop.policy import Budget, ModelShape, Policy
+
+_ENGINES = {"ranked": Engine, "rounds": RoundsEngine, "gated": GrowingEngine}
+
+
+class Plan(NamedTuple):
+    """What is known before any token arrives. The lists have an entry for each layer."""
+
+    shape: ModelShape
+    policy: Policy
+    budget: Budget
+    attention: list[Attention]
+    devices: list[torch.device]
+
+
+class Sequences:
+    """One engine serves all the layers on a device. Every head has `room` for so many protected tokens."""
+
+    @torch.inference_mode(False)
+    def __init__(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
+        self.plan, self.room, self.dtype, self.engines = plan, room, dtype, []
+        self.rules, policy = plan.budget.rules(plan.shape, room), plan.policy
+        store, state = Store(dtype, plan.shape.head_dim), policy.new_state(1)
+        for _, run in groupby(
+            self.rules, lambda rule: rule.layer if policy.eviction == "gated" else plan.devices[rule.layer]
+        ):
+            rules = list(run)
+            layout = Layout(
+                rules, [plan.attention[rule.layer] for rule in rules], plan.shape.kv_heads, store, state
+            )
+            pool = Pool.blank(layout, len(rows.lengths), plan.devices[rules[0].layer])
+            self.engines.append(_ENGINES[policy.eviction](pool, policy))
+        self._owners = [number for number, engine in enumerate(self.engines) for _ in engine.layers]
+        self.rows = rows.select(torch.arange(len(rows.lengths)), plan.devices[0])
+
+    def __len__(self) -> int:
+        return len(self.rows.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.rows, *(engine.pool.memory for engine in self.engines)))
+
+    def engine(self, layer: int) -> Engine:
+        return self.engines[self._owners[layer]]
+
+    def heads(self, name: str, layer: int) -> list[Tensor]:
+        return self.engine(layer).pool.heads(name, layer - self.engine(layer).first_layer)
+
+    def state(self, name: str, layer: int) -> Tensor:
+        return self.engine(layer).pool.view(name)[:, layer - self.engine(layer).first_layer]
+
+    def batch(self, width: int, counts: Tensor | None) -> Batch:
+        """Each row has a range of `width` tokens, and takes the first `counts` of them, or all."""
+        pages = torch.arange(len(self), device=self.rows.lengths.device)
+        tokens = torch.full_like(pages, width) if counts is None else counts
+        table = torch.stack([pages, pages * width, tokens, self.rows.lengths, self.rows.protected], 1).int()
+        group = Group(Requests(table, width), regular=counts is None or width == 1)
+        return Batch(group, None) if width == 1 else Batch(None, group)
+
+    @torch.inference_mode(False)
+    def select(self, index: Tensor | None = None) -> "Sequences":
+        """A copy of the rows `index`, or of all."""
+        index, twin = torch.arange(len(self)) if index is None else index, copy.copy(self)
+        twin.rows, twin.engines = (
+            self.rows.select(index, self.plan.devices[0]),
+            list(map(copy.copy, self.engines)),
+        )
+        for engine in twin.engines:
+            engine.use(
+                Pool(
+                    engine.pool.layout,
+                    engine.pool.memory.index_select(0, index.to(engine.pool.memory.device)),
+                )
+            )
+        return twin
+
+    def reorder(self, index: Tensor) -> None:
+        """In place, so that a CUDA graph of the step stays valid."""
+        for tensor in (*self.rows, *(engine.pool.memory for engine in self.engines)):
+            tensor.copy_(tensor.index_select(0, index.to(tensor.device)))
+
+    def peak_slots(self) -> Tensor:
+        """The most tokens that any head of each sequence has held, `[batch]`."""
+        grown = [rule.layer for rule in self.rules if rule.ranks and self.plan.policy.eviction == "gated"]
+        fixed = self.rows.lengths.clamp(
+            max=max((r.capacity for r in self.rules if r.layer not in grown), default=0)
+        )
+        return torch.stack([fixed, *(self.state("peak", layer).to(fixed) for layer in grown)]).amax(0)

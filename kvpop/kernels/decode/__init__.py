@@ -1,1 +1,0 @@
-"""One query per row against a fixed-size cache."""

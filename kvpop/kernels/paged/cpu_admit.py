@@ -1,0 +1,167 @@
+"""Who takes which slot, on CPU. Only positions and priorities move here; keys and values follow later."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpop.kernels.cpu_compile import compiled, inlined
+from kvpop.kernels.draws import FIRST_MULTIPLIER, SECOND_MULTIPLIER
+from kvpop.kernels.paged.arguments import EMPTY
+
+_EVICTED = -1
+_NEVER = 2**31 - 1
+
+
+class Rule(NamedTuple):
+    """All that a head's contest depends on. With no dtype in it, the contest compiles once."""
+
+    window: int
+    horizon: int
+    seen: int
+    protected: int
+    gated: bool
+    stream: int  # -1 if priorities decide
+
+
+class Tournament(NamedTuple):
+    """Over the slots after the ring. Node `n` holds the worse of its children's slots, so node 1 has the worst."""
+
+    standings: np.ndarray
+    ages: np.ndarray
+    nodes: np.ndarray
+
+
+@compiled
+def admit_tokens(
+    rule: Rule,
+    priorities: np.ndarray,
+    positions: np.ndarray,
+    arriving: np.ndarray,
+    delay: int,
+    held_ends: np.ndarray,
+    new_ends: np.ndarray,
+) -> None:
+    """Let one token in for each of the `arriving` priorities, which belong to the tokens `delay` earlier.
+
+    Fills in, for each slot's old token and each new one, how many of the call's queries precede its eviction.
+    """
+    window, horizon, seen, count = rule.window, rule.horizon, rule.seen, len(arriving)
+    if seen == 0:
+        positions[:] = EMPTY
+    for slot in range(min(len(positions), seen)):
+        held_ends[slot] = (
+            0 if positions[slot] == EMPTY else max(0, min(count, positions[slot] + horizon - seen))
+        )
+    for index in range(count):
+        new_ends[index] = min(count, index + horizon)
+
+    stop = min(len(positions), seen + count)
+    kept, kept_priorities = positions[window:stop], priorities[window:stop]
+    tournament = _new_tournament(rule, kept_priorities, kept)
+    # The slot whose token goes out of sight at each query.
+    expiring = np.full(count, _EVICTED)
+    for slot in range(len(kept) if horizon < seen + count else 0):
+        if kept[slot] != EMPTY and 0 <= kept[slot] + horizon - seen < count:
+            expiring[kept[slot] + horizon - seen] = slot
+
+    for index in range(count):
+        now, due = seen + index, expiring[index]
+        if due != _EVICTED and kept[due] == now - horizon:
+            _enter(tournament, rule, due, kept_priorities[due], kept[due], now)
+        ring = now % window
+        joiner, priority = positions[ring], priorities[ring]
+        if joiner != EMPTY:
+            slot = _contest(tournament, rule, kept, priority, joiner, now)
+            loser = joiner if slot == _EVICTED else kept[slot]
+            if loser >= seen:
+                new_ends[loser - seen] = min(new_ends[loser - seen], index)
+            elif loser != EMPTY:
+                source = loser % window if loser >= seen - window else window + slot
+                held_ends[source] = min(held_ends[source], index)
+            if slot != _EVICTED:
+                kept[slot], kept_priorities[slot] = joiner, priority
+                _enter(tournament, rule, slot, priority, joiner, now)
+                if joiner + horizon - seen < count:
+                    expiring[joiner + horizon - seen] = slot
+        positions[ring], priorities[ring] = now, 0
+        if now >= delay:
+            priorities[(now - delay) % window] = arriving[index]
+
+
+@inlined
+def _contest(
+    tournament: Tournament, rule: Rule, kept: np.ndarray, priority: float, joiner: int, now: int
+) -> int:
+    """The slot that `joiner` wins, or `_EVICTED`."""
+    safe, worst = joiner < rule.protected, np.int64(tournament.nodes[1])
+    if len(kept) == 0 or (rule.gated and priority < 0 and not safe):
+        return _EVICTED
+    if tournament.standings[worst] == -np.inf:
+        return worst
+    if rule.stream >= 0:
+        return _lowest_draw(rule, kept, joiner, now)
+    return worst if safe or priority >= tournament.standings[worst] else _EVICTED
+
+
+@compiled
+def _new_tournament(rule: Rule, priorities: np.ndarray, positions: np.ndarray) -> Tournament:
+    leaves = 1
+    while leaves < len(positions):
+        leaves *= 2
+    tournament = Tournament(np.full(leaves, np.inf), np.full(leaves, _NEVER), np.empty(2 * leaves, np.uint32))
+    for slot in range(len(positions)):
+        _rate(tournament, rule, slot, priorities[slot], positions[slot], rule.seen)
+    for slot in range(leaves):
+        tournament.nodes[leaves + slot] = slot
+    for node in range(leaves - 1, 0, -1):
+        _play(tournament, np.uint64(node))
+    return tournament
+
+
+@inlined
+def _enter(tournament: Tournament, rule: Rule, slot: int, priority: float, position: int, now: int) -> None:
+    _rate(tournament, rule, slot, priority, position, now)
+    node = (len(tournament.ages) + slot) // 2
+    while node:
+        _play(tournament, np.uint64(node))
+        node //= 2
+
+
+@inlined
+def _rate(tournament: Tournament, rule: Rule, slot: int, priority: float, position: int, now: int) -> None:
+    free = position < max(0, now - rule.horizon + 1)
+    tournament.standings[slot] = -np.inf if free else np.inf if position < rule.protected else priority
+    # Under a gate the first free slot is taken, so that the filled ones count the most ever held.
+    tournament.ages[slot] = EMPTY if rule.gated else position
+
+
+@inlined
+def _play(tournament: Tournament, node: np.uint64) -> None:
+    standings, ages, nodes = tournament
+    left, right = nodes[node + node], nodes[node + node + np.uint64(1)]
+    tied = standings[right] == standings[left]
+    worse = (standings[right] < standings[left]) | (tied & (ages[right] < ages[left]))
+    nodes[node] = right if worse else left
+
+
+@compiled
+def _lowest_draw(rule: Rule, kept: np.ndarray, joiner: int, now: int) -> int:
+    """As `random_draws`. The slot rides below the draw: a plain minimum vectorises, an argmin does not."""
+    round_key = _mix(_mix(np.uint32(now ^ rule.stream)) ^ np.uint32(rule.stream >> 32))
+    lowest = _draw(round_key, joiner, rule.protected) << 30 | len(kept)
+    for slot in range(len(kept)):
+        lowest = min(lowest, _draw(round_key, kept[slot], rule.protected) << 30 | slot)
+    slot = lowest & (2**30 - 1)
+    return _EVICTED if slot == len(kept) else slot
+
+
+@inlined
+def _draw(round_key: np.uint32, position: int, protected: int) -> int:
+    return 2**32 if position < protected else np.int64(_mix(round_key ^ _mix(np.uint32(position))))
+
+
+@inlined
+def _mix(bits: np.uint32) -> np.uint32:
+    bits = np.uint32(np.uint32(bits ^ (bits >> 16)) * np.uint32(FIRST_MULTIPLIER))
+    mixed = np.uint32(np.uint32(bits ^ (bits >> 15)) * np.uint32(SECOND_MULTIPLIER))
+    return np.uint32(mixed ^ (mixed >> 15))

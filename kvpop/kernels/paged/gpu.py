@@ -1,0 +1,161 @@
+"""The paged kernels on CUDA: launches Triton's, whose grids the host knows without reading anything back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
+from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
+from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
+from kvpop.kernels.paged.gpu_pages import write_kernel
+
+_CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
+_STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
+# Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
+_PROGRAMS = 2048
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 32
+_SCANNED, _RANKED, _WRITTEN = 512, 32, 32
+
+
+def paged_step(
+    layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
+) -> None:
+    """The CUDA path of `kvpop.kernels.paged_step`."""
+    launch = _Launch(layer, requests, query, keys, values, out)
+    with torch.cuda.device_of(query):
+        launch(walk_kernel, launch.heads, arriving_ptr=None, ends_ptr=None, delay=0, BLOCK=_SCANNED)
+        _write(launch, layer)
+        if flash := _flash_kernel_for(layer, query):
+            _flash_step(flash, layer, requests, query, out)
+            return
+        rows, heads = launch.heads
+        splits = min(max(_PROGRAMS // (rows * heads), _FEWEST_SPLITS), _MOST_SPLITS)
+        parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
+        shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3])}
+        members = max(16, triton.next_power_of_2(query.shape[1] // heads))
+        launch(
+            split_kernel,
+            (rows, heads, splits),
+            **shared,
+            **_STEP_TILINGS.options(query) | {"BLOCK_Q": members},
+        )
+        launch(join_kernel, (rows, query.shape[1]), **shared, splits=splits, BLOCK_S=_MOST_SPLITS)
+
+
+def paged_chunk(
+    layer: PagedLayer,
+    requests: Requests,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    priorities: Tensor,
+    delay: int,
+) -> Tensor:
+    """The CUDA path of `kvpop.kernels.paged_chunk`."""
+    launch, largest = _Launch(layer, requests, query, keys, values, out), max(layer.sizes)
+    ends = requests.table.new_zeros(*launch.heads, largest + requests.longest)
+    launch.arguments.update(arriving_ptr=priorities.contiguous(), ends_ptr=ends, delay=delay)
+    with torch.cuda.device_of(query):
+        if layer.streams is None and layer.attention.horizon is None and layer.eviction == "ranked":
+            launch(
+                rank_kernel, (*launch.heads, triton.cdiv(ends.shape[2], _RANKED)), BLOCK=_RANKED, num_warps=4
+            )
+            launch(
+                place_kernel, launch.heads, free_ptr=ends.new_empty(*launch.heads, largest), BLOCK=_SCANNED
+            )
+        else:
+            launch(walk_kernel, launch.heads, BLOCK=_SCANNED)
+        options = _CHUNK_TILINGS.options(query)
+        blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
+        launch(chunk_kernel, (blocks, query.shape[1], len(ends)), **options)
+        _write(launch, layer)
+    return ends[..., largest:]
+
+
+class _Launch:
+    """Hands a kernel those of a call's arguments that it names. A pointer that is None compiles its feature out."""
+
+    def __init__(
+        self, layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
+    ) -> None:
+        self.heads, attention = (len(requests.table), keys.shape[1]), layer.attention
+        self.arguments: dict[str, Any] = {
+            "memory_ptr": layer.memory,
+            "stride": layer.memory.stride(0),
+            **dict(
+                zip(("keys_at", "values_at", "priorities_at", "positions_at"), layer.offsets, strict=True)
+            ),
+            "bounds_ptr": layer.bounds,
+            "requests_ptr": requests.table,
+            "streams_ptr": layer.streams,
+            "sinks_ptr": attention.sink_logits,
+            "query_ptr": query.contiguous(),
+            "keys_ptr": keys.contiguous(),
+            "values_ptr": values.contiguous(),
+            "out_ptr": out,
+            "window": int(layer.window),
+            "horizon": min(attention.horizon or NO_HORIZON, NO_HORIZON),
+            "scale": float(attention.scale),
+            "group": query.shape[1] // keys.shape[1],
+            "largest": max(layer.sizes),
+            "longest": requests.longest,
+            "GATED": layer.eviction == "gated",
+            "SOFTCAP": attention.softcap,
+            "DIM": query.shape[2],
+            "BLOCK_D": max(16, triton.next_power_of_2(query.shape[2])),
+        }
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], **more: Any) -> None:
+        kernel[grid](**{name: self.arguments[name] for name in kernel.arg_names if name not in more}, **more)
+
+
+def _write(launch: _Launch, layer: PagedLayer) -> None:
+    for ring, slots in ((False, max(layer.sizes) - layer.window), (True, layer.window)):
+        if slots:
+            launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
+
+
+def _flash_kernel_for(layer: PagedLayer, query: Tensor) -> Callable[..., Tensor] | None:
+    """flash-attn reads a page's first so many slots, the same count in every head, and has no learned sinks."""
+    regular = len(set(layer.sizes)) == 1 and layer.eviction == "ranked"
+    suits = query.element_size() == 2 and query.shape[-1] % 8 == 0 and layer.attention.sink_logits is None
+    return _flash_kernel(query.device) if regular and suits else None
+
+
+@functools.cache
+def _flash_kernel(device: torch.device) -> Callable[..., Tensor] | None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return None
+    try:
+        from flash_attn import flash_attn_with_kvcache
+    except ImportError:
+        return None
+    return flash_attn_with_kvcache
+
+
+def _flash_step(
+    flash: Callable[..., Tensor], layer: PagedLayer, requests: Requests, query: Tensor, out: Tensor
+) -> None:
+    pages, first, count, seen, _ = requests.table.T.contiguous()
+    heads, size = len(layer.sizes), layer.sizes[0]
+    held = (
+        view[:, : heads * size].unflatten(1, (heads, size)).transpose(1, 2) for view in layer.views(query)[:2]
+    )
+    tokens = first.clamp(max=len(query) - 1)
+    # Slots are in no order, so flash-attn's causal mask, which goes by slot, must stay off.
+    result = flash(
+        query[tokens, None],
+        *held,
+        cache_seqlens=(seen + 1).clamp(max=size) * count,
+        cache_batch_idx=pages,
+        softmax_scale=layer.attention.scale,
+        softcap=layer.attention.softcap or 0.0,
+        causal=False,
+    )
+    out.index_add_(0, tokens, result[:, 0].where(count[:, None, None] > 0, 0).to(out.dtype))

@@ -1,1 +1,0 @@
-"""Random eviction: counter-based draws, and the lifetimes that they give."""

@@ -1,1 +1,0 @@
-"""The slot that a decoding step overwrites."""

@@ -1,0 +1,195 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvpop import kernels
+from kvpop.kernels import EMPTY, Attention, new_output, random_streams, running_topk
+from kvpop.kernels.paged import reference
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+PAGES, GROUP, WINDOW = [2, 0], 3, 4
+# Each call's tokens for the two requests.
+CALLS = [(3, 14), (1, 1), (0, 1), (19, 2), (1, 0), (0, 5), (1, 1)]
+
+
+def held(layer, like):
+    """By request and head, each token's position, priority, key and value, oldest first."""
+    bounds, found = layer.bounds.tolist(), []
+    for page in PAGES:
+        for start, stop in zip(bounds, bounds[1:], strict=False):
+            fields = [view[page, start:stop].cpu() for view in layer.views(like)]
+            order = fields[3].argsort()[(fields[3] == EMPTY).sum() :]
+            found.append([field[order] for field in fields])
+    return found
+
+
+def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=GROUP, delay=0, **settings):
+    """Drive the same calls through `path` and the twin, from dirty pages."""
+    attention = Attention(0.3, *(settings.pop(name, None) for name in ("horizon", "softcap", "sink_logits")))
+    window, seen, layers = settings.pop("window", WINDOW), [0, 0], []
+    for device in (path.device, "cpu"):
+        like = torch.zeros(dim, dtype=dtype, device=device)
+        own = Attention(*(each.to(device) if torch.is_tensor(each) else each for each in attention))
+        moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
+        layers.append(dirty_layer(3, list(sizes), window, like, own)._replace(**moved))
+    untouched = layers[0].memory[1].clone()
+    for counts in calls:
+        # One more token, which belongs to no request.
+        vectors = [torch.randn(sum(counts) + 1, len(sizes) * n, dim).to(dtype) for n in (group, 1, 1)]
+        # Few values, so that many tie.
+        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).double()
+        results = []
+        for layer, kernel in zip(layers, (path.kernel, lambda name: getattr(reference, name)), strict=True):
+            device = layer.memory.device
+            query, keys, values = (each.to(device) for each in vectors)
+            arguments = (
+                layer,
+                requests_of(PAGES, counts, seen, 2, device),
+                query,
+                keys,
+                values,
+                new_output(query),
+            )
+            if max(counts) == 1:
+                ends = kernel("paged_step")(*arguments)
+            else:
+                ends = kernel("paged_chunk")(*arguments, priorities.to(device), delay)
+                ends = [row[:, :count].tolist() for row, count in zip(ends, counts, strict=True)]
+            results.append((arguments[-1].float().cpu(), ends, held(layer, keys)))
+        seen = [sum(pair) for pair in zip(seen, counts, strict=True)]
+        torch.testing.assert_close(results[0][0], results[1][0], atol=TOLERANCES[dtype], rtol=0)
+        assert results[0][1] == results[1][1]
+        torch.testing.assert_close(results[0][2], results[1][2], atol=0, rtol=0, equal_nan=True)
+    assert torch.equal(layers[0].memory[1], untouched)
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(request, monkeypatch):
+    """Fewer programs for Triton's interpreter, and more than one tile for each."""
+    if "path" in request.fixturenames and request.getfixturevalue("path").name == "interpreter":
+        for name, value in {"_MOST_SPLITS": 2, "_SCANNED": 4, "_RANKED": 16, "_WRITTEN": 8}.items():
+            monkeypatch.setattr(f"kvpop.kernels.paged.gpu.{name}", value)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"delay": WINDOW - 1},
+        {"window": 1},
+        {"streams": random_streams(3, 1, 2)},
+        {"streams": random_streams(3, 1, 2), "horizon": 12},
+        {"horizon": 12, "delay": 2},
+        {"horizon": 4, "sizes": (4, 4)},
+        {"eviction": "gated", "sizes": (26, 26)},
+        {"eviction": "gated", "sizes": (9, 9), "horizon": 9},
+        {"eviction": "rounds", "sizes": (26, 26), "horizon": 9},
+        {"softcap": 0.8, "sink_logits": torch.linspace(-3, 3, 2 * GROUP)},
+    ],
+    ids=lambda settings: ",".join(settings) or "plain",
+)
+def test_matches_the_twin(path, settings):
+    check(path, **settings)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_many_tiles_in_each_dtype(path, dtype):
+    path.require(dtype)
+    calls = path.pick(
+        cpu=[(150, 70), (1, 1), (65, 130)], interpreter=[(40, 9), (1, 1)], cuda=[(700, 70), (1, 1), (65, 600)]
+    )
+    check(
+        path,
+        calls,
+        path.pick(cpu=(5, 140), interpreter=(5, 36), cuda=(5, 600)),
+        dtype,
+        dim=24,
+        group=path.pick(cpu=7, interpreter=1, cuda=20),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [2, 64, 80, 256])
+def test_head_dims_that_fill_the_cpus_vectors_or_do_not(dim, dtype):
+    check(
+        SimpleNamespace(device="cpu", kernel=lambda name: getattr(kernels, name)),
+        CALLS[:2],
+        dtype=dtype,
+        dim=dim,
+    )
+
+
+def first_call(sizes, length, priorities, attention=None, protected=0, **settings):
+    """The ends `[H, length]` and the output of one request's first tokens, whose values are their positions."""
+    values = torch.arange(float(length))[:, None, None].expand(-1, len(sizes), 2)
+    layer = dirty_layer(1, sizes, WINDOW, values, attention or Attention(1.0))._replace(**settings)
+    requests, out = requests_of([0], [length], [0], protected, "cpu"), new_output(values)
+    return kernels.paged_chunk(layer, requests, 0 * values, values, values, out, priorities, 0)[0], out[
+        ..., 0
+    ]
+
+
+@pytest.mark.parametrize("horizon", [None, 60])
+def test_lifetimes_are_those_of_training(horizon):
+    priorities = torch.randint(9, (1, 2, 400)).double()
+    expiry = horizon and torch.arange(400).expand(1, 2, -1) + horizon
+    ends, _ = first_call([40, 40], 400, priorities, Attention(1.0, horizon))
+    assert torch.equal(ends, running_topk(priorities, 40, WINDOW, expiry).ends[0])
+
+
+def test_a_learned_sink_takes_its_share_and_a_soft_cap_bounds_the_logits():
+    sink = Attention(1.0, sink_logits=torch.tensor([2.0]).log())
+    _, out = first_call([9], 3, torch.zeros(1, 1, 3).double(), sink)
+    torch.testing.assert_close(out[:, 0], torch.tensor([0, 1 / 4, 3 / 5]))
+    weights = Attention(1.0, softcap=1.0).weights(torch.tensor([[[1e3, -1e3]]]), torch.tensor([True, True]))
+    torch.testing.assert_close(weights.flatten(), torch.tensor([1.0, -1.0]).softmax(0))
+
+
+def test_random_survival_follows_the_geometric_law():
+    heads, length, protected, candidates = 64, 2000, 4, 15
+    slots, unscored = protected + candidates + WINDOW, torch.zeros(1, heads, length).double()
+    ends, _ = first_call(
+        [slots] * heads, length, unscored, None, protected, streams=random_streams(0, 0, heads)
+    )
+    assert (ends[:, :protected] == length).all()
+    rounds_survived = (ends - torch.arange(length) - WINDOW)[:, slots:-100]
+    for rounds in (1, 2, 5, 15, 40, 80):
+        share = (rounds_survived >= rounds).float().mean()
+        assert share == pytest.approx((candidates / (candidates + 1)) ** rounds, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("settings", "serves"),
+    [
+        ({"softcap": 0.8}, True),
+        ({"dtype": torch.float32}, False),
+        ({"sizes": (7, 12)}, False),
+        ({"eviction": "rounds"}, False),
+    ],
+)
+def test_flash_attn_serves_even_heads_in_half_precision(path, monkeypatch, settings, serves):
+    from kvpop.kernels.paged import gpu
+
+    calls = []
+
+    def flash_attn_with_kvcache(q, k, v, *, cache_seqlens, cache_batch_idx, softmax_scale, softcap, causal):
+        calls.append(cache_seqlens.tolist())
+        assert q.shape[1] == 1 and cache_seqlens.dtype == cache_batch_idx.dtype == torch.int32 and not causal
+        keys, values = (
+            x[cache_batch_idx].transpose(1, 2).repeat_interleave(GROUP, 1).float() for x in (k, v)
+        )
+        filled = torch.arange(k.shape[1], device=q.device) < cache_seqlens[:, None, None, None]
+        weights = Attention(softmax_scale, softcap=softcap).weights(
+            q.transpose(1, 2).float() @ keys.mT, filled
+        )
+        return (weights @ values.nan_to_num()).transpose(1, 2).to(q.dtype)
+
+    monkeypatch.setitem(
+        sys.modules, "flash_attn", SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+    )
+    monkeypatch.setattr(gpu, "_flash_kernel", gpu._flash_kernel.__wrapped__)
+    check(path, [(3, 8), (1, 1), (0, 1)], **{"sizes": (9, 9), "dtype": torch.float16} | settings)
+    assert calls == ([[4, 9], [0, 9]] if serves and path.name != "cpu" else [])
