@@ -4,21 +4,33 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
+import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import SCORERS, Decoder, attached, dense_decoder, full_decoder, random_tokens, twin_of
+from kvpop.bench.rivals import (
+    SCORERS,
+    Decoder,
+    attached,
+    dense_decoder,
+    full_decoder,
+    in_both_dtypes,
+    random_tokens,
+    twin_of,
+)
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import shape_of
+from kvpop.hf.routing import routed, routing_arguments
 
 POSITIONS = (1_000, 8_000)
 DENSE_POSITION = 4_096
 THROUGHPUT_POSITION = 32_768
 _WARM_UP_STEPS = 2
 _ALL_SLOTS = "a slot for every token"
+_BACKBONE, _LEAST = "no attention", "no attention + one read"
 # All rivals are held at once: with Qwen3-4B, three times 19 GB on a GPU.
 _DENSE_ROWS = {"cpu": 1, "cuda": 4}
 
@@ -63,6 +75,51 @@ def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(
         f"A step against transformers' dense cache, position {position:,}, batch {BATCH}",
         [*ratios, Ratio.of(times[_ALL_SLOTS], times[SCORERS])],
+    )
+
+
+def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
+    """What no cache could save: the model's own layers, and one pass over the cache's bytes."""
+    policies = (SCORERS, "mlstm", "random")
+    with ExitStack() as blocks:
+        decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
+        twin = twin_of(model)
+        blocks.enter_context(routed(twin))
+        positions = torch.zeros(BATCH, 1, dtype=torch.int64, device=model.device)
+        arguments = routing_arguments(lambda _, query, *__: query, positions) | {"use_cache": False}
+        decoders[_BACKBONE] = Decoder(twin, arguments, BATCH, step_cost(model, BATCH, 0))
+        held = torch.ones(BATCH * _row_bytes(model, workload) // 4, device=model.device)
+
+        def backbone_and_read() -> None:
+            decoders[_BACKBONE]()
+            held.sum()
+
+        rivals = {**decoders, _LEAST: backbone_and_read}
+        costs = {name: decoder.cost for name, decoder in decoders.items()} | {_LEAST: decoders[SCORERS].cost}
+        rounds, calls = workload.rounds, workload.steps
+        times = interleaved(
+            rivals, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
+        )
+    ratios = [
+        Ratio.of(times[name], times[_LEAST], Target("at most", 1.3) if name == SCORERS else None)
+        for name in policies
+    ]
+    return Result(
+        f"A step against the model without attention, full cache, batch {BATCH}",
+        [*ratios, Ratio.of(times[_BACKBONE], times[_LEAST])],
+    )
+
+
+def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
+    with ExitStack() as blocks:
+        decoders = {
+            name: full_decoder(blocks, cast, SCORERS, workload, BATCH)
+            for name, cast in in_both_dtypes(model).items()
+        }
+        times = _time_steps(decoders, model, workload)
+    return Result(
+        f"A step in bfloat16 against float32, full cache, batch {BATCH}",
+        [Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1))],
     )
 
 

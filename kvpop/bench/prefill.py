@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing import get_context
 
@@ -15,7 +15,15 @@ from transformers import PreTrainedModel
 from kvpop.bench.floors import forward_cost
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import SCORERS, attached, budget_of, dense_twin, random_tokens, twin_of
+from kvpop.bench.rivals import (
+    SCORERS,
+    attached,
+    budget_of,
+    dense_twin,
+    in_both_dtypes,
+    random_tokens,
+    twin_of,
+)
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
@@ -38,6 +46,24 @@ def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(
         f"Prefill of {length:,} tokens against transformers' dense one",
         [Ratio.of(times["dense"], times[SCORERS], Target("at least", 2.5, "cpu"))],
+    )
+
+
+def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
+    length = workload.length(LENGTH)
+    tokens, models = random_tokens(model, length), in_both_dtypes(model)
+    costs = {
+        name: forward_cost(cast, length, budget_of(model, SCORERS, workload)) for name, cast in models.items()
+    }
+    with ExitStack() as blocks:
+        rivals = {
+            name: partial(blocks.enter_context(_prefill(cast, SCORERS, workload)), tokens)
+            for name, cast in models.items()
+        }
+        times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
+    return Result(
+        f"Prefill of {length:,} tokens in bfloat16 against float32",
+        [Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1))],
     )
 
 

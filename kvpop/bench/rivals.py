@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpop.bench.floors import step_cost
@@ -34,6 +34,16 @@ def dense_twin(model: PreTrainedModel) -> PreTrainedModel:
     twin = twin_of(model)
     twin.set_attn_implementation("sdpa")
     return twin
+
+
+def in_both_dtypes(model: PreTrainedModel) -> dict[str, PreTrainedModel]:
+    """Only the weights are cast: RoPE's frequencies stay in fp32, as when a model is loaded."""
+
+    def cast(dtype: torch.dtype) -> PreTrainedModel:
+        weights = {id(each): nn.Parameter(each.detach().to(dtype)) for each in model.parameters()}
+        return copy.deepcopy(model, weights)
+
+    return {"float32": cast(torch.float32), "bfloat16": cast(torch.bfloat16)}
 
 
 def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
@@ -74,13 +84,13 @@ def largest_head(cache: FixedCache) -> int:
 class Decoder:
     """Each call is one step of greedy decoding."""
 
-    def __init__(self, model: PreTrainedModel, argument: dict[str, Any], batch: int, cost: Cost) -> None:
-        self._model, self._cache_argument, self.cost = model, argument, cost
+    def __init__(self, model: PreTrainedModel, arguments: dict[str, Any], batch: int, cost: Cost) -> None:
+        self._model, self._arguments, self.cost = model, {"use_cache": True, **arguments}, cost
         self._tokens = random_tokens(model, batch).T
 
     @torch.no_grad()
     def __call__(self) -> None:
-        output = self._model(input_ids=self._tokens, use_cache=True, logits_to_keep=1, **self._cache_argument)
+        output = self._model(input_ids=self._tokens, logits_to_keep=1, **self._arguments)
         self._tokens = output.logits.argmax(-1)
 
 

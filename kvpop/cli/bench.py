@@ -42,7 +42,7 @@ def bench(
         model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
         scorers: An export for it. The default model has pretrained; for others, random weights stand in.
         only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
-            dense, policies, position, prefill-memory, prefill-time and kvpress.
+            dense, backbone, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time and kvpress.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
         budget: Slots for each KV head: 512 unless shrunk. kvpress gets twice that; the kernels and throughput four
             times. Targets are judged only at 512.
