@@ -15,7 +15,7 @@ from kvpop.bench.workload import Workload
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
-from kvpop.hf.policies import LoadedPolicy, load_policy
+from kvpop.loading import LoadedPolicy, load_policy
 from kvpop.policy import Allocation, Budget
 from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
 from kvpop.train.recipe import Recipe

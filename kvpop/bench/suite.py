@@ -12,7 +12,7 @@ from kvpop.bench.rivals import SCORERS, attached, largest_head, twin_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
-from kvpop.hf.policies import load_policy
+from kvpop.loading import load_policy
 
 
 class Measurement(NamedTuple):

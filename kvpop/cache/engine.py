@@ -16,22 +16,20 @@ class Engine:
     def __init__(self, pool: Pool, policy: Policy) -> None:
         self.policy, self.first_layer = policy, pool.layout.rules[0].layer
         self._ranks = [rule.ranks for rule in pool.layout.rules]
-        self._unscored: list[tuple[Tensor, ...]] = []
         self.use(pool)
 
     def use(self, pool: Pool) -> None:
         layout, device = pool.layout, pool.memory.device
         offsets = [layout.fields[name].offset for name in SLOT_FIELDS]
         self.pool, self.layers = pool, []
+        self._unscored: list[tuple[Tensor, ...]] = []
         self._windows = torch.tensor(layout.windows, device=device)[:, None, None, None]
         for index, attention in enumerate(layout.attention):
-            streams, ranks = self.policy.streams(self.first_layer + index), self._ranks[index]
+            streams = self.policy.streams(self.first_layer + index)
+            streams = None if streams is None else streams.to(device)
+            eviction = self.policy.eviction if self._ranks[index] else "ranked"
             place = pool.bounds[index].clone(), layout.sizes[index], layout.windows[index]
-            choice = (
-                None if streams is None else streams.to(device),
-                self.policy.eviction if ranks else "ranked",
-            )
-            self.layers.append(PagedLayer(pool.memory, offsets, *place, *choice, attention))
+            self.layers.append(PagedLayer(pool.memory, offsets, *place, streams, eviction, attention))
         # A promise to the compiler, which lets a CUDA graph write to the pages.
         torch._dynamo.mark_static_address(pool.memory)
 
@@ -39,26 +37,18 @@ class Engine:
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, batch: Batch
     ) -> Tensor:
         """`query` and the result are `[T, Hq, D]`, `keys` and `values` `[T, H, D]`, `hidden` `[T, hidden_size]`."""
-        vectors, out = (
-            [self.pool.layout.store.encode(each) for each in (query, keys, values)],
-            new_output(query),
-        )
-        for group in batch:
-            if group is not None:
-                self._advance(layer - self.first_layer, group.to(query.device), vectors, hidden, out)
+        vectors = [self.pool.layout.store.encode(each) for each in (query, keys, values)]
+        out = new_output(vectors[0])
+        for group in filter(None, batch):
+            self._advance(layer - self.first_layer, group.to(query.device), vectors, hidden, out)
         return out.to(query.dtype)
 
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
         requests = group.requests
         new = tuple(group.rows(each) for each in (*vectors[1:], hidden))
         if requests.longest > 1:
-            self._run(
-                index,
-                requests,
-                vectors,
-                out,
-                self._score(index, [new], group)[0] if self._ranks[index] else None,
-            )
+            scores = self._score(index, [new], group)[0] if self._ranks[index] else None
+            self._run(index, requests, vectors, out, scores)
             return
         self._run(index, requests, vectors, out)
         # No token is judged in the step that writes it, so all layers are scored together, afterwards.
@@ -70,22 +60,17 @@ class Engine:
             self._unscored.clear()
 
     def _run(
-        self,
-        index: int,
-        requests: Requests,
-        vectors: list[Tensor],
-        out: Tensor,
-        priorities: Tensor | None = None,
+        self, index: int, requests: Requests, vectors: list[Tensor], out: Tensor, scores: Tensor | None = None
     ) -> None:
-        """Evict, attend and write. Without `priorities`, the new tokens get 0."""
+        """Evict, attend and write. Without `scores`, the new tokens get a priority of 0."""
         layer, (query, keys, values), delay = self.layers[index], vectors, self.policy.delay
         if requests.longest == 1:
             paged_step(layer, requests, query, keys, values, out)
             return
-        if priorities is None:
+        if scores is None:
             size = len(requests.table), len(layer.sizes), requests.longest
-            priorities, delay = out.new_zeros(size, dtype=torch.float64), 0
-        ends = paged_chunk(layer, requests, query, keys, values, out, priorities.to(out.device), delay)
+            scores, delay = out.new_zeros(size, dtype=torch.float64), 0
+        ends = paged_chunk(layer, requests, query, keys, values, out, scores.to(out.device), delay)
         if self.policy.observer is not None:
             _, _, count, seen, _ = _columns(requests)
             positions = seen + torch.arange(requests.longest, device=out.device)
@@ -98,14 +83,12 @@ class Engine:
         counts = None if group.regular or longest == 1 else count.flatten()
         positions, layers = positions.expand(-1, self.pool.layout.kv_heads, -1), []
         for layer, (keys, values, hidden) in enumerate(new, self.first_layer + first):
-            layers.append(
-                Tokens(layer, keys.transpose(1, 2), values.transpose(1, 2), positions, hidden, None, counts)
-            )
+            keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+            layers.append(Tokens(layer, keys, values, positions, hidden, counts=counts))
         if delay := self.policy.delay:
             slots = self._ring_slots(slice(first, first + len(new)), positions[..., :delay] - delay)
-            for tokens, *held in zip(
-                layers, *(self.pool.read(name, pages, slots) for name in SLOT_FIELDS[:2])
-            ):
+            rings = (self.pool.read(name, pages, slots) for name in ("keys", "values"))
+            for tokens, *held in zip(layers, *rings, strict=True):
                 older = zip(held, (tokens.keys, tokens.values), strict=True)
                 keys, values = (torch.cat([ring, own[:, :, :-delay]], 2) for ring, own in older)
                 tokens.lagged = keys, values

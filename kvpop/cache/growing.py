@@ -1,4 +1,4 @@
-"""The engine of a gated policy, which has no hard budget. It has one layer, whose pages grow to fit its fullest head."""
+"""The engine of a gated policy, which has no hard budget: one layer, whose pages grow to fit its fullest head."""
 
 from dataclasses import replace
 
@@ -32,9 +32,8 @@ class GrowingEngine(Engine):
         old, was = self.pool, self.pool.layout
         if slots == was.rules[0].slots:
             return
-        layout = Layout(
-            [replace(was.rules[0], slots=slots)], was.attention, was.kv_heads, was.store, was.state
-        )
+        rule = replace(was.rules[0], slots=slots)
+        layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state)
         self.use(Pool.blank(layout, len(old.memory), old.memory.device))
         self.pool.view("peak").copy_(old.view("peak"))
         for name in SLOT_FIELDS:

@@ -31,12 +31,10 @@ class Rows(NamedTuple):
         """Of a first prompt `[b, T]`, which is `real` where it is not padding."""
         lengths = real.sum(1)
         opening, zeros = (lengths - REWRITTEN).maximum((lengths + 1) // 2), torch.zeros_like(lengths)
-        sums = (
-            zeros + UNKNOWN
-            if input_ids is None
-            else _prefix_checksums(input_ids, real).gather(1, opening[:, None])
-        )
-        return cls(zeros, zeros, torch.tensor(protected), zeros, opening, sums.flatten())
+        sums = zeros + UNKNOWN
+        if input_ids is not None:
+            sums = _prefix_checksums(input_ids, real).gather(1, opening[:, None]).flatten()
+        return cls(zeros, zeros, torch.tensor(protected), zeros, opening, sums)
 
     def select(self, index: Tensor, device: torch.device) -> "Rows":
         rows = Rows(*(tensor.to(device)[index.to(device)] for tensor in self))
@@ -57,30 +55,20 @@ class Rows(NamedTuple):
         """`[b, batch]`: whether each row given begins with all that each sequence has seen, however it is padded."""
         as_many = real[:, : int(self.columns[0])].sum(1, keepdim=True) == self.lengths
         # Without the tokens, a row can only be taken for the sequence in its own place.
-        unverified = as_many & (
-            torch.eye(*as_many.shape).to(as_many)
-            if len(real) == len(self.lengths)
-            else len(self.lengths) == 1
-        )
+        own = torch.eye(len(real)).to(as_many) if len(real) == len(self.lengths) else len(self.lengths) == 1
         if input_ids is None:
-            return unverified
-        return unverified.where(
-            self.checksums == UNKNOWN, _begins(input_ids, real, self.lengths, self.checksums)
-        )
+            return as_many & own
+        verified = _begins(input_ids, real, self.lengths, self.checksums)
+        return verified.where(self.checksums != UNKNOWN, as_many & own)
 
     def opening_in(self, input_ids: Tensor, real: Tensor) -> Tensor:
-        return _begins(input_ids, real, self.opening_lengths, self.opening_checksums) & (
-            self.checksums != UNKNOWN
-        )
+        known = self.checksums != UNKNOWN
+        return known & _begins(input_ids, real, self.opening_lengths, self.opening_checksums)
 
 
 def _token_checksums(input_ids: Tensor, real: Tensor, seen: Tensor | int) -> Tensor:
-    return (
-        random_draws(
-            real.new_ones((), dtype=torch.int64), real.cumsum(1) + (seen - 1), input_ids.to(real.device)
-        )
-        * real
-    )
+    stream, positions = real.new_ones((), dtype=torch.int64), real.cumsum(1) + (seen - 1)
+    return random_draws(stream, positions, input_ids.to(real.device)) * real
 
 
 def _prefix_checksums(input_ids: Tensor, real: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Store(NamedTuple):
 
 
 class Layout:
-    """A page for some consecutive layers: the `SLOT_FIELDS` of every slot, head after head, then the policy's state.
+    """A page for consecutive layers: the `SLOT_FIELDS` of every slot, head after head, then the policy's state.
 
     `state` is the policy's for one sequence. Lists here count from the first of the layers.
     """
@@ -53,7 +53,5 @@ class Layout:
 
     def bounds(self) -> Tensor:
         """int32 `[layers, H + 1]`: each head's first slot, and the end of its layer's last head."""
-        ends = torch.tensor([0, *(size for layer in self.sizes for size in layer)]).cumsum(
-            0, dtype=torch.int32
-        )
+        ends = torch.tensor([0, *(size for layer in self.sizes for size in layer)]).cumsum(0).int()
         return ends.unfold(0, self.kv_heads + 1, self.kv_heads).contiguous()

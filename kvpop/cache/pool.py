@@ -33,10 +33,8 @@ class Pool:
 
     def heads(self, name: str, index: int) -> list[Tensor]:
         """One of the `SLOT_FIELDS` for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
-        sizes = self.layout.sizes
-        return list(
-            self.view(name).narrow(1, sum(map(sum, sizes[:index])), sum(sizes[index])).split(sizes[index], 1)
-        )
+        first, sizes = sum(map(sum, self.layout.sizes[:index])), self.layout.sizes[index]
+        return list(self.view(name).narrow(1, first, sum(sizes)).split(sizes, 1))
 
     def read(self, name: str, pages: Tensor, rows: Tensor) -> Tensor:
         return self.layout.fields[name].read(self.memory, pages, rows)

@@ -27,9 +27,8 @@ class RoundsEngine(Engine):
         freed = (rule.slots - rule.window + 1 - protected).clamp(max=policy.freed)
         while left.any():
             past = seen - rule.slots
-            count = (
-                torch.where(past < 0, -past, freed - past % freed).minimum(left).clamp(max=_QUERIES_AT_ONCE)
-            )
+            until_round = torch.where(past < 0, -past, freed - past % freed)
+            count = until_round.minimum(left).clamp(max=_QUERIES_AT_ONCE)
             piece = Group(Requests(torch.stack([pages, first, count, seen, protected], 1), int(count.max())))
             if (due := (left > 0) & (past >= 0) & (past % freed == 0)).any():
                 self._round(index, piece.requests.table[due], freed[due])
@@ -42,14 +41,11 @@ class RoundsEngine(Engine):
         slots = slots[:, :1] + self.pool.read("positions", pages, slots).argsort(-1)
         ring = torch.arange(self.policy.queries, device=now.device)
         queries = self.pool.view("queries")[pages.flatten(), index] if len(ring) else ring
-        held = self._held(
-            index, table, slots, queries, (now - 1 - (now - 1 - ring) % max(1, len(ring))).clamp(min=-1)
-        )
+        asked = (now - 1 - (now - 1 - ring) % max(1, len(ring))).clamp(min=-1)
+        held = self._held(index, table, slots, queries, asked)
         order = held.bounded(self.policy.rate(held)).argsort(dim=-1, stable=True)
-        positions, goes = (
-            held.positions.gather(-1, order),
-            torch.arange(order.shape[2]).to(freed) < freed[:, None, None],
-        )
+        positions = held.positions.gather(-1, order)
+        goes = torch.arange(order.shape[2]).to(freed) < freed[:, None, None]
         self.pool.write("positions", pages, slots.gather(-1, order), positions.masked_fill(goes, EMPTY))
         if self.policy.observer is not None:
             self.policy.observer(held.rule.layer, positions.where(goes, EMPTY), held.now.expand_as(positions))
@@ -60,15 +56,13 @@ class RoundsEngine(Engine):
         pages, count, asked = table[:, 0], table[:, 2, None], table[:, 3, None] + offsets
         if size := self.policy.queries:
             rows, newest = ((offsets < count) & (offsets >= count - size)).nonzero().T
-            self.pool.view("queries")[pages[rows], index, :, asked[rows, newest] % size] = queries[
-                rows, newest
-            ].float()
+            rings = self.pool.view("queries")[:, index]
+            rings[pages[rows], :, asked[rows, newest] % size] = queries[rows, newest].float()
         if self.policy.sums_attention:
             slots = self._slots(index)
             held = self._held(index, table, slots, queries.transpose(1, 2), asked.where(offsets < count, -1))
-            self.pool.write(
-                "priorities", pages[:, None, None], slots, held.received + held.attention().mean(2).sum(2)
-            )
+            received = held.received + held.attention().mean(2).sum(2)
+            self.pool.write("priorities", pages[:, None, None], slots, received)
 
     def _slots(self, index: int) -> Tensor:
         """`[H, n]`. A round needs a layer's heads to be alike."""

@@ -38,13 +38,10 @@ class Sequences:
         self.plan, self.room, self.dtype, self.engines = plan, room, dtype, []
         self.rules, policy = plan.budget.rules(plan.shape, room), plan.policy
         store, state = Store(dtype, plan.shape.head_dim), policy.new_state(1)
-        for _, run in groupby(
-            self.rules, lambda rule: rule.layer if policy.eviction == "gated" else plan.devices[rule.layer]
-        ):
-            rules = list(run)
-            layout = Layout(
-                rules, [plan.attention[rule.layer] for rule in rules], plan.shape.kv_heads, store, state
-            )
+        owner = range(len(self.rules)) if policy.eviction == "gated" else plan.devices
+        for rules in (list(run) for _, run in groupby(self.rules, lambda rule: owner[rule.layer])):
+            attention = [plan.attention[rule.layer] for rule in rules]
+            layout = Layout(rules, attention, plan.shape.kv_heads, store, state)
             pool = Pool.blank(layout, len(rows.lengths), plan.devices[rules[0].layer])
             self.engines.append(_ENGINES[policy.eviction](pool, policy))
         self._owners = [number for number, engine in enumerate(self.engines) for _ in engine.layers]
@@ -78,17 +75,11 @@ class Sequences:
     def select(self, index: Tensor | None = None) -> "Sequences":
         """A copy of the rows `index`, or of all."""
         index, twin = torch.arange(len(self)) if index is None else index, copy.copy(self)
-        twin.rows, twin.engines = (
-            self.rows.select(index, self.plan.devices[0]),
-            list(map(copy.copy, self.engines)),
-        )
+        twin.rows = self.rows.select(index, self.plan.devices[0])
+        twin.engines = list(map(copy.copy, self.engines))
         for engine in twin.engines:
-            engine.use(
-                Pool(
-                    engine.pool.layout,
-                    engine.pool.memory.index_select(0, index.to(engine.pool.memory.device)),
-                )
-            )
+            memory = engine.pool.memory
+            engine.use(Pool(engine.pool.layout, memory.index_select(0, index.to(memory.device))))
         return twin
 
     def reorder(self, index: Tensor) -> None:
@@ -99,7 +90,6 @@ class Sequences:
     def peak_slots(self) -> Tensor:
         """The most tokens that any head of each sequence has held, `[batch]`."""
         grown = [rule.layer for rule in self.rules if rule.ranks and self.plan.policy.eviction == "gated"]
-        fixed = self.rows.lengths.clamp(
-            max=max((r.capacity for r in self.rules if r.layer not in grown), default=0)
-        )
+        largest = max((rule.capacity for rule in self.rules if rule.layer not in grown), default=0)
+        fixed = self.rows.lengths.clamp(max=largest)
         return torch.stack([fixed, *(self.state("peak", layer).to(fixed) for layer in grown)]).amax(0)

@@ -3,6 +3,7 @@
 The file has each layer's slots in no order, so that it outlives any change to a page's layout.
 """
 
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,11 +27,8 @@ def save_sequences(held: Sequences | None, path: Path, origin: dict[str, str]) -
     if held is not None:
         layers = range(held.plan.shape.layers)
         tensors = {f"rows.{name}": tensor for name, tensor in held.rows._asdict().items()}
-        tensors |= {
-            f"layers.{at}.{name}": torch.cat(held.heads(name, at), 1)[:, None]
-            for at in layers
-            for name in SLOT_FIELDS
-        }
+        for at, name in product(layers, SLOT_FIELDS):
+            tensors[f"layers.{at}.{name}"] = torch.cat(held.heads(name, at), 1)[:, None]
         for name in held.engines[0].pool.layout.state:
             tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(held.room if held else 0)}
@@ -52,9 +50,8 @@ def load_sequences(plan: Plan, path: Path, origin: dict[str, str]) -> Sequences 
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if not len(tensors["rows.lengths"]):
             return None
-        return _restore(
-            plan, _from_version_1(tensors) if saved["format_version"] == "1" else tensors, int(saved["room"])
-        )
+        tensors = _from_version_1(tensors) if saved["format_version"] == "1" else tensors
+        return _restore(plan, tensors, int(saved["room"]))
     except KvpopError:
         raise
     except (OSError, SafetensorError, LookupError, ValueError, RuntimeError) as error:
@@ -66,27 +63,23 @@ def _from_version_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     lengths = tensors["rows.lengths"]
     checksums = tensors["rows.checksums"].where(lengths == tensors["rows.columns"], UNKNOWN)
     if (queries := tensors.get("memory.queries")) is not None:
-        rings = [
-            row.roll(length, -2) for row, length in zip(queries.unbind(1), lengths.tolist(), strict=True)
-        ]
+        rings = [queries[:, row].roll(length, -2) for row, length in enumerate(lengths.tolist())]
         tensors["memory.queries"] = torch.stack(rings, 1)
-    return tensors | {
-        "rows.checksums": checksums,
-        "rows.opening_lengths": lengths,
-        "rows.opening_checksums": checksums,
-    }
+    opening = {"rows.opening_lengths": lengths, "rows.opening_checksums": checksums}
+    return tensors | opening | {"rows.checksums": checksums}
 
 
 def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
     rows = Rows(*(tensors[f"rows.{name}"] for name in Rows._fields))
-    held, lengths = Sequences(plan, rows, room, tensors["layers.0.keys"].dtype), rows.lengths[:, None]
+    held = Sequences(plan, rows, room, tensors["layers.0.keys"].dtype)
     for layer, rule in enumerate(held.rules):
-        engine, saved = held.engine(layer), [tensors[f"layers.{layer}.{name}"] for name in SLOT_FIELDS]
+        engine, device = held.engine(layer), plan.devices[layer]
+        saved = [tensors[f"layers.{layer}.{name}"].to(device) for name in SLOT_FIELDS]
         if isinstance(engine, GrowingEngine) and rule.ranks:
             engine.resize(saved[3][0].numel() // plan.shape.kv_heads)
         for name in engine.pool.layout.state:
             held.state(name, layer).copy_(tensors[f"memory.{name}"][layer])
-        paged = engine.layers[layer - engine.first_layer]
+        paged, lengths = engine.layers[layer - engine.first_layer], rows.lengths[:, None].to(device)
         for head, size in enumerate(paged.sizes):
             # Heads lie one after another; in version 1 also side by side, padded to the largest.
             fields = [
@@ -96,7 +89,5 @@ def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
             older = filled & (positions < lengths - paged.window)
             slots = torch.where(older, paged.window + older.cumsum(1) - 1, positions % paged.window)
             for name, field in zip(SLOT_FIELDS, fields, strict=True):
-                held.heads(name, layer)[head][filled.nonzero()[:, 0], slots[filled]] = field[filled].to(
-                    plan.devices[layer]
-                )
+                held.heads(name, layer)[head][filled.nonzero()[:, 0], slots[filled]] = field[filled]
     return held

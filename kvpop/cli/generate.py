@@ -21,7 +21,7 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer, shape_of
-from kvpop.hf.policies import open_policy
+from kvpop.loading import open_policy
 
 
 def generate(

@@ -19,7 +19,7 @@ from kvpop.files import atomic_path, check_writable
 from kvpop.hf.attach import attach
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer
-from kvpop.hf.policies import leader, open_policy
+from kvpop.loading import leader, open_policy
 from kvpop.policy import Budget
 
 

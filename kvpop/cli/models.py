@@ -8,7 +8,7 @@ import transformers
 
 from kvpop.errors import KvpopError
 from kvpop.hf.models import load_model
-from kvpop.hf.policies import LoadedPolicy
+from kvpop.loading import LoadedPolicy
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 

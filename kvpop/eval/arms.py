@@ -13,7 +13,7 @@ from kvpop.baselines.planted import Planted
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import DENSE, NULL
 from kvpop.export import Backbone
-from kvpop.hf.policies import LoadedPolicy, leader, load_policy, open_policy
+from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
 from kvpop.policy import Budget
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")

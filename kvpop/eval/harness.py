@@ -16,7 +16,7 @@ from kvpop.errors import KvpopError
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
-from kvpop.hf.policies import PolicyLike, load_policy
+from kvpop.loading import PolicyLike, load_policy
 from kvpop.policy import Budget
 
 try:

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from kvpop.hf.attach import attach
 from kvpop.hf.models import shape_of
-from kvpop.hf.policies import PolicyLike, load_policy
+from kvpop.loading import PolicyLike, load_policy
 
 
 @torch.no_grad()

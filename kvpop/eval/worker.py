@@ -17,7 +17,7 @@ from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import Sampling, complete
 from kvpop.hf.models import shape_of
-from kvpop.hf.policies import open_policy
+from kvpop.loading import open_policy
 
 
 class Worker:
@@ -57,7 +57,7 @@ class Worker:
             replies = complete(self.model, self.tokenizer, prompts, sampling, seeds, cache)
             return [
                 {"text": reply.text, "generated": len(reply.tokens), "truncated": reply.truncated}
-                | self._usage(item, cache, row, len(prompts[row]) + len(reply.tokens) - 1)
+                | self._usage(first, cache, row, len(prompts[row]) + len(reply.tokens) - 1)
                 for row, reply in enumerate(replies)
             ]
 

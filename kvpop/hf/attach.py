@@ -12,12 +12,12 @@ from kvpop.cache.sequences import Plan
 from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
 from kvpop.hf.models import describe, numerics, rope_limit, shape_of
-from kvpop.hf.policies import AllocationLike, PolicyLike, load_policy
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Attachment, Session
 from kvpop.hf.shadows import refuse_copy, shadowed
 from kvpop.hf.tuning import tuned
 from kvpop.kernels import Attention
+from kvpop.loading import AllocationLike, PolicyLike, load_policy
 
 
 @contextmanager
@@ -72,9 +72,8 @@ def attach(
         Attention(layer.self_attn.scaling, horizon)
         for layer, horizon in zip(decoder.layers, shape.horizons, strict=True)
     ]
-    plan = Plan(
-        shape, loaded.policy, limits, attention, [next(layer.parameters()).device for layer in decoder.layers]
-    )
+    devices = [next(layer.parameters()).device for layer in decoder.layers]
+    plan = Plan(shape, loaded.policy, limits, attention, devices)
     attachment, decode = Attachment(model, plan, origin, rope_limit(model.config)), decoder.forward
 
     @wraps(decode)
@@ -91,8 +90,7 @@ def attach(
         undo.enter_context(guarded_generation(model))
         for module, forward in ((model, model.forward), (decoder, through_cache)):
             # No gradient flows through the cache's attention, so those of the other weights would be wrong.
-            undo.enter_context(
-                shadowed(module, {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy})
-            )
+            shadows = {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy}
+            undo.enter_context(shadowed(module, shadows))
         undo.callback(setattr, attachment, "open", False)
         yield FixedCache(Session(attachment))

@@ -100,7 +100,7 @@ class FixedCache(Cache):
     def prefill(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, chunk_size: int | None = None
     ) -> Tensor:
-        """Feed new tokens `[batch, tokens]` in chunks, as one call. Returns each row's last logits, `[batch, vocab]`."""
+        """Feed new tokens `[b, T]` in chunks, as one call. Returns each row's last logits, `[b, vocab]`."""
         model, session = self._attachment.model, self._session
         chunk_size = default_chunk_size(model) if chunk_size is None else chunk_size
         if input_ids.ndim != 2 or input_ids.shape[1] == 0 or chunk_size < 1:
@@ -113,19 +113,12 @@ class FixedCache(Cache):
         last, logits = real.cumsum(1).argmax(1), None
         with session.alone(), session.one_call(input_ids, real):
             for start in range(0, input_ids.shape[1], chunk_size):
-                ids, mask = (
-                    each[:, start : start + chunk_size].to(model.device) for each in (input_ids, real)
-                )
+                ids, mask = (each[:, start : start + chunk_size] for each in (input_ids, real))
                 columns, own = (last - start).clamp(0, ids.shape[1] - 1).unique(return_inverse=True)
-                found = model(
-                    input_ids=ids, attention_mask=mask, logits_to_keep=columns, **self.as_argument()
-                ).logits
-                found = found[torch.arange(len(own)), own.cpu()]
-                logits = (
-                    found
-                    if logits is None
-                    else found.where((last >= start).to(found.device)[:, None], logits)
-                )
+                arguments = {"attention_mask": mask, "logits_to_keep": columns, **self.as_argument()}
+                found = model(input_ids=ids.to(model.device), **arguments).logits[range(len(own)), own.cpu()]
+                ended = (last < start).to(found.device)[:, None]
+                logits = found if logits is None else logits.where(ended, found)
         assert logits is not None
         return logits
 
@@ -137,9 +130,8 @@ class FixedCache(Cache):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote with the same model, policy and budget."""
-        self._session.replace(
-            load_sequences(self._attachment.plan, Path(path).expanduser(), self._attachment.origin)
-        )
+        plan, origin = self._attachment.plan, self._attachment.origin
+        self._session.replace(load_sequences(plan, Path(path).expanduser(), origin))
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""

@@ -34,9 +34,8 @@ def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
     shadows: dict[str, Any] = {"generate": guarded}
     if model.config.model_type == "phi3":
         # Phi3's own version throws the caller's cache away at its original context length.
-        shadows["prepare_inputs_for_generation"] = GenerationMixin.prepare_inputs_for_generation.__get__(
-            model
-        )
+        plain = GenerationMixin.prepare_inputs_for_generation
+        shadows[plain.__name__] = plain.__get__(model)
     return shadowed(model, shadows)
 
 
@@ -49,17 +48,11 @@ def _generate(
     **kwargs: Any,
 ) -> Any:
     def setting(name: str) -> Any:
-        given = [
-            kwargs.get(name),
-            getattr(generation_config, name, None),
-            getattr(model.generation_config, name, None),
-        ]
-        return next((value for value in given if value is not None), None)
+        configured = (getattr(config, name, None) for config in (generation_config, model.generation_config))
+        return next((value for value in (kwargs.get(name), *configured) if value is not None), None)
 
     cache, session = cache_among(kwargs, model)
-    kwargs = {
-        name: value for name, value in kwargs.items() if name not in CACHE_ARGUMENTS
-    } | cache.as_argument()
+    kwargs = {name: kwargs[name] for name in kwargs.keys() - CACHE_ARGUMENTS} | cache.as_argument()
     if any(setting(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")):
         raise KvpopError(NO_ROLLBACK)
     if kwargs.get("use_cache") is False:
@@ -73,9 +66,10 @@ def _generate(
         return generate(inputs, generation_config, *args, **kwargs)
 
     if kwargs.get("attention_mask") is None:
-        kwargs["attention_mask"] = _mask_from_padding(
-            input_ids, setting("pad_token_id"), setting("eos_token_id")
-        )
+        # The mask that transformers would infer.
+        pad, eos = setting("pad_token_id"), setting("eos_token_id")
+        known = pad is not None and pad not in (eos if isinstance(eos, list) else [eos])
+        kwargs["attention_mask"] = (input_ids != pad).long() if known else torch.ones_like(input_ids)
     # Refuses a mask of the wrong shape before the history's check reorders the rows.
     real_tokens(kwargs["attention_mask"], *input_ids.shape)
     real = kwargs["attention_mask"].bool().to(model.device)
@@ -89,28 +83,17 @@ def _generate(
         if whole is not None:
             unseen = real & (real.cumsum(1) > session.held.rows.lengths[:, None])
             # transformers feeds the columns from `stop` on: the last chunk, of which no row may have seen any.
-            seen = int(
-                ((real & ~unseen).any(0) * torch.arange(1, real.shape[1] + 1, device=real.device)).max()
-            )
+            seen = int(((real & ~unseen).any(0).cpu() * torch.arange(1, real.shape[1] + 1)).max())
             # Only a conversation that has gone back once pays for a snapshot.
             snapshots, left = went_back or session.snapshot is not None, real.shape[1] - seen
             early = max(0, left - REWRITTEN) if snapshots else (left - 1) // chunk_size * chunk_size
-            start, stop = (
-                int(unseen.any(0).byte().argmax()),
-                seen + (0 if setting("output_hidden_states") else early),
-            )
+            start = int(unseen.any(0).byte().argmax())
+            stop = seen + (0 if setting("output_hidden_states") else early)
             if start < stop:
                 cache.prefill(whole[:, start:stop], unseen[:, start:stop], chunk_size)
             session.held.rows.columns.fill_(stop)
             session.snapshot = session.held.select() if snapshots else None
         return generate(inputs, generation_config, *args, **kwargs)
-
-
-def _mask_from_padding(input_ids: Tensor, pad: int | None, eos: int | list[int] | None) -> Tensor:
-    """The mask that transformers would infer."""
-    if pad is None or pad in (eos if isinstance(eos, list) else [eos]):
-        return torch.ones_like(input_ids)
-    return (input_ids != pad).long()
 
 
 def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, real: Tensor) -> bool:
@@ -125,16 +108,13 @@ def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, r
             "whole conversation with its new tokens (after cache.prefill, leave the prompt's last token for "
             "generate), or call cache.reset() to start another."
         )
-    for state in filter(
-        None, (held if session.whole else None, None if input_ids is None else session.snapshot)
-    ):
+    states = held if session.whole else None, None if input_ids is None else session.snapshot
+    for state in filter(None, states):
         matches = state.rows.seen_in(input_ids, real) & (state.rows.lengths < lengths)
         if matches.any(1).all():
             if state is not held or len(real) != len(held) or not matches.diagonal().all():
-                session.held, session.whole = (
-                    state.select((matches * (1 + state.rows.lengths)).argmax(1)),
-                    True,
-                )
+                longest = (matches * (1 + state.rows.lengths)).argmax(1)
+                session.held, session.whole = state.select(longest), True
             return state is not held
     if input_ids is None or not (matches := held.rows.opening_in(input_ids, real)).any(1).all():
         raise KvpopError(

@@ -54,9 +54,7 @@ class Session:
     @contextmanager
     def alone(self) -> Iterator[None]:
         if not self._lock.acquire(blocking=False):
-            raise KvpopError(
-                "Another thread is using this cache. Give each thread its own, from cache.fork()."
-            )
+            raise KvpopError("Another thread is using this cache. Give each its own, from cache.fork().")
         try:
             yield
         finally:
@@ -71,18 +69,18 @@ class Session:
         """However these tokens `[b, T]` are chunked, they are the prompt if they are the first."""
         first, model, plan = self.held is None, self.attachment.model, self.attachment.plan
         if first:
-            protected, kind = (
-                [plan.budget.protected(length) for length in real.sum(1).tolist()],
-                model.device.type,
-            )
+            protected, kind = list(map(plan.budget.protected, real.sum(1).tolist())), model.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
             self.held = Sequences(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
+        before = self.columns
         try:
             yield
-        finally:
+        except BaseException:
             if first and self.whole and self.columns < real.shape[1]:
                 # Half a prompt is forgotten, so that the same call can be made again.
                 self.replace(None)
+            self.whole &= self.columns == before
+            raise
 
     def forward(self, decoder: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One call of the model's decoder, with its layers' attention sent through the pages."""
@@ -99,10 +97,8 @@ class Session:
                 padded = mask is not None and (width == 1 or not mask.all())
                 # Each row's real tokens move to its front, so that they are one range.
                 order = (~real).argsort(dim=1, stable=True) if padded and width > 1 else None
-                attend = partial(
-                    _attend, self.held, self.held.batch(width, real.sum(1) if padded else None), order
-                )
-                self.whole = False
+                batch = self.held.batch(width, real.sum(1) if padded else None)
+                attend, self.whole = partial(_attend, self.held, batch, order), False
                 output = decoder(*args, **kwargs | routing_arguments(attend, positions))
                 self.held.rows.advance(input_ids, real)
                 self.whole = True

@@ -10,7 +10,6 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.policy.allocation import Allocation
 from kvpop.policy.budget import Budget
-from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.shape import ModelShape
 
 # A policy's memory of a batch of sequences; every tensor is [layers, batch, ...].

@@ -16,8 +16,8 @@ from kvpop.data import Batch, Span
 from kvpop.errors import KvpopError
 from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
-from kvpop.hf.policies import load_policy
 from kvpop.hf.routing import Attend
+from kvpop.loading import load_policy
 from kvpop.policy import Allocation, LayerRule
 from kvpop.scorers import build_scorer
 from kvpop.train.backbone import Models, hidden_states

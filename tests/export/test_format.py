@@ -9,8 +9,8 @@ from support import untrained_export
 from kvpop import KvpopError
 from kvpop.export import read_export, write_export
 from kvpop.export.hub import push_export
-from kvpop.hf.policies import load_policy
 from kvpop.hf.tiny import tiny_model
+from kvpop.loading import load_policy
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from support import untrained_export
 
 import kvpop
 from kvpop.export.hub import locate_export
-from kvpop.hf.policies import load_policy
 from kvpop.hf.tiny import tiny_model
+from kvpop.loading import load_policy
 from kvpop.train.recipe import Recipe
 
 

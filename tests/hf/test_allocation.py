@@ -73,7 +73,8 @@ def test_sliding_layers(family):
 def test_only_the_slots_that_heads_have_take_keys_and_values(model):
     with attach(model, "random", allocation=BY_HEAD) as cache:
         feed(model, cache, tokens(100), 100)
-        assert cache.nbytes == (13 + 60 + 32 + 22) * 2 * 16 * 4 + 2 * (60 + 32) * 12 + 4 * 8
+        slots, padding = 13 + 60 + 32 + 22, 8 + 4
+        assert cache.nbytes == slots * (2 * 16 * 4 + 12) + padding + 6 * 8
 
 
 def test_a_padded_batch_gives_each_row_its_own_result(model, policy):
@@ -129,7 +130,7 @@ def test_scorers_keep_the_same_tokens_for_a_protected_prompt_as_for_its_length(m
     for protection in (True, 20):
         with attach(model, folder, protect_prompt=protection) as cache:
             feed(model, cache, tokens(200), [20, 180])
-            kept.append((held(cache), cache._state.policy._spans.tolist()))
+            kept.append((held(cache), cache._attachment.plan.policy._spans.tolist()))
     assert kept[0] == kept[1]
 
 

@@ -1,8 +1,10 @@
 """Forward calls through the cache."""
 
 import copy
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -94,17 +96,23 @@ def test_the_budget_is_what_is_held(model, policy):
     assert (logits[64] - logits[256]).abs().max() > 0.01
 
 
+def owned_tensors(cache):
+    held = cache._session.held
+    return [*held.rows, *(engine.pool.memory for engine in held.engines)]
+
+
 def test_nbytes_is_what_the_tensors_occupy_for_kv_heads_alone(model, policy, trained):
     with attach(model, policy) as cache:
         feed(model, cache, tokens(50, rows=3), 50)
-        addresses = {name: tensor.data_ptr() for name, tensor in cache._state.tensors().items()}
+        addresses = [tensor.data_ptr() for tensor in owned_tensors(cache)]
         feed(model, cache, tokens(50, rows=3), [1, 1, 48])
-        tensors = cache._state.tensors()
-    heads = 2 * 3 * 2  # Layers, rows, KV heads.
-    memory = heads * (8 * 9 + 1 + WINDOW - 1) * 4 * (policy == trained["mlstm"])
-    assert cache.nbytes == heads * BUDGET * (2 * 16 * 4 + 8 + 4) + 3 * 4 * 8 + memory
-    assert cache.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())
-    assert addresses == {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        tensors = owned_tensors(cache)
+    heads = 2 * 2  # Layers, KV heads.
+    # The memory's three fields each fill whole cache lines.
+    memory = (heads * 8 * 9 * 4 + 64 + 128) * (policy == trained["mlstm"])
+    assert cache.nbytes == 3 * (heads * BUDGET * (2 * 16 * 4 + 8 + 4) + memory + 6 * 8)
+    assert cache.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    assert addresses == [tensor.data_ptr() for tensor in tensors]
 
 
 def test_prefill_is_one_call(model, policy):
@@ -160,8 +168,8 @@ def test_half_precision(policy, dtype, device):
     with attach(model, policy) as cache:
         logits = feed(model, cache, torch.full((1, 90), 7, device=device), [70, *[1] * 20])
     assert logits.isfinite().all()
-    assert cache._state.layers[0].keys.dtype == dtype
-    assert cache._state.layers[0].priorities.dtype == torch.float64
+    assert cache._session.held.heads("keys", 0)[0].dtype == dtype
+    assert cache._session.held.heads("priorities", 0)[0].dtype == torch.float64
 
 
 @pytest.mark.parametrize("score", [0.0, torch.inf, -torch.inf, torch.nan])
@@ -181,9 +189,10 @@ def test_position_one_million(model, policy):
     for sizes in (60, 1):
         with attach(model, policy) as cache:
             feed(model, cache, tokens(40), 40)
-            for slots in cache._state.layers:
-                slots.positions.add_(999_960 * (slots.positions >= 4))
-            cache._state.rows.lengths.fill_(1_000_000)
+            # A multiple of the window, so that each of its tokens stays in its slot of the ring.
+            positions = cache._session.held.engines[0].pool.view("positions")
+            positions.add_(999_960 * (positions >= 4))
+            cache._session.held.rows.lengths.fill_(1_000_000)
             assert feed(model, cache, tokens(60), sizes).isfinite().all()
             results.append(held(cache))
     assert results[0] == results[1]
@@ -238,21 +247,79 @@ def test_a_saved_cache_is_tied_to_model_and_policy(model, trained, tmp_path):
                 cache.load(path)
             assert cache.get_seq_length() == 5
     with safe_open(path, "pt") as file:
-        save_file(load_file(path), tmp_path / "newer", {**file.metadata(), "format_version": "2"})
+        save_file(load_file(path), tmp_path / "newer", {**file.metadata(), "format_version": "3"})
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
     with attach(model, "random") as cache:
-        for name, cause in [("newer", "version 2"), ("cut", "truncated"), ("absent", "missing")]:
+        for name, cause in [("newer", "version 3"), ("cut", "truncated"), ("absent", "missing")]:
             with pytest.raises(KvpopError, match=f"{name}.*{cause}"):
                 cache.load(tmp_path / name)
 
 
-def test_a_copy_goes_its_own_way(model, policy):
+@pytest.mark.parametrize("fork", [kvpop.FixedCache.fork, copy.deepcopy])
+def test_a_fork_goes_its_own_way(model, policy, fork):
     with attach(model, policy) as cache:
+        assert fork(cache).nbytes == 0
         cache.prefill(tokens(50))
-        twin = copy.deepcopy(cache)
+        twin = fork(cache)
         first = feed(model, twin, tokens(9, seed=1), 1)
-        assert cache.get_seq_length() == 50
+        assert (cache.get_seq_length(), twin.get_seq_length(), twin.nbytes) == (50, 59, cache.nbytes)
         assert torch.equal(feed(model, cache, tokens(9, seed=1), 1), first)
+
+
+def test_a_second_thread_is_refused_and_the_first_call_stays_whole(model):
+    errors = []
+
+    def intrude(*_):
+        with ThreadPoolExecutor(1) as other:
+            for call in (
+                lambda: model(tokens(3), **cache.as_argument()),
+                lambda: greedy(model, cache, tokens(60)),
+                lambda: cache.prefill(tokens(3)),
+                cache.reset,
+                cache.fork,
+            ):
+                errors.append(other.submit(call).exception())
+
+    with attach(model, "random") as cache:
+        expected = feed(model, cache.fork(), tokens(50), 50)
+        with model.model.layers[1].register_forward_pre_hook(intrude):
+            assert torch.equal(feed(model, cache, tokens(50), 50), expected)
+    assert all(isinstance(error, KvpopError) and "Another thread" in str(error) for error in errors)
+
+
+def test_threads_with_a_fork_each_do_not_disturb_each_other(model, policy):
+    with attach(model, policy) as cache, ThreadPoolExecutor(3) as threads:
+        cache.prefill(tokens(50))
+
+        def answer(seed):
+            return feed(model, cache_of[seed], tokens(40, seed), [9, *[1] * 31])
+
+        cache_of = [cache.fork() for _ in range(3)]
+        together = list(threads.map(answer, range(3)))
+        cache_of = [cache.fork() for _ in range(3)]
+        assert all(torch.equal(together[seed], answer(seed)) for seed in range(3))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_an_attached_model_is_not_copied(model, duplicate):
+    with attach(model, "random"), pytest.raises(KvpopError, match="copied or pickled"):
+        duplicate(model)
+    assert duplicate(model) is not None
+
+
+@pytest.mark.parametrize("budget", [10**12, 10**30])
+def test_a_budget_that_no_memory_holds_is_refused(model, budget):
+    with pytest.raises(KvpopError, match="Lower"), attach(model, "random", budget) as cache:
+        cache.prefill(tokens(5))
+
+
+@pytest.mark.parametrize("chunk_size", [7, 100])
+def test_prefill_returns_the_logits_of_each_rows_last_real_token(model, policy, chunk_size):
+    text, lengths = tokens(60, rows=3), torch.tensor([5, 60, 43])
+    with attach(model, policy) as cache:
+        logits = cache.fork().prefill(text, torch.arange(60) < lengths[:, None], chunk_size)
+        for row, length in enumerate(lengths):
+            assert_close(logits[row], cache.fork().prefill(text[row : row + 1, :length])[0])
 
 
 def test_any_grad_mode_works_and_keeps_no_graph(model, policy):
@@ -263,7 +330,7 @@ def test_any_grad_mode_works_and_keeps_no_graph(model, policy):
             text = tokens(width)
             assert not model(text, **cache.as_argument()).logits.requires_grad
             assert not model.get_decoder()(text, **cache.as_argument()).last_hidden_state.requires_grad
-        assert not any(tensor.requires_grad for tensor in cache._state.tensors().values())
+        assert not any(tensor.requires_grad for tensor in owned_tensors(cache))
     assert model(text).logits.requires_grad
 
 

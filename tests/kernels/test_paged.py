@@ -1,4 +1,5 @@
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ def held(layer, like):
     """By request and head, each token's position, priority, key and value, oldest first."""
     bounds, found = layer.bounds.tolist(), []
     for page in PAGES:
-        for start, stop in zip(bounds, bounds[1:], strict=False):
+        for start, stop in pairwise(bounds):
             fields = [view[page, start:stop].cpu() for view in layer.views(like)]
             order = fields[3].argsort()[(fields[3] == EMPTY).sum() :]
             found.append([field[order] for field in fields])

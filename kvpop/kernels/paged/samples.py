@@ -9,7 +9,7 @@ from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
 
 
 def dirty_layer(pages: int, sizes: list[int], window: int, like: Tensor, attention: Attention) -> PagedLayer:
-    """Ranked heads of `sizes` slots for vectors such as `like` `[..., D]`. Every float is a NaN, with gaps between pages."""
+    """Ranked heads of `sizes` slots for vectors like `[..., D]`. Every float is a NaN, and pages have gaps."""
     slots = sum(sizes) + -sum(sizes) % 16
     widths = [like.shape[-1] * like.element_size()] * 2 + [8, 4]
     *offsets, nbytes = accumulate((slots * width for width in widths), initial=0)

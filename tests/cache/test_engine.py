@@ -1,0 +1,93 @@
+"""The engine as a server drives it: requests join, fork and leave, in pages that the caller owns."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+from support import BUDGET, WINDOW, assert_close, reference, tokens, untrained_export
+
+from kvpop.cache import Batch, Engine, Layout, Pool, Request, Store
+from kvpop.hf.models import shape_of
+from kvpop.hf.routing import routed, routing_arguments
+from kvpop.hf.tiny import tiny_model
+from kvpop.kernels import Attention
+from kvpop.loading import load_policy
+
+PAGES, UNEVEN = 5, [[1, 4], [3, 2]]
+
+
+@dataclass
+class Live:
+    protected: int
+    text: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+
+
+def engine_in_dirty_memory(model, name, allocation, device):
+    shape, loaded = shape_of(model.config), load_policy(name).allocated(allocation)
+    budget = loaded.budget(BUDGET, None, WINDOW, False)
+    loaded.policy.bind(shape, budget, 0, torch.device(device))
+    layers = zip(model.model.layers, shape.horizons, strict=True)
+    attention = [Attention(layer.self_attn.scaling, horizon) for layer, horizon in layers]
+    store, state = Store(torch.float32, shape.head_dim), loaded.policy.new_state(1)
+    layout = Layout(budget.rules(shape), attention, shape.kv_heads, store, state)
+    # All ones is NaN in every float type, and pages have a gap between them.
+    memory = torch.full((PAGES, layout.nbytes + 192), 255, dtype=torch.uint8, device=device)
+    memory[::2] = torch.randint(256, memory[::2].shape, generator=torch.Generator().manual_seed(0))
+    return Engine(Pool(layout, memory[:, : layout.nbytes]), loaded.policy)
+
+
+@torch.no_grad()
+def one_call(model, engine, live, rng):
+    """Some of the `live` requests get new tokens, in any order, with padding between and after them."""
+    requests, text, positions = [], [], []
+    for page in rng.sample(sorted(live), rng.randint(1, len(live))):
+        count, padding, seen = (
+            rng.choice([0, 1, 1, 1, 2, 7, 19, 40]),
+            rng.choice([0, 0, 3]),
+            len(live[page].text),
+        )
+        requests.append(Request(page, len(text), count, seen, live[page].protected))
+        text += tokens(count + padding, rng.randrange(10**6))[0].tolist()
+        positions += range(seen, seen + count + padding)
+    batch = Batch.of(requests, model.device)
+
+    def attend(layer, query, keys, values, hidden, _):
+        flat = (each[0].transpose(0, 1) for each in (query, keys, values))
+        return engine.attend(layer, *flat, hidden[0], batch).transpose(0, 1)[None]
+
+    ids, positions = (torch.tensor([[*each, 0]], device=model.device) for each in (text, positions))
+    logits = model(ids, use_cache=False, **routing_arguments(attend, positions)).logits[0]
+    for page, first, count, *_ in requests:
+        live[page].text += text[first : first + count]
+        live[page].logits += logits[first : first + count]
+
+
+@pytest.mark.parametrize(
+    ("family", "allocation", "protections"),
+    [("llama", UNEVEN, [4]), ("gemma3_text", UNEVEN, [4]), ("qwen3", "even", [0, 4, 20])],
+)
+@pytest.mark.parametrize("kind", ["mlp", "mlstm", "random", "streaming"])
+def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, protections, device, tmp_path):
+    model, rng = tiny_model(family).to(device), random.Random(f"{kind} {family}")
+    name = untrained_export(model, kind, tmp_path) if kind.startswith("ml") else kind
+    engine, live, left, forks = engine_in_dirty_memory(model, name, allocation, device), {}, [], 0
+    with routed(model):
+        for _ in range(30):
+            free, event = [page for page in range(PAGES) if page not in live], rng.random()
+            if free and (event < 0.3 or not live):
+                live[rng.choice(free)] = Live(protected=rng.choice(protections))
+            elif free and event < 0.55:
+                page, source, forks = rng.choice(free), rng.choice(sorted(live)), forks + 1
+                engine.pool.memory[page] = engine.pool.memory[source]
+                live[page] = replace(live[source], text=live[source].text[:], logits=live[source].logits[:])
+            elif len(live) > 1 and event > 0.7:
+                left.append(live.pop(rng.choice(sorted(live))))
+            one_call(model, engine, live, rng)
+    requests = [request for request in (*left, *live.values()) if request.text]
+    assert left and forks and max(len(request.text) for request in requests) > 2 * BUDGET
+    for request in requests:
+        text = torch.tensor([request.text], device=device)
+        expected = reference(model, name, text, allocation=allocation, sinks=request.protected)
+        assert_close(torch.stack(request.logits), expected[0])
