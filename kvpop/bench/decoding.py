@@ -1,6 +1,6 @@
 """What a decoding step costs: by position, beside the dense cache, and by policy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,9 +10,11 @@ from transformers import PreTrainedModel
 from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Figure, Ratio, Result, Target
 from kvpop.bench.rivals import (
+    NO_ATTENTION,
     SCORERS,
     Decoder,
     attached,
+    decoder_without_attention,
     dense_decoder,
     full_decoder,
     in_both_dtypes,
@@ -23,14 +25,13 @@ from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import shape_of
-from kvpop.hf.routing import routed, routing_arguments
 
 POSITIONS = (1_000, 8_000)
 DENSE_POSITION = 4_096
 THROUGHPUT_POSITION = 32_768
 _WARM_UP_STEPS = 2
 _ALL_SLOTS = "a slot for every token"
-_BACKBONE, _LEAST = "no attention", "no attention + one read"
+_LEAST = f"{NO_ATTENTION} + one read"
 # All rivals are held at once: with Qwen3-4B, three times 19 GB on a GPU.
 _DENSE_ROWS = {"cpu": 1, "cuda": 4}
 
@@ -83,18 +84,14 @@ def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
     policies = (SCORERS, "mlstm", "random")
     with ExitStack() as blocks:
         decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
-        twin = twin_of(model)
-        blocks.enter_context(routed(twin))
-        positions = torch.zeros(BATCH, 1, dtype=torch.int64, device=model.device)
-        arguments = routing_arguments(lambda _, query, *__: query, positions) | {"use_cache": False}
-        decoders[_BACKBONE] = Decoder(twin, arguments, BATCH, step_cost(model, BATCH, 0))
+        decoders[NO_ATTENTION] = decoder_without_attention(blocks, model, BATCH)
         held = torch.ones(BATCH * _row_bytes(model, workload) // 4, device=model.device)
 
         def backbone_and_read() -> None:
-            decoders[_BACKBONE]()
+            decoders[NO_ATTENTION]()
             held.sum()
 
-        rivals = {**decoders, _LEAST: backbone_and_read}
+        rivals: dict[str, Callable[[], None]] = {**decoders, _LEAST: backbone_and_read}
         costs = {name: decoder.cost for name, decoder in decoders.items()} | {_LEAST: decoders[SCORERS].cost}
         rounds, calls = workload.rounds, workload.steps
         times = interleaved(
@@ -106,7 +103,7 @@ def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
     ]
     return Result(
         f"A step against the model without attention, full cache, batch {BATCH}",
-        [*ratios, Ratio.of(times[_BACKBONE], times[_LEAST])],
+        [*ratios, Ratio.of(times[NO_ATTENTION], times[_LEAST])],
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.results import Ratio, Result, Target
-from kvpop.bench.rivals import SCORERS, full_decoder
+from kvpop.bench.rivals import NO_ATTENTION, SCORERS, decoder_without_attention, full_decoder
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.errors import KvpopError
@@ -49,15 +49,20 @@ def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
         rivals: dict[str, Callable[[], object]] = {
             f"kvpress, interval {each}": partial(_step, peer, each) for each in (1, interval)
         }
-        rivals[SCORERS] = ours
-        costs = dict.fromkeys(rivals, ours.cost)
+        costs = dict.fromkeys([*rivals, SCORERS], ours.cost)
+        backbone = decoder_without_attention(blocks, model, BATCH)
+        rivals |= {SCORERS: ours, NO_ATTENTION: backbone}
+        costs[NO_ATTENTION] = backbone.cost
         times = interleaved(
             rivals, model.device, rounds=workload.repeats, calls=interval, warm_up=2, costs=costs
         )
-    own = times.pop(SCORERS)
+    own, least = times.pop(SCORERS), times.pop(NO_ATTENTION)
+    ratios = [Ratio.of(time, own, Target("at least", 2, "cpu")) for time in times.values()]
+    # No cache at all could lead by more than this.
+    ratios.append(Ratio.of(times[f"kvpress, interval {interval}"], least))
     return Result(
         f"A step against the decoding press with StreamingLLM's score ({versions}), batch {BATCH}, {slots:,} slots",
-        [Ratio.of(time, own, Target("at least", 2, "cpu")) for time in times.values()],
+        ratios,
     )
 
 

@@ -15,13 +15,14 @@ from kvpop.bench.workload import Workload
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
+from kvpop.hf.routing import routed, routing_arguments
 from kvpop.loading import LoadedPolicy, load_policy
 from kvpop.policy import Allocation, Budget
 from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
 from kvpop.train.recipe import Recipe
 
 # The export under test, with its allocation.
-SCORERS = "scorers"
+SCORERS, NO_ATTENTION = "scorers", "no attention"
 _KINDS: dict[str, ScorerKind] = {"mlp": "mlp", "mlstm": "mlstm", "dms": "dms", SCORERS: "mlp"}
 
 
@@ -119,3 +120,11 @@ def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
         cache.update(*vectors, layer)
     cache.batch_repeat_interleave(batch)
     return Decoder(twin, {cache_argument(twin): cache}, batch, step_cost(model, batch, position))
+
+
+def decoder_without_attention(blocks: ExitStack, model: PreTrainedModel, batch: int) -> Decoder:
+    """Each layer's attention returns its query, which leaves the work that no cache could save."""
+    twin, positions = twin_of(model), torch.zeros(batch, 1, dtype=torch.int64, device=model.device)
+    blocks.enter_context(routed(twin))
+    arguments = routing_arguments(lambda _, query, *__: query, positions) | {"use_cache": False}
+    return Decoder(twin, arguments, batch, step_cost(model, batch, 0))

@@ -55,10 +55,10 @@ def attach(
     if allocation is not None:
         loaded = loaded.allocated(allocation)
     limits = loaded.budget(budget, sinks, window, protect_prompt)
-    # Refuses an allocation that does not fit the model.
-    limits.rules(shape)
     backbone = describe(model)
     loaded.check_backbone(backbone, allow_other_weights)
+    # Refuses an allocation that does not fit the model.
+    limits.rules(shape)
     loaded.policy.bind(shape, limits, seed, model.device)
     origin = {
         "model": backbone.name,

@@ -73,11 +73,10 @@ class LayerRule:
     def top(self, priorities: Tensor, positions: Tensor, protected: int) -> TopK:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""
         if self.head_slots is not None:
+            heads = zip(self.head_slots, priorities.split(1, 1), positions.split(1, 1), strict=True)
             tops = (
-                replace(self, slots=slots, head_slots=None).top(
-                    priorities[:, [head]], positions[:, [head]], protected
-                )
-                for head, slots in enumerate(self.head_slots)
+                replace(self, slots=slots, head_slots=None).top(own, places, protected)
+                for slots, own, places in heads
             )
             return TopK(*(torch.cat(tensors, dim=1) for tensors in zip(*tops, strict=True)))
         if not self.ranks:

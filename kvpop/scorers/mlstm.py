@@ -44,13 +44,9 @@ class MlstmScorer(DecayingScorer):
         queries, features = self.up(judged, layers).split([size, self.config.width], dim=-1)
         if inputs.counts is not None:
             # Filler writes nothing and forgets nothing.
-            filler = torch.arange(keys.shape[-2], device=keys.device)[:, None] >= inputs.counts.view(
-                -1, 1, 1, 1
-            )
-            input_gate, forget_gate = (
-                input_gate.masked_fill(filler, -1e30),
-                forget_gate.masked_fill(filler, 1e30),
-            )
+            filler = torch.arange(keys.shape[-2], device=keys.device) >= inputs.counts.view(-1, 1, 1)
+            input_gate = input_gate.masked_fill(filler[..., None], -1e30)
+            forget_gate = forget_gate.masked_fill(filler[..., None], 1e30)
         recur = mlstm_step if keys.shape[-2] == 1 else mlstm_chunkwise
         recalled, memory = recur(
             queries,

@@ -49,14 +49,21 @@ def _call(
     memory, (scale, horizon, softcap, sink_logits) = layer.memory, layer.attention
     (pages, width), stride = memory.shape, memory.stride(0)
     carrier = _CARRIERS.get(keys.dtype, keys.dtype)
+    query, keys, values = (vectors.contiguous().view(carrier) for vectors in (query, keys, values))
+    keys_at, values_at, priorities_at, positions_at = layer.offsets
     return Call(
         # Flat, because a caller's pages may have gaps between them.
         memory.as_strided([(pages - 1) * stride + width], [1]).numpy(),
         stride,
-        *layer.offsets,
+        keys_at,
+        values_at,
+        priorities_at,
+        positions_at,
         layer.bounds.numpy(),
         requests.table.numpy(),
-        *(vectors.contiguous().view(carrier).numpy() for vectors in (query, keys, values)),
+        query.numpy(),
+        keys.numpy(),
+        values.numpy(),
         out.numpy(),
         int(layer.window),
         min(horizon or NO_HORIZON, NO_HORIZON),

@@ -1,6 +1,6 @@
 """Who takes which slot, on CPU. Only positions and priorities move here; keys and values follow later."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -93,7 +93,8 @@ def _contest(
     tournament: Tournament, rule: Rule, kept: np.ndarray, priority: float, joiner: int, now: int
 ) -> int:
     """The slot that `joiner` wins, or `_EVICTED`."""
-    safe, worst = joiner < rule.protected, np.int64(tournament.nodes[1])
+    safe = joiner < rule.protected
+    worst: Any = np.int64(tournament.nodes[1])
     if len(kept) == 0 or (rule.gated and priority < 0 and not safe):
         return _EVICTED
     if tournament.standings[worst] == -np.inf:
@@ -156,7 +157,7 @@ def _lowest_draw(rule: Rule, kept: np.ndarray, joiner: int, now: int) -> int:
 
 
 @inlined
-def _draw(round_key: np.uint32, position: int, protected: int) -> int:
+def _draw(round_key: np.uint32, position: int, protected: int) -> Any:
     return 2**32 if position < protected else np.int64(_mix(round_key ^ _mix(np.uint32(position))))
 
 

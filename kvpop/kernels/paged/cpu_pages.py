@@ -53,7 +53,7 @@ def head_of(call: Call, request: int, number: int) -> Head:
     start, stop = np.int64(call.bounds[number]), np.int64(call.bounds[number + 1])
     size = dim * call.keys.itemsize
     return Head(
-        np.int64(number),
+        np.int64(number),  # type: ignore[arg-type]
         first,
         tokens,
         seen,

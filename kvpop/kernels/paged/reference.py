@@ -41,7 +41,8 @@ def paged_chunk(
             for index in range(count):
                 now, token = seen + index, first + index
                 target = _target(layer, head, held_priorities.tolist(), positions.tolist(), now, protected)
-                for field, new in zip(slots, (keys[token, head], values[token, head], 0, now), strict=True):
+                entering: list[Tensor | int] = [keys[token, head], values[token, head], 0, now]
+                for field, new in zip(slots, entering, strict=True):
                     field[target] = field[now % window].clone()
                     field[now % window] = new
                 if now >= delay:
