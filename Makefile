@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-vllm lint
 
 quickstart: .venv/.installed
 	$(BIN)/kvpop fit --config quickstart
@@ -12,6 +12,11 @@ quickstart: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# In an environment of its own, since vLLM pins many packages.
+test-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude "onnx/*" --exclude "*.bin"
+	.venv-vllm/bin/pytest tests/serving
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -26,4 +31,8 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-vllm/.installed: pyproject.toml constraints.txt
+	PYTHON=$(PYTHON) tests/serving/cpu_platform/install.sh .venv-vllm
 	touch $@

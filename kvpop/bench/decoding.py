@@ -16,6 +16,7 @@ from kvpop.bench.rivals import (
     attached,
     decoder_without_attention,
     dense_decoder,
+    dtype_ratios,
     full_decoder,
     in_both_dtypes,
     random_tokens,
@@ -109,15 +110,12 @@ def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
 
 def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
     with ExitStack() as blocks:
-        decoders = {
-            name: full_decoder(blocks, cast, SCORERS, workload, BATCH)
-            for name, cast in in_both_dtypes(model).items()
-        }
+        decoders = {}
+        for name, cast in in_both_dtypes(model).items():
+            decoders[name] = full_decoder(blocks, cast, SCORERS, workload, BATCH)
+            decoders[f"{name}, {NO_ATTENTION}"] = decoder_without_attention(blocks, cast, BATCH)
         times = _time_steps(decoders, model, workload)
-    return Result(
-        f"A step in bfloat16 against float32, full cache, batch {BATCH}",
-        [Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1))],
-    )
+    return Result(f"A step in bfloat16 against float32, full cache, batch {BATCH}", dtype_ratios(times))
 
 
 def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:

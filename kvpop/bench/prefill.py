@@ -16,17 +16,21 @@ from kvpop.bench.floors import forward_cost
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.results import Figure, Ratio, Result, Target
 from kvpop.bench.rivals import (
+    NO_ATTENTION,
     SCORERS,
     attached,
     budget_of,
     dense_twin,
+    dtype_ratios,
     in_both_dtypes,
     random_tokens,
     twin_of,
+    without_attention,
 )
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
+from kvpop.hf.cache import default_chunk_size
 from kvpop.hf.models import load_model
 
 LENGTH = 8_000
@@ -36,35 +40,35 @@ _TINY_MODEL = "tiny:llama"
 
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
-    length = workload.length(LENGTH)
-    tokens = random_tokens(model, length)
-    budget = budget_of(model, SCORERS, workload)
-    with _prefill(model, "dense", workload) as dense, _prefill(model, SCORERS, workload) as ours:
-        rivals = {"dense": partial(dense, tokens), SCORERS: partial(ours, tokens)}
-        costs = {"dense": forward_cost(model, length), SCORERS: forward_cost(model, length, budget)}
-        times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
+    times = _time_prefills({name: (model, name) for name in ("dense", SCORERS, NO_ATTENTION)}, workload)
+    lead = Ratio.of(times["dense"], times[SCORERS], Target("at least", 2.5, "cpu"))
     return Result(
-        f"Prefill of {length:,} tokens against transformers' dense one",
-        [Ratio.of(times["dense"], times[SCORERS], Target("at least", 2.5, "cpu"))],
+        f"Prefill of {workload.length(LENGTH):,} tokens against transformers' dense one",
+        [lead, Ratio.of(times["dense"], times[NO_ATTENTION])],
     )
 
 
 def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
-    length = workload.length(LENGTH)
-    tokens, models = random_tokens(model, length), in_both_dtypes(model)
-    costs = {
-        name: forward_cost(cast, length, budget_of(model, SCORERS, workload)) for name, cast in models.items()
-    }
+    rivals: dict[str, tuple[PreTrainedModel, str]] = {}
+    for name, cast in in_both_dtypes(model).items():
+        rivals |= {name: (cast, SCORERS), f"{name}, {NO_ATTENTION}": (cast, NO_ATTENTION)}
+    title = f"Prefill of {workload.length(LENGTH):,} tokens in bfloat16 against float32"
+    return Result(title, dtype_ratios(_time_prefills(rivals, workload)))
+
+
+def _time_prefills(rivals: dict[str, tuple[PreTrainedModel, str]], workload: Workload) -> dict[str, Figure]:
+    """Each rival is a model, and the kind of cache that it reads the prompt with."""
+    length, calls, costs = workload.length(LENGTH), {}, {}
     with ExitStack() as blocks:
-        rivals = {
-            name: partial(blocks.enter_context(_prefill(cast, SCORERS, workload)), tokens)
-            for name, cast in models.items()
-        }
-        times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
-    return Result(
-        f"Prefill of {length:,} tokens in bfloat16 against float32",
-        [Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1))],
-    )
+        for name, (model, kind) in rivals.items():
+            calls[name] = partial(
+                blocks.enter_context(_prefill(model, kind, workload)), random_tokens(model, length)
+            )
+            if kind != NO_ATTENTION:
+                costs[name] = forward_cost(
+                    model, length, None if kind == "dense" else budget_of(model, kind, workload)
+                )
+        return interleaved(calls, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
 
 
 def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
@@ -107,6 +111,17 @@ def _prefill(model: PreTrainedModel, name: str, workload: Workload) -> Iterator[
         read = torch.no_grad()(partial(dense_twin(model), use_cache=True, logits_to_keep=1))
         read(warm_up)
         yield read
+        return
+    if name == NO_ATTENTION:
+        with without_attention(model) as forward:
+
+            @torch.no_grad()
+            def in_chunks(tokens: Tensor) -> None:
+                for chunk in tokens.split(default_chunk_size(model), 1):
+                    forward(chunk, logits_to_keep=1)
+
+            in_chunks(warm_up)
+            yield in_chunks
         return
     with attached(twin_of(model), name, workload) as cache:
 

@@ -1,7 +1,8 @@
 """The caches that are measured, side by side on one set of weights."""
 
 import copy
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpop.bench.floors import step_cost
-from kvpop.bench.results import Cost
+from kvpop.bench.results import Cost, Figure, Ratio, Target
 from kvpop.bench.workload import Workload
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
@@ -45,6 +46,15 @@ def in_both_dtypes(model: PreTrainedModel) -> dict[str, PreTrainedModel]:
         return copy.deepcopy(model, weights)
 
     return {"float32": cast(torch.float32), "bfloat16": cast(torch.bfloat16)}
+
+
+def dtype_ratios(times: dict[str, Figure]) -> list[Ratio]:
+    """The second is the model's own, which depends on whether the processor has bf16 instructions."""
+    own = (times[f"{name}, {NO_ATTENTION}"] for name in ("bfloat16", "float32"))
+    return [
+        Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1)),
+        Ratio.of(next(own), next(own)),
+    ]
 
 
 def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
@@ -86,12 +96,12 @@ class Decoder:
     """Each call is one step of greedy decoding."""
 
     def __init__(self, model: PreTrainedModel, arguments: dict[str, Any], batch: int, cost: Cost) -> None:
-        self._model, self._arguments, self.cost = model, {"use_cache": True, **arguments}, cost
+        self.forward, self._arguments, self.cost = model, {"use_cache": True, **arguments}, cost
         self._tokens = random_tokens(model, batch).T
 
     @torch.no_grad()
     def __call__(self) -> None:
-        output = self._model(input_ids=self._tokens, logits_to_keep=1, **self._arguments)
+        output = self.forward(input_ids=self._tokens, logits_to_keep=1, **self._arguments)
         self._tokens = output.logits.argmax(-1)
 
 
@@ -122,9 +132,20 @@ def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
     return Decoder(twin, {cache_argument(twin): cache}, batch, step_cost(model, batch, position))
 
 
+@contextmanager
+def without_attention(model: PreTrainedModel) -> Iterator[Callable[..., Any]]:
+    """A model whose attention returns its query, which leaves the work that no cache could save."""
+    twin = twin_of(model)
+
+    def forward(input_ids: Tensor, **options: Any) -> Any:
+        routing = routing_arguments(lambda _, query, *__: query, torch.zeros_like(input_ids))
+        return twin(input_ids=input_ids, **options | routing | {"use_cache": False})
+
+    with routed(twin):
+        yield forward
+
+
 def decoder_without_attention(blocks: ExitStack, model: PreTrainedModel, batch: int) -> Decoder:
-    """Each layer's attention returns its query, which leaves the work that no cache could save."""
-    twin, positions = twin_of(model), torch.zeros(batch, 1, dtype=torch.int64, device=model.device)
-    blocks.enter_context(routed(twin))
-    arguments = routing_arguments(lambda _, query, *__: query, positions) | {"use_cache": False}
-    return Decoder(twin, arguments, batch, step_cost(model, batch, 0))
+    decoder = Decoder(model, {}, batch, step_cost(model, batch, 0))
+    decoder.forward = blocks.enter_context(without_attention(model))
+    return decoder

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from kvpop.bench import attention, decoding, eviction, peer, prefill, training
+from kvpop.bench import attention, decoding, eviction, peer, prefill, serving, training
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
 from kvpop.bench.rivals import SCORERS, attached, largest_head, twin_of
@@ -13,6 +13,7 @@ from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.models import rope_limit
 from kvpop.loading import load_policy
+from kvpop.serving import check_vllm
 
 
 class Measurement(NamedTuple):
@@ -50,12 +51,15 @@ MEASUREMENTS = {
     "prefill-memory": Measurement(prefill.memory_by_length, prefill.MEMORY_LENGTHS),
     "prefill-time": Measurement(prefill.time_by_length, prefill.TIME_LENGTHS, runs_the_model=False),
     "kvpress": Measurement(peer.beside_kvpress, budgets=2),
+    "serving": Measurement(serving.beside_stock, [serving.LENGTH]),
 }
 
 
 def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
     """By default all that need nothing more. Refuses what can be known to fail before the model loads."""
-    names = names or [name for name in MEASUREMENTS if name != "kvpress" or workload.kvpress]
+    names = names or [
+        name for name in MEASUREMENTS if name != "serving" and (name != "kvpress" or workload.kvpress)
+    ]
     for name in names:
         if name not in MEASUREMENTS:
             raise KvpopError(f"There is no measurement {name!r}. Choose from: {', '.join(MEASUREMENTS)}.")
@@ -65,6 +69,8 @@ def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
             decoding.dense_start(workload, *MEASUREMENTS[name].lengths)
     if "kvpress" in names:
         peer.check_peer(workload.kvpress)
+    if "serving" in names:
+        check_vllm()
     if workload.scorers and load_policy(workload.scorers).export is None:
         raise KvpopError(f"--scorers must name an export, and {workload.scorers!r} is a baseline.")
     return {name: MEASUREMENTS[name] for name in names}

@@ -52,6 +52,8 @@ def _ratios(ratios: list[dict[str, Any]]) -> Table:
 
 
 def _amount(value: float, unit: Unit) -> str:
+    if unit == "requests":
+        return f"{value:.1f}"
     if unit == "bytes":
         return decimal(int(value), precision=2)
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.2f} ms"

@@ -1,5 +1,6 @@
 """One call's tokens: flat, with no padding, each request's in one range."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,16 +8,6 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels import Requests
-
-
-class Request(NamedTuple):
-    """`tokens` of a call from its token `first` on, after the `seen` of earlier calls. The first `protected` stay."""
-
-    page: int
-    first: int
-    tokens: int
-    seen: int
-    protected: int
 
 
 class Group(NamedTuple):
@@ -28,26 +19,27 @@ class Group(NamedTuple):
     def to(self, device: torch.device) -> "Group":
         return Group(Requests(self.requests.table.to(device), self.requests.longest), self.regular)
 
-    def rows(self, tokens: Tensor) -> Tensor:
-        """`[T, ...]` as `[requests, longest, ...]`. A shorter request's row is filled with its last token."""
+    def rows(self, *flat: Tensor) -> tuple[Tensor, ...]:
+        """Each `[T, ...]` as `[requests, longest, ...]`. A shorter request's row is filled with its last token."""
         table, longest = self.requests
         if self.regular:
-            return tokens.unflatten(0, (-1, longest))
+            return tuple(tokens.unflatten(0, (-1, longest)) for tokens in flat)
         offsets = torch.arange(longest, device=table.device).minimum(table[:, 2:3] - 1)
-        return tokens[(table[:, 1:2] + offsets).clamp(0, len(tokens) - 1)]
+        index = (table[:, 1:2] + offsets).clamp(0, len(flat[0]) - 1)
+        return tuple(tokens[index] for tokens in flat)
 
 
 class Batch(NamedTuple):
-    """The requests with at most one token, whose step has static shapes, and those with more."""
+    """The requests with at most one token are one group, whose step has static shapes."""
 
-    steps: Group | None
-    chunks: Group | None
+    groups: list[Group]
 
     @classmethod
-    def of(cls, requests: Sequence[Request], device: torch.device) -> "Batch":
-        def group(members: list[Request]) -> Group:
-            table = torch.tensor(members, dtype=torch.int32, device=device)
-            return Group(Requests(table, max(1, *(member.tokens for member in members))))
-
-        kinds = ([each for each in requests if (each.tokens > 1) == longer] for longer in (False, True))
-        return cls(*(group(members) if members else None for members in kinds))
+    def of(cls, table: Tensor, tokens: Sequence[int]) -> "Batch":
+        """`table` is that of `Requests`, and `tokens` the host's copy of each row's count."""
+        alike = defaultdict(list)
+        for row, count in enumerate(tokens):
+            # Lengths in a group differ less than fourfold, which bounds its filler.
+            alike[(max(0, count - 1).bit_length() + 1) // 2].append(row)
+        parts = ((table[rows] if len(alike) > 1 else table, rows) for rows in alike.values())
+        return cls([Group(Requests(part, max(1, *(tokens[row] for row in rows)))) for part, rows in parts])

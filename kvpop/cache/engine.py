@@ -39,13 +39,13 @@ class Engine:
         """`query` and the result are `[T, Hq, D]`, `keys` and `values` `[T, H, D]`, `hidden` `[T, hidden_size]`."""
         vectors = [self.pool.layout.store.encode(each) for each in (query, keys, values)]
         out = new_output(vectors[0])
-        for group in filter(None, batch):
+        for group in batch.groups:
             self._advance(layer - self.first_layer, group.to(query.device), vectors, hidden, out)
         return out.to(query.dtype)
 
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
         requests = group.requests
-        new = tuple(group.rows(each) for each in (*vectors[1:], hidden))
+        new = group.rows(*vectors[1:], hidden)
         if requests.longest > 1:
             scores = self._score(index, [new], group)[0] if self._ranks[index] else None
             self._run(index, requests, vectors, out, scores)
@@ -111,7 +111,7 @@ class Engine:
 
 
 def _columns(requests: Requests) -> tuple[Tensor, ...]:
-    """The fields of `Request`, each `[R, 1, 1]`."""
+    """The columns of their table, each `[R, 1, 1]`."""
     return requests.table[:, :, None, None].unbind(1)
 
 

@@ -33,7 +33,7 @@ class RoundsEngine(Engine):
             if (due := (left > 0) & (past >= 0) & (past % freed == 0)).any():
                 self._round(index, piece.requests.table[due], freed[due])
             self._run(index, piece.requests, vectors, out)
-            self._note_queries(index, piece, piece.rows(vectors[0]))
+            self._note_queries(index, piece, *piece.rows(vectors[0]))
             first, left, seen = first + count, left - count, seen + count
 
     def _round(self, index: int, table: Tensor, freed: Tensor) -> None:

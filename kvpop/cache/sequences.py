@@ -68,8 +68,7 @@ class Sequences:
         pages = torch.arange(len(self), device=self.rows.lengths.device)
         tokens = torch.full_like(pages, width) if counts is None else counts
         table = torch.stack([pages, pages * width, tokens, self.rows.lengths, self.rows.protected], 1).int()
-        group = Group(Requests(table, width), regular=counts is None or width == 1)
-        return Batch(group, None) if width == 1 else Batch(None, group)
+        return Batch([Group(Requests(table, width), regular=counts is None or width == 1)])
 
     @torch.inference_mode(False)
     def select(self, index: Tensor | None = None) -> "Sequences":

@@ -42,10 +42,11 @@ def bench(
         model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
         scorers: An export for it. The default model has pretrained; for others, random weights stand in.
         only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
-            dense, backbone, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time and kvpress.
+            dense, backbone, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time, kvpress
+            and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
-        budget: Slots for each KV head: 512 unless shrunk. kvpress gets twice that; the kernels and throughput four
-            times. Targets are judged only at 512.
+        budget: Slots for each KV head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
+            and throughput four times. Targets are judged only at 512.
         rounds: Samples of each short time, such as a decoding step's. Rivals take turns, round by round.
         steps: Calls in one such sample.
         repeats: Samples of each long time, such as a prefill's.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from kvpop.cli.models import Precision, model_name, open_model, placement
+from kvpop.cli.models import EngineName, Precision, check_engine, model_name, open_model, placement
 from kvpop.cli.options import parse
 from kvpop.data import Document, load_corpus
 from kvpop.errors import KvpopError
@@ -16,6 +16,7 @@ from kvpop.eval.plan import Plan, Section
 from kvpop.eval.report import print_summary, summarise, write_report
 from kvpop.eval.results import Results
 from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.served import ServedWorker
 from kvpop.eval.shards import run_sharded
 from kvpop.eval.tasks import TASKS, load_task
 from kvpop.eval.worker import Worker
@@ -52,6 +53,8 @@ def evaluate(
     allow_other_weights: bool = False,
     device: Sequence[str] = ("auto",),
     dtype: Precision = "auto",
+    engine: EngineName = "transformers",
+    engine_args: dict[str, Any] | None = None,
     output: str = "",
     _command: str = "",
     _only_check: bool = False,
@@ -86,12 +89,15 @@ def evaluate(
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N. Several devices share the work.
         dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
+        engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
         output: A folder for the rows and the report. Rows that it already holds are not computed again.
     """
     if min(samples, batch_size) < 1:
         raise KvpopError("--samples and --batch_size must be 1 or more.")
     if prompt_length is not None and prompt_length < 0:
         raise KvpopError(f"--prompt_length must be 0 or more; got {prompt_length}.")
+    check_engine(engine, engine_args, device)
     entrants = Entrants(policy)
     protection = None if protect_prompt == "own" else protect_prompt
     arms = entrants.arms(budget, list(dict.fromkeys(seed)), sinks, window, protection)
@@ -120,25 +126,28 @@ def evaluate(
     for arm in arms:
         if not any(entrants.suits(arm, each.name, each.cases[0].fact is not None) for each in sections):
             raise KvpopError(f"{arm.label} suits none of these tasks: oracle needs kl, and planted a probe.")
+    served = ServedWorker(name, sections, engine_args or {}) if engine == "vllm" else None
+    if served:
+        served.check(entrants)
     if _only_check:
         return
 
-    network = open_model(name, devices[0] if len(devices) == 1 else "cpu", precision)
+    network = open_model(name, devices[0] if len(devices) == 1 and not served else "cpu", precision)
     backbone, weights = describe(network), network.dtype
     arms = [
         entrants.bound(arm, backbone, weights.itemsize, allow_other_weights, charge_state) for arm in arms
     ]
     for section in sections:
         section.check_protection(arms)
-    plan = Plan(
-        sections, entrants, arms, name, {"fingerprint": backbone.fingerprint, "dtype": numerics(network)}
-    )
+    settings = {"fingerprint": backbone.fingerprint, "dtype": numerics(network)}
+    plan = Plan(sections, entrants, arms, name, settings | (served.row_settings if served else {}))
     jobs = plan.jobs(results.rows, batch_size)
-    outcomes = (
-        Worker(network, tokenizer).run(jobs)
-        if len(devices) == 1
-        else run_sharded(name, weights, devices, jobs)
-    )
+    if served:
+        outcomes = served.run(jobs, weights)
+    elif len(devices) == 1:
+        outcomes = Worker(network, tokenizer).run(jobs)
+    else:
+        outcomes = run_sharded(name, weights, devices, jobs)
     del network
     finished = len(plan) - sum(len(job.items) for job in jobs)
     for key, outcome in tqdm(outcomes, "Evaluating", len(plan), initial=finished, unit="row", smoothing=0):

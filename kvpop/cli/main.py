@@ -11,6 +11,7 @@ COMMANDS = {
     "fit": "train scorers from a preset or a YAML config",
     "export": "turn a checkpoint into a folder of scorers",
     "generate": "generate text inside a fixed cache",
+    "serve": "serve a model through vLLM, with a fixed cache for each request",
     "eval": "compare policies with the dense model",
     "ablate": "train and evaluate a grid of settings over seeds",
     "inspect": "show how long each token of a text survives",

@@ -1,7 +1,7 @@
 """Loading the model that a command runs."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -11,6 +11,7 @@ from kvpop.hf.models import load_model
 from kvpop.loading import LoadedPolicy
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+EngineName = Literal["transformers", "vllm"]
 
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
@@ -33,6 +34,16 @@ def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Prec
     if dtype == "auto":
         dtype = "float32" if chosen[0] == "cpu" else "bfloat16"
     return chosen, dtype
+
+
+def check_engine(engine: EngineName, arguments: dict[str, Any] | None, devices: Sequence[str]) -> None:
+    if engine != "vllm" and arguments:
+        raise KvpopError("--engine_args are for vLLM. Add --engine vllm, or leave them out.")
+    if engine == "vllm" and list(devices) != ["auto"]:
+        raise KvpopError(
+            "vLLM picks its own devices. Leave out --device, and set CUDA_VISIBLE_DEVICES, or tensor_parallel_size "
+            "in --engine_args."
+        )
 
 
 def open_model(name: str, device: str, dtype: Precision) -> transformers.PreTrainedModel:

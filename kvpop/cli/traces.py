@@ -1,18 +1,20 @@
 """`kvpop traces`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from kvpop.cli.models import Precision, open_model
+from kvpop.cli.models import EngineName, Precision, check_engine, open_model, placement
 from kvpop.cli.options import run
 from kvpop.data import Prompt, read_prompts
 from kvpop.errors import KvpopError
 from kvpop.hf.completion import Completion, Sampling, complete, encode, sample_seed
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
+from kvpop.serving.offline import complete_all, running_vllm
 
 FORMAT, FORMAT_VERSION = "kvpop-trace-file", 1
 _THINK = "<think>"
@@ -32,6 +34,8 @@ def traces(
     batch_size: int = 8,
     device: str = "auto",
     dtype: Precision = "auto",
+    engine: EngineName = "transformers",
+    engine_args: dict[str, Any] | None = None,
 ) -> None:
     """Let a model write its own training text, with a dense cache. Run it again to go on after a stop.
 
@@ -48,10 +52,13 @@ def traces(
         batch_size: Replies to write at once.
         device: cpu, cuda or cuda:N.
         dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
+        engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     if min(samples, batch_size) < 1:
         raise KvpopError("--samples and --batch_size must be 1 or more.")
+    check_engine(engine, engine_args, [device])
     wanted = {
         f"{prompt.id}/{sample}": prompt for prompt in read_prompts(prompts) for sample in range(samples)
     }
@@ -60,18 +67,27 @@ def traces(
     todo = _unfinished(journal, wanted, settings)
     if todo:
         tokenizer = load_tokenizer(model)
-        encoded = {name: encode(tokenizer, wanted[name]) for name in todo}
-        network = open_model(model, device, dtype)
-        with tqdm(total=len(wanted), initial=len(wanted) - len(todo), unit="trace") as progress:
-            for names in (todo[start : start + batch_size] for start in range(0, len(todo), batch_size)):
-                seeds = [sample_seed(seed, name) for name in names]
-                replies = complete(network, tokenizer, [encoded[name] for name in names], sampling, seeds)
-                journal.append(
-                    _record(name, wanted[name], tokenizer.decode(encoded[name][-16:]), reply)
-                    | {"settings": settings}
-                    for name, reply in zip(names, replies, strict=True)
+        encoded = [encode(tokenizer, wanted[name]) for name in todo]
+        seeds = [sample_seed(seed, name) for name in todo]
+
+        def from_transformers() -> Iterator[tuple[int, Completion]]:
+            network = open_model(model, device, dtype)
+            for start in range(0, len(todo), batch_size):
+                batch = slice(start, start + batch_size)
+                yield from enumerate(
+                    complete(network, tokenizer, encoded[batch], sampling, seeds[batch]), start
                 )
-                progress.update(len(names))
+
+        def from_vllm() -> Iterator[tuple[int, Completion]]:
+            longest = max(map(len, encoded)) + max_new_tokens
+            defaults = {"dtype": placement([device], dtype)[1], "max_model_len": longest}
+            with running_vllm(model, None, defaults | (engine_args or {})) as llm:
+                yield from complete_all(llm, encoded, sampling, seeds)
+
+        replies = from_vllm() if engine == "vllm" else from_transformers()
+        for index, reply in tqdm(replies, total=len(wanted), initial=len(wanted) - len(todo), unit="trace"):
+            name, ending = todo[index], tokenizer.decode(encoded[index][-16:])
+            journal.append([_record(name, wanted[name], ending, reply) | {"settings": settings}])
     print(f"{output} holds {len(wanted)} traces of these prompts, {len(todo)} of them new.")
 
 

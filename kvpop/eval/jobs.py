@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from kvpop.eval.arms import Arm
-from kvpop.hf.completion import Sampling
+from kvpop.hf.completion import Completion, Sampling
+from kvpop.policy import ModelShape
 
 # The fields of a row that come from running the model.
 Outcome = dict[str, Any]
@@ -27,3 +28,25 @@ class Job(NamedTuple):
     sampling: Sampling | None = None
     last: int | None = None
     """The positions of the document that count. By default, all from the budget on."""
+
+    @property
+    def protection(self) -> bool | int:
+        """Of a batch. A probe's prompt is only its opening."""
+        first = self.items[0]
+        protection = first.arm.limits.protect_prompt if first.arm.limits else False
+        partly = protection is True and first.prompt_length != len(first.tokens)
+        return first.prompt_length or 0 if partly else protection
+
+
+def reply_outcome(reply: Completion) -> Outcome:
+    return {"text": reply.text, "generated": len(reply.tokens), "truncated": reply.truncated}
+
+
+def dense_usage(shape: ModelShape, tokens: int, itemsize: int) -> Outcome:
+    peak = max(min(tokens, horizon or tokens) for horizon in shape.horizons)
+    return {
+        "tokens": tokens,
+        "peak_slots": peak,
+        "nbytes": shape.dense_bytes(tokens, itemsize),
+        "evicted": False,
+    }

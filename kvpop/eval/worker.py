@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.baselines.oracle import Oracle
 from kvpop.eval.arms import inform
-from kvpop.eval.jobs import Item, Job, Outcome
+from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
@@ -27,9 +27,12 @@ class Worker:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
-        for items, sampling, last in jobs:
+        for job in jobs:
+            items, sampling, last = job
             outcomes = (
-                self._teacher_forced(items, last) if sampling is None else self._generated(items, sampling)
+                self._teacher_forced(items, last)
+                if sampling is None
+                else self._generated(items, sampling, job.protection)
             )
             yield from zip((item.key for item in items), outcomes, strict=True)
 
@@ -47,16 +50,13 @@ class Worker:
                 outcome = {"score": kl, "top1": top1, **self._usage(item, cache, 0, len(item.tokens))}
             yield outcome
 
-    def _generated(self, items: list[Item], sampling: Sampling) -> list[Outcome]:
+    def _generated(self, items: list[Item], sampling: Sampling, protection: bool | int) -> list[Outcome]:
         first = items[0]
-        protection = first.arm.limits.protect_prompt if first.arm.limits else False
-        if protection is True and first.prompt_length != len(first.tokens):
-            protection = first.prompt_length or 0
         with self._attached(first, protection) as cache:
             prompts, seeds = [item.tokens for item in items], [item.sampling_seed for item in items]
             replies = complete(self.model, self.tokenizer, prompts, sampling, seeds, cache)
             return [
-                {"text": reply.text, "generated": len(reply.tokens), "truncated": reply.truncated}
+                reply_outcome(reply)
                 | self._usage(first, cache, row, len(prompts[row]) + len(reply.tokens) - 1)
                 for row, reply in enumerate(replies)
             ]
@@ -76,10 +76,9 @@ class Worker:
 
     def _usage(self, item: Item, cache: FixedCache | None, row: int, tokens: int) -> Outcome:
         """Of a row that saw `tokens`. One that ends early is fed padding afterwards, which does not count."""
-        visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
         if cache is None:
-            nbytes = self.shape.dense_bytes(tokens, self.model.dtype.itemsize)
-            return {"tokens": tokens, "peak_slots": max(visible), "nbytes": nbytes, "evicted": False}
+            return dense_usage(self.shape, tokens, self.model.dtype.itemsize)
+        visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
         peaks, layers = cache.peak_slots, [cache.positions(layer)[row] for layer in range(len(visible))]
         if self._open(item.arm.source).policy.eviction == "rounds":
             # The padding may have set off a round.

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,17 +38,24 @@ class Sampling:
         if not (self.temperature or 0) >= 0 or not 0 <= (self.top_p or 0) <= 1 or (self.top_k or 0) < 0:
             raise KvpopError("temperature and top_k must be 0 or more, and top_p between 0 and 1.")
 
+    def or_else(self, own: Any) -> "Sampling":
+        """With the settings of `own`, the model's generation config, in place of those that are None."""
+        temperature = (own.temperature or 1.0) if own.do_sample else 0.0
+        defaults = {"temperature": temperature, "top_p": own.top_p, "top_k": own.top_k}
+        return replace(
+            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
+
     def processors(self, own: Any, seeds: Sequence[int]) -> LogitsProcessorList:
-        """What makes a greedy search sample. `own` is the model's generation config."""
-        own_temperature = (own.temperature or 1.0) if own.do_sample else 0.0
-        temperature = own_temperature if self.temperature is None else self.temperature
-        if temperature == 0:
+        """What makes a greedy search sample."""
+        chosen = self.or_else(own)
+        if not chosen.temperature:
             return LogitsProcessorList()
-        steps = LogitsProcessorList([TemperatureLogitsWarper(float(temperature))])
-        if top_k := own.top_k if self.top_k is None else self.top_k:
-            steps.append(TopKLogitsWarper(top_k))
-        if (top_p := own.top_p if self.top_p is None else self.top_p) is not None:
-            steps.append(TopPLogitsWarper(top_p))
+        steps = LogitsProcessorList([TemperatureLogitsWarper(float(chosen.temperature))])
+        if chosen.top_k:
+            steps.append(TopKLogitsWarper(chosen.top_k))
+        if chosen.top_p is not None:
+            steps.append(TopPLogitsWarper(chosen.top_p))
         if own.min_p:
             steps.append(MinPLogitsWarper(own.min_p))
         return LogitsProcessorList([*steps, _GumbelNoise(seeds)])

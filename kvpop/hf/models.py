@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -100,14 +102,22 @@ def numerics(model: PreTrainedModel) -> str:
 
 
 def describe(model: PreTrainedModel) -> Backbone:
-    """The fingerprint hashes the signs of some weights in every matrix: training flips a few, a cast none."""
-    digest = hashlib.sha256(model.config.get_text_config().model_type.encode())
-    for weight in model.get_decoder().layers.parameters():
-        if weight.ndim == 2:
-            signs = weight.detach().flatten()[:_FINGERPRINT_SAMPLE].float().signbit()
-            digest.update(numpy.packbits(signs.cpu().numpy()).tobytes())
     return Backbone(
         name=model.config.name_or_path or f"an unnamed {model.config.model_type} model",
-        fingerprint=digest.hexdigest()[:16],
+        fingerprint=fingerprint(model.config, map(signs_of, layer_matrices(model).values())),
         shape=shape_of(model.config),
     )
+
+
+def layer_matrices(model: PreTrainedModel) -> dict[str, Tensor]:
+    return {name: each for name, each in model.get_decoder().layers.named_parameters() if each.ndim == 2}
+
+
+def signs_of(matrix: Tensor) -> bytes:
+    """Of its first weights. Training flips a few, and a cast none."""
+    signs = matrix.detach().flatten()[:_FINGERPRINT_SAMPLE].float().signbit()
+    return numpy.packbits(signs.cpu().numpy()).tobytes()
+
+
+def fingerprint(config: PretrainedConfig, signs: Iterable[bytes]) -> str:
+    return hashlib.sha256(config.get_text_config().model_type.encode() + b"".join(signs)).hexdigest()[:16]

@@ -28,7 +28,7 @@ def routed(model: PreTrainedModel) -> Iterator[None]:
         undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
         decoder.set_attn_implementation(IMPLEMENTATION)
         for layer in decoder.layers:
-            undo.enter_context(layer.self_attn.register_forward_pre_hook(_pass_hidden, with_kwargs=True))
+            undo.enter_context(layer.self_attn.register_forward_pre_hook(pass_hidden, with_kwargs=True))
         yield
 
 
@@ -66,7 +66,7 @@ def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return args, {**kwargs, "kvpop_input_ids": args[0] if args else kwargs.get("input_ids")}
 
 
-def _pass_hidden(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def pass_hidden(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return args, {**kwargs, "kvpop_hidden": args[0] if args else kwargs["hidden_states"]}
 
 

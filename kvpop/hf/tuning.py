@@ -18,20 +18,26 @@ _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 def tuned(model: PreTrainedModel, export: Export | None) -> Iterator[None]:
     with ExitStack() as undo:
         if export is not None and export.config.tuning == "lora":
-            _add_adapter(model, export.weights, export.config.lora_scale, undo)
+            _add_adapter(model, export, undo)
         elif export is not None and export.config.tuning == "full":
             _swap_weights(model, export.weights, undo)
         yield
 
 
-def _add_adapter(model: PreTrainedModel, weights: dict[str, Tensor], scale: float, undo: ExitStack) -> None:
+def adapters(export: Export) -> dict[str, tuple[Tensor, Tensor]]:
+    """By the name of a linear layer, `down` and `up`: its weight gains `up @ down`."""
+    weights, scale = export.weights, export.config.lora_scale
+    names = (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN))
+    return {name: (weights[name + _DOWN], weights[name + _UP] * scale) for name in names}
+
+
+def _add_adapter(model: PreTrainedModel, export: Export, undo: ExitStack) -> None:
     """Hooks, not a merge: subtracting an update again would not give back the same bits."""
     modules = dict(model.named_modules())
-    for name in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
+    for name, (down, up) in adapters(export).items():
         if name not in modules:
             raise KvpopError(f"The export adapts {name}, which this model lacks. Load the plain model.")
         device = modules[name].weight.device
-        down, up = weights[name + _DOWN], weights[name + _UP] * scale
         update = partial(_low_rank_update, down.to(device, model.dtype), up.to(device, model.dtype))
         undo.enter_context(modules[name].register_forward_hook(update))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import BUDGET, WINDOW, assert_close, reference, tokens, untrained_export
 
-from kvpop.cache import Batch, Engine, Layout, Pool, Request, Store
+from kvpop.cache import Batch, Engine, Layout, Pool, Store
 from kvpop.hf.models import shape_of
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import tiny_model
@@ -48,10 +48,11 @@ def one_call(model, engine, live, rng):
             rng.choice([0, 0, 3]),
             len(live[page].text),
         )
-        requests.append(Request(page, len(text), count, seen, live[page].protected))
+        requests.append([page, len(text), count, seen, live[page].protected])
         text += tokens(count + padding, rng.randrange(10**6))[0].tolist()
         positions += range(seen, seen + count + padding)
-    batch = Batch.of(requests, model.device)
+    table = torch.tensor(requests, dtype=torch.int32, device=model.device)
+    batch = Batch.of(table, table[:, 2].tolist())
 
     def attend(layer, query, keys, values, hidden, _):
         flat = (each[0].transpose(0, 1) for each in (query, keys, values))

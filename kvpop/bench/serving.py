@@ -1,0 +1,163 @@
+"""kvpop inside vLLM, beside stock vLLM with the same memory for keys and values."""
+
+import math
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from kvpop.bench.results import Figure, Ratio, Result, Target
+from kvpop.bench.rivals import SCORERS, budget_of, policy_of
+from kvpop.bench.workload import Workload
+from kvpop.errors import KvpopError
+from kvpop.export import Export, ExportConfig, write_export
+from kvpop.hf.models import describe, shape_of
+from kvpop.scorers import ScorerPolicy
+from kvpop.serving.offline import running_vllm
+from kvpop.serving.settings import Service, Settings
+
+LENGTH = 4_096
+# As in the Random Attention paper, nearly all of a request is generated.
+_PROMPT = 128
+# The memory holds so many whole dense requests, and two of vLLM's largest blocks, of which it reserves one.
+_DENSE_REQUESTS, _SPARE_TOKENS = {"cpu": 1, "cuda": 16}, 256
+_OURS, _DENSE, _AMPLE = "kvpop", "dense", "dense with ample memory"
+
+
+class Load(NamedTuple):
+    """`requests` arrive at once. A run is cut off at `deadline` seconds, but not before one of them has ended."""
+
+    requests: int
+    prompt: int
+    length: int
+    deadline: float = math.inf
+
+
+class Run(NamedTuple):
+    seconds: float
+    tokens: int
+    first_tokens: list[float]
+    """Seconds to each request's first token, of those that got one."""
+    in_flight: list[int]
+    """The requests that got a token, at each step."""
+    at_full_length: int
+    """The same at the step in which the first request ended."""
+
+
+def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
+    workload = replace(workload, slots=workload.budget.slots // 2)
+    shape, length, itemsize = shape_of(model.config), workload.length(LENGTH), model.dtype.itemsize
+    dense_request = shape.dense_bytes(length + _SPARE_TOKENS, itemsize)
+    memory = shape.dense_bytes(length, itemsize) * (_DENSE_REQUESTS[model.device.type] - 1) + dense_request
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        settings = _settings(model, workload, Path(folder, "scorers"))
+        page = Service(settings, model.config).layout(model.dtype, [1.0] * shape.layers).nbytes
+        load = Load(memory // page - 1, workload.length(_PROMPT), length)
+        arguments = {"dtype": model.dtype, "max_model_len": length, "max_num_seqs": load.requests}
+        arguments |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
+
+        def run(settings: Settings | None, nbytes: int, load: Load) -> Run:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                options = arguments | {"kv_cache_memory_bytes": nbytes}
+                return process.submit(_serve, folder, settings, options, load).result()
+
+        runs = {_OURS: run(settings, memory, load)}
+        # To its end, this would take several times as long. Its early steps are its fastest, so the cut favours it.
+        runs[_DENSE] = run(None, memory, load._replace(deadline=runs[_OURS].seconds))
+        runs[_AMPLE] = run(None, dense_request * load.requests, load)
+    title = f"{load.requests} requests of {length:,} tokens in vLLM, with {memory / 1e6:,.0f} MB for keys and values"
+    return Result(f"{title} and {workload.budget.slots} slots", _ratios(runs))
+
+
+def _ratios(runs: dict[str, Run]) -> list[Ratio]:
+    token, first, full, mean = (
+        {name: Figure(f"{name}, {words}", unit, samples(run)) for name, run in runs.items()}
+        for words, unit, samples in _FIGURES
+    )
+    return [
+        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], Target("at least", 4)),
+        Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
+        Ratio("in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], Target("at least", 12)),
+        Ratio("in flight on average, kvpop / dense", mean[_OURS], mean[_DENSE]),
+        Ratio("first token, kvpop / dense", first[_OURS], first[_DENSE]),
+        Ratio("first token, kvpop / ample", first[_OURS], first[_AMPLE]),
+    ]
+
+
+_FIGURES: list[tuple[str, Any, Any]] = [
+    ("an output token", "seconds", lambda run: [run.seconds / run.tokens]),
+    ("to the first token", "seconds", lambda run: run.first_tokens),
+    ("in flight at full length", "requests", lambda run: [run.at_full_length]),
+    ("in flight on average", "requests", lambda run: [fmean(run.in_flight)]),
+]
+
+
+def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Settings:
+    policy, budget = policy_of(model, SCORERS, workload).policy, budget_of(model, SCORERS, workload)
+    assert isinstance(policy, ScorerPolicy)
+    if not workload.scorers:
+        config = ExportConfig(backbone=describe(model), scorer=policy.scorer.config, budget=budget)
+        write_export(Export(config, policy.scorer), folder)
+    window = max(budget.window, policy.delay + 1)
+    return Settings(
+        policy=workload.scorers or str(folder), budget=budget.slots, window=window, protect_prompt=False
+    )
+
+
+def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], load: Load) -> Run:
+    """In a process of its own, which also holds vLLM's scheduler and worker, so that each step can be counted."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    with running_vllm(model, settings, arguments) as llm:
+        _drive(llm, load._replace(length=load.prompt + 2))
+        run = _drive(llm, load)
+        if settings is not None and not all(llm.apply_model(_has_evicted)):
+            raise KvpopError("Nothing was evicted, so this run measured dense attention. Lower --budget.")
+    return run
+
+
+def _drive(llm: Any, load: Load) -> Run:
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    engine, vocabulary = llm.llm_engine, llm.llm_engine.model_config.get_vocab_size()
+    prompts = torch.randint(
+        vocabulary, (load.requests, load.prompt), generator=torch.Generator().manual_seed(0)
+    )
+    options = {
+        "max_tokens": load.length - load.prompt,
+        "ignore_eos": True,
+        "output_kind": RequestOutputKind.DELTA,
+    }
+    start = perf_counter()
+    for index, prompt in enumerate(
+        engine.renderer.render_cmpl([{"prompt_token_ids": p} for p in prompts.tolist()])
+    ):
+        engine.add_request(str(index), prompt, SamplingParams(temperature=0, **options))
+    first: dict[str, float] = {}
+    in_flight, at_full_length, tokens = [], 0, 0
+    while engine.has_unfinished_requests() and not (
+        at_full_length and perf_counter() - start > load.deadline
+    ):
+        outputs = engine.step()
+        for output in outputs:
+            first.setdefault(output.request_id, perf_counter() - start)
+            tokens += len(output.outputs[0].token_ids)
+        in_flight += [len(outputs)] if outputs else []
+        if not at_full_length and any(output.finished for output in outputs):
+            at_full_length = len(outputs)
+    return Run(perf_counter() - start, tokens, list(first.values()), in_flight, at_full_length)
+
+
+def _has_evicted(model: Any) -> bool:
+    """Whether some head holds a position beyond its count of slots."""
+    pool = model.pages.engine.pool
+    return bool(pool.view("positions").max() >= min(map(min, pool.layout.sizes)))

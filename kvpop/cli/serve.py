@@ -1,0 +1,78 @@
+"""`kvpop serve`."""
+
+import argparse
+
+from pydantic import TypeAdapter
+
+from kvpop.cli.options import OneLineErrors
+from kvpop.serving import check_vllm
+from kvpop.serving.offline import plain_refusals
+from kvpop.serving.settings import Settings
+
+
+class _Parser(OneLineErrors, argparse.ArgumentParser):
+    pass
+
+
+def protection(text: str) -> bool | int:
+    return int(text) if text.isdecimal() else TypeAdapter(bool).validate_python(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="kvpop serve",
+        usage="kvpop serve MODEL --policy POLICY [options] [vLLM's options]",
+        description="Start vLLM's OpenAI-compatible server, with a fixed cache for each request. MODEL is a Hub id "
+        "or a folder. Example: kvpop serve HuggingFaceTB/SmolLM2-135M-Instruct --policy pretrained --budget 256",
+        epilog="All other options go to vLLM, such as --port and --tensor-parallel-size. See `vllm serve --help`.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+
+    def add(name: str, help: str, **options: object) -> None:
+        # Our commands write an underscore where vLLM's write a dash.
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, dest=name, help=help, **options)  # type: ignore[arg-type]
+
+    add(
+        "policy",
+        "Who stays: pretrained, an export's folder or Hub id, a baseline, or FILE.py:CLASS.",
+        required=True,
+    )
+    add(
+        "budget",
+        "Slots for each KV head, on average. This and the next three default to the policy's.",
+        type=int,
+    )
+    add("sinks", "Leading tokens that always stay.", type=int)
+    add("window", "Newest tokens that always stay.", type=int)
+    add("protect_prompt", "true keeps each request's prompt; a count keeps so many tokens.", type=protection)
+    add(
+        "longest_prompt",
+        "Where heads differ in slots: give each room for a protected prompt this long.",
+        type=int,
+    )
+    add(
+        "allow_other_weights",
+        "Accept scorers trained for other weights of the same shape.",
+        action="store_true",
+    )
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    ours, theirs = _parser().parse_known_args(argv)
+    check_vllm()
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    cli_env_setup()
+    command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="kvpop")
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    arguments = parser.parse_args(["serve", *theirs])
+    with plain_refusals():
+        settings = Settings(**vars(ours), seed=arguments.seed or 0)
+        arguments.hf_overrides = arguments.hf_overrides | settings.overrides()
+        command.validate(arguments)
+        command.cmd(arguments)

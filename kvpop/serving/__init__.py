@@ -1,0 +1,47 @@
+"""The plugin for vLLM. vLLM imports this file in each of its processes, so the rest loads only when it is asked for."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from kvpop.errors import KvpopError
+
+ARCHITECTURE, NAME = "KvpopForCausalLM", "kvpop"
+TESTED_VLLM = "0.36.0"
+
+
+def check_vllm() -> None:
+    """vLLM changes its cache's interface between releases, and a near miss could give wrong tokens quietly."""
+    try:
+        installed = version("vllm").partition("+")[0]
+    except PackageNotFoundError as error:
+        raise KvpopError('This needs vLLM. In kvpop\'s folder, run: pip install ".[vllm]"') from error
+    if installed != TESTED_VLLM:
+        raise KvpopError(
+            f"kvpop has been tested with vLLM {TESTED_VLLM}, and {installed} is installed. "
+            f"Run: pip install vllm=={TESTED_VLLM}"
+        )
+
+
+def register() -> None:
+    """vLLM's entry point. It adds kvpop's names to vLLM's tables, and changes nothing for other models."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    from kvpop.serving.startup import Startup
+
+    if ARCHITECTURE in MODELS_CONFIG_MAP:
+        return
+    MODELS_CONFIG_MAP[ARCHITECTURE] = Startup
+    try:
+        check_vllm()
+    except KvpopError:
+        # Other models must go on working. Ours gets a stand-in, so that `Startup` is reached and says why not.
+        ModelRegistry.register_model(
+            ARCHITECTURE, "vllm.model_executor.models.transformers:TransformersForCausalLM"
+        )
+        return
+    from vllm.renderers.registry import RENDERER_REGISTRY
+    from vllm.tokenizers.registry import TokenizerRegistry
+
+    ModelRegistry.register_model(ARCHITECTURE, f"kvpop.serving.model:{ARCHITECTURE}")
+    TokenizerRegistry.register(NAME, "vllm.tokenizers.hf", "CachedHfTokenizer")
+    RENDERER_REGISTRY.register(NAME, "kvpop.serving.prompts", "PromptCheckingRenderer")

@@ -1,0 +1,86 @@
+"""The model that vLLM runs: its Transformers backend, with each layer's attention sent to the pages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.logger import init_logger
+from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
+from vllm.model_executor.models.transformers import TransformersForCausalLM
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from kvpop.hf.routing import pass_hidden
+from kvpop.serving.pages import LAYER, Pages
+from kvpop.serving.settings import Service, Settings
+from kvpop.serving.startup import ATTENTION_OPERATOR
+from kvpop.serving.weights import Checkpoint
+
+_IMPLEMENTATION = "kvpop_vllm"
+
+
+class KvpopForCausalLM(TransformersForCausalLM):
+    # To vLLM, a model whose state does not grow. This turns on its snapshots of a page.
+    is_attention_free = True
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        model = vllm_config.model_config
+        # vLLM builds a model under its dtype and device, and scorers stay in fp32.
+        with set_default_torch_dtype(torch.float32), torch.device("cpu"):
+            service = Service(
+                Settings.of(model.hf_overrides), model.hf_config, vllm_config.device_config.device
+            )
+            checkpoint = Checkpoint(service)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        attention = [layer.self_attn for layer in self.model.layers]
+        with set_default_torch_dtype(torch.float32):
+            self.pages = Pages(vllm_config, service, [module.scaling for module in attention])
+        self._checkpoint = checkpoint
+        AttentionInterface.register(_IMPLEMENTATION, _attention)
+        self.text_config._attn_implementation = _IMPLEMENTATION
+        for module in attention:
+            module.register_forward_pre_hook(pass_hidden, with_kwargs=True)
+        message = "kvpop: %s in %d slots a head, %d bytes a request on each rank."
+        init_logger("vllm.kvpop").info(
+            message, service.settings.policy, service.budget.slots, self.pages.nbytes
+        )
+
+    def _get_attn_cls(self) -> type[nn.Module]:
+        # In place of the layers that would ask for a dense cache.
+        return nn.Identity
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        return super().load_weights(self._checkpoint.checked_and_tuned(weights))
+
+    @classmethod
+    def get_mamba_state_copy_funcs(cls, mamba_types: Iterable[Any]) -> dict[Any, tuple[Any, ...]]:
+        return dict.fromkeys(mamba_types, (get_temporal_copy_spec,))
+
+
+def _attention(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, kvpop_hidden: Tensor, **__: Any
+) -> tuple[Tensor, None]:
+    """The vectors are `[1, heads, T, D]`, with all requests' tokens in one row."""
+    query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
+    out = query.new_empty(query.shape)
+    (_serve_operator if torch.compiler.is_compiling() else _serve)(
+        module.layer_idx, query, keys, values, kvpop_hidden[0], out
+    )
+    return out[None], None
+
+
+def _serve(layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, out: Tensor) -> None:
+    context = get_forward_context()
+    if not context.attn_metadata:
+        # vLLM is measuring how much memory is left for pages.
+        out.zero_()
+        return
+    engine, batch = context.no_compile_layers[LAYER].engine, context.attn_metadata[LAYER]
+    out.copy_(engine.attend(layer, query, keys, values, hidden, batch))
+
+
+# Opaque to the compiler, and with an `out` that the graph around it owns, so that CUDA graphs can stop at it.
+_serve_operator = torch.library.custom_op(ATTENTION_OPERATOR, _serve, mutates_args=("out",))

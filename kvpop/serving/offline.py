@@ -1,0 +1,72 @@
+"""Generating through vLLM inside one of our commands."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+
+from kvpop.errors import KvpopError, headline
+from kvpop.hf.completion import Completion, Sampling
+from kvpop.serving import check_vllm
+from kvpop.serving.settings import Settings
+
+
+@contextmanager
+def plain_refusals() -> Iterator[None]:
+    """vLLM checks its configuration with pydantic, which wraps each refusal, ours too, in a report of its own."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise KvpopError(
+            str(problem.get("ctx", {}).get("error") or f"{problem['loc']}: {problem['msg']}")
+        ) from error
+
+
+@contextmanager
+def running_vllm(model: str, settings: Settings | None, arguments: dict[str, Any]) -> Iterator[Any]:
+    """A `vllm.LLM` with `arguments`, under kvpop or else dense. Its processes end with the block."""
+    check_vllm()
+    from vllm import LLM
+
+    overrides = arguments.get("hf_overrides", {}) | (settings.overrides() if settings else {})
+    try:
+        with plain_refusals():
+            llm = LLM(model, **arguments | {"hf_overrides": overrides})
+    except (TypeError, RuntimeError) as error:
+        raise KvpopError(f"vLLM did not start; its log is above. {headline(error)}") from error
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def complete_all(
+    llm: Any, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
+) -> Iterator[tuple[int, Completion]]:
+    """Each prompt's index and reply, as soon as it ends. vLLM batches them itself."""
+    from transformers import GenerationConfig
+    from vllm import SamplingParams, TokensPrompt
+    from vllm.sampling_params import RequestOutputKind
+
+    engine, tokenizer = llm.llm_engine, llm.get_tokenizer()
+    own = GenerationConfig.from_dict(engine.model_config.try_get_generation_config())
+    chosen = sampling.or_else(own)
+    options = {
+        "max_tokens": chosen.max_new_tokens,
+        "temperature": chosen.temperature,
+        "top_p": 1.0 if chosen.top_p is None else max(chosen.top_p, 1e-9),
+        "top_k": chosen.top_k or 0,
+        "min_p": own.min_p or 0.0,
+        "repetition_penalty": own.repetition_penalty or 1.0,
+        "output_kind": RequestOutputKind.FINAL_ONLY,
+    }
+    for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+        (rendered,) = engine.renderer.render_cmpl([TokensPrompt(prompt_token_ids=list(prompt))])
+        engine.add_request(str(index), rendered, SamplingParams(seed=seed, detokenize=False, **options))
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            tokens, truncated = list(output.outputs[0].token_ids), output.outputs[0].finish_reason == "length"
+            text = tokenizer.decode(tokens, skip_special_tokens=True)
+            yield int(output.request_id), Completion(tokens, text, truncated)

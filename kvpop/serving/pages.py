@@ -1,0 +1,114 @@
+"""The engine in vLLM's memory. vLLM takes a page for the state of one recurrent layer, and schedules it as such."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
+from kvpop.cache import Batch, Engine, Pool
+from kvpop.cache.rounds import RoundsEngine
+from kvpop.serving.settings import Service
+from kvpop.serving.sharding import OwnHeads
+
+LAYER = "kvpop.pages"
+
+
+class Pages(nn.Module, MambaBase):
+    """The only layer that asks vLLM for memory: one block of bytes for each request."""
+
+    mamba_type = MambaAttentionBackendEnum.CUSTOM
+    kv_cache: tuple[Tensor, ...]
+
+    def __init__(self, config: VllmConfig, service: Service, scales: list[float]) -> None:
+        super().__init__()
+        rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
+        layouts = [service.layout(config.model_config.dtype, scales, each, ranks) for each in range(ranks)]
+        # vLLM wants one size of block on all ranks.
+        self.service, self.layout, self.nbytes = service, layouts[rank], max(each.nbytes for each in layouts)
+        self.policy = OwnHeads(service, rank, ranks) if ranks > 1 else service.policy
+        config.compilation_config.static_forward_context[LAYER] = self
+
+    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
+        return ((self.nbytes,),)
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return (torch.uint8,)
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return PagesBackend
+
+    def bind_kv_cache(self, kv_cache: Tensor) -> None:
+        super().bind_kv_cache(kv_cache)
+        kind = RoundsEngine if self.policy.eviction == "rounds" else Engine
+        self.engine = kind(Pool(self.layout, self.kv_cache[0]), self.policy)
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    """Turns vLLM's account of a step into a `Batch`, on the device and at one address, which a CUDA graph needs."""
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._service: Service = vllm_config.compilation_config.static_forward_context[LAYER].service
+        padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        rows = max(vllm_config.scheduler_config.max_num_seqs, padded)
+        self._table = torch.zeros(rows, 5, dtype=torch.int32, device=device)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        static = vllm_config.compilation_config.static_forward_context[LAYER].policy.eviction == "ranked"
+        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if static else AttentionCGSupport.NEVER
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Batch:
+        call, rows = common_attn_metadata, common_attn_metadata.num_reqs
+        caching, lengths = self.vllm_config.cache_config.enable_prefix_caching, call.seq_lens[:rows]
+        blocks = mamba_get_block_table_tensor(
+            call.block_table_tensor[:rows], lengths, self.kv_cache_spec, caching, 0
+        )
+        pages, first, tokens = (
+            blocks[:, 0],
+            call.query_start_loc[:rows],
+            call.query_start_loc[: rows + 1].diff(),
+        )
+        # Page 0 is nobody's. Rows that only fill a graph's batch point there, and are left alone.
+        real = (pages > 0) & (tokens > 0)
+        table = (
+            torch.stack([pages, first, tokens, lengths - tokens, self._protected(call)], 1) * real[:, None]
+        )
+        return Batch.of(self._table[:rows].copy_(table), call.query_start_loc_cpu[: rows + 1].diff().tolist())
+
+    def _protected(self, call: CommonAttentionMetadata) -> Tensor:
+        service, prompts = self._service, call.rswa_prefix_lens
+        protected = torch.full_like(call.seq_lens[: call.num_reqs], service.budget.protected(0))
+        # A warm-up has no prompts, and a graph's batch has more rows than prompts.
+        if service.protects_prompts and prompts is not None:
+            protected[: len(prompts)] = prompts.clamp(service.budget.sinks, service.longest_prompt)
+        return protected
+
+
+class PagesBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "KVPOP"
+
+    @staticmethod
+    def get_builder_cls() -> type[BatchBuilder]:
+        return BatchBuilder
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True

@@ -1,0 +1,92 @@
+"""Checks and completes vLLM's configuration, before any worker starts."""
+
+from typing import Any
+
+from kvpop.errors import KvpopError
+from kvpop.serving import NAME, check_vllm
+
+ATTENTION_OPERATOR = "kvpop::serve"
+# With prefix caching, a page is copied each time its request has grown by so many tokens.
+_SNAPSHOT_INTERVAL = 256
+
+
+class Startup:
+    """vLLM calls these two for a model of our architecture. They import late, so that other models pay nothing."""
+
+    @staticmethod
+    def verify_and_update_model_config(model: Any) -> None:
+        check_vllm()
+        from kvpop.hf.models import rope_limit
+        from kvpop.serving.settings import Service, Settings
+
+        service = Service(Settings.of(model.hf_overrides), model.hf_config)
+        if (limit := rope_limit(model.hf_config)) is not None and model.max_model_len > limit:
+            raise KvpopError(
+                f"This model changes its RoPE frequencies after {limit} tokens, and cached keys cannot follow. "
+                f"Pass --max-model-len {limit}."
+            )
+        if service.protects_prompts:
+            _ask_for_prompt_lengths(model, service.budget.window)
+
+    @staticmethod
+    def verify_and_update_config(config: Any) -> None:
+        from vllm.model_executor.models.config import MambaModelConfig
+
+        from kvpop.serving.settings import Service, Settings
+
+        model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
+        _refuse_conflicts(config, Service(Settings.of(model.hf_overrides), model.hf_config))
+        if cache.enable_prefix_caching and not cache.user_specified_block_size:
+            cache.block_size = cache.mamba_block_size or _SNAPSHOT_INTERVAL
+        MambaModelConfig.verify_and_update_config(config)
+        if compilation.splitting_ops is None:
+            compilation.splitting_ops = [ATTENTION_OPERATOR]
+        elif compilation.splitting_ops and ATTENTION_OPERATOR not in compilation.splitting_ops:
+            compilation.splitting_ops.append(ATTENTION_OPERATOR)
+
+
+def _ask_for_prompt_lengths(model: Any, window: int) -> None:
+    from vllm import envs
+
+    if (
+        model.tokenizer_mode not in ("auto", "hf", NAME)
+        or model.enable_prompt_embeds
+        or envs.VLLM_USE_RUST_FRONTEND
+    ):
+        raise KvpopError(
+            "A protected prompt must be measured as it arrives, and --tokenizer-mode, --enable-prompt-embeds and "
+            "VLLM_USE_RUST_FRONTEND go round that. Leave them out, or set protect_prompt to false or a count."
+        )
+    model.tokenizer_mode = NAME
+    # vLLM's name for attention that keeps the prompt and a window. Only then is a layer told each prompt's length.
+    model.model_arch_config.rswa_window = window
+
+
+def _refuse_conflicts(config: Any, service: Any) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
+    other_weights = config.lora_config is not None and not service.settings.allow_other_weights
+    conflicts = {
+        "Speculative decoding takes tokens back, and an evicted token cannot return. Leave out "
+        "--speculative-config.": config.speculative_config is not None,
+        "kvpop splits a page only by KV head. Use --tensor-parallel-size in place of pipeline or context "
+        "parallelism.": parallel.pipeline_parallel_size > 1 or splits_context,
+        "kvpop scores all of a step's layers together, so it cannot run two half-batches in turn. Leave out "
+        "--enable-dbo and --ubatch-size.": parallel.use_ubatching,
+        "kvpop stores keys and values in the model's dtype. Leave out --kv-cache-dtype.": (
+            config.cache_config.cache_dtype != "auto"
+        ),
+        "kvpop's pages cannot be sent to another engine or offloaded. Leave out --kv-transfer-config and "
+        "--kv-offloading-size.": config.kv_transfer_config is not None
+        or config.cache_config.kv_offloading_size,
+        "kvpop serves text generation with its own model class. Leave out --runner, --convert and --model-impl.": (
+            model.runner_type != "generate" or model.model_impl not in ("auto", "vllm")
+        ),
+        "A baseline with an interval may compare a layer's heads, so it runs on one rank. Leave out "
+        "--tensor-parallel-size.": service.policy.eviction == "rounds" and parallel.tensor_parallel_size > 1,
+        "These scorers were not trained with the adapters that --enable-lora would add. Set allow_other_weights to "
+        "use them anyway.": other_weights and service.loaded.exports,
+    }
+    for message, conflict in conflicts.items():
+        if conflict:
+            raise KvpopError(message)

@@ -1,0 +1,2 @@
+def platform() -> str:
+    return "kvpop_cpu_platform.platform.CpuWithoutTriton"

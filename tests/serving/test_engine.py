@@ -1,0 +1,190 @@
+"""The real vLLM engine against `kvpop.attach`."""
+
+import random
+
+import pytest
+import torch
+from serving.harness import (
+    UNEVEN,
+    assert_same,
+    attached_replies,
+    engine,
+    metric,
+    needs_vllm,
+    saved_model,
+    served_replies,
+)
+from support import BUDGET, WINDOW, tokens, untrained_export
+
+from kvpop import KvpopError
+from kvpop.data import load_corpus
+from kvpop.export import Export, read_export, write_export
+from kvpop.export.hub import PRETRAINED_FOR
+from kvpop.hf.models import load_model, load_tokenizer
+from kvpop.hf.tiny import tiny_model
+from kvpop.policy import Allocation
+
+pytestmark = needs_vllm
+STEPS = 40
+OWN_POLICY = '''
+import kvpop
+
+class Own(kvpop.Policy):
+    """Reads every field, and mixes the heads."""
+
+    def score(self, tokens):
+        sizes = tokens.values.norm(dim=-1) - tokens.keys.norm(dim=-1).flip(1)
+        return sizes + tokens.hidden[:, None, :, tokens.layer] + tokens.positions / 50
+'''
+
+
+def prompts_up_to(longest, count=12):
+    lengths = [1, longest, *random.Random(0).choices(range(2, longest), k=count - 2)]
+    return [tokens(length, seed)[0].tolist() for seed, length in enumerate(lengths)]
+
+
+def settings_for(kind, model, folder):
+    if kind == "own":
+        (folder / "own.py").write_text(OWN_POLICY)
+        kind = f"{folder / 'own.py'}:Own"
+    elif kind in ("mlp", "mlstm"):
+        kind = str(untrained_export(model, kind, folder / kind, Allocation.of(UNEVEN)))
+    return {"policy": kind, "budget": BUDGET, "window": WINDOW}
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("llama", "mlstm"),
+        ("qwen3", "mlp"),
+        ("qwen2", "random"),
+        ("gemma3_text", "own"),
+        ("mistral", "streaming"),
+        ("phi3", "snapkv:interval=5"),
+    ],
+)
+def test_chunked_preempted_and_cached_requests_equal_attach(family, kind, tmp_path):
+    model, folder = saved_model(family, tmp_path / "model")
+    settings, prompts = settings_for(kind, model, tmp_path), prompts_up_to(24 if kind == "random" else 200)
+    expected = attached_replies(model, settings, prompts, STEPS)
+    with engine(folder, settings, enable_prefix_caching=True, block_size=16) as llm:
+        assert_same(served_replies(llm, prompts, STEPS, preempt_at=(3, 30, 45))[0], expected)
+        assert metric(llm, "num_preemptions") >= len(prompts)
+        served_replies(llm, prompts, 1)
+        again, cached = served_replies(llm, prompts, STEPS)
+        assert_same(again, expected)
+        assert cached > 0
+        # A later turn goes on from the state that a reply left behind.
+        turns = [prompt + reply + [7, 8] for prompt, (reply, _) in zip(prompts, expected, strict=True)]
+        if kind != "random":
+            later, more_cached = served_replies(llm, turns, 5)
+            assert_same(later, attached_replies(model, settings, turns, 5))
+            assert more_cached > cached
+
+
+def test_too_few_pages_make_vllm_preempt_and_change_nothing(llama, tmp_path):
+    (model, folder), prompts = llama, prompts_up_to(60)
+    settings = settings_for("mlp", model, tmp_path)
+    with engine(
+        folder, settings, enable_prefix_caching=True, block_size=16, num_gpu_blocks_override=7
+    ) as llm:
+        assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
+        assert metric(llm, "num_preemptions") > 0
+
+
+def test_the_compiled_model_equals_attach(llama, tmp_path):
+    (model, folder), prompts = llama, prompts_up_to(200)
+    settings = settings_for("mlstm", model, tmp_path)
+    with engine(folder, settings, enforce_eager=False) as llm:
+        assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
+
+
+@pytest.mark.parametrize(("kind", "kv_heads"), [("mlstm", 2), ("random", 2), ("own", 1)])
+def test_two_ranks_share_a_page_by_head(kind, kv_heads, tmp_path):
+    model, folder = saved_model("llama", tmp_path / "model", num_key_value_heads=kv_heads)
+    settings, prompts = settings_for(kind, model, tmp_path), prompts_up_to(24 if kind == "random" else 200)
+    with engine(folder, settings, tensor_parallel_size=2) as llm:
+        assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_an_exports_weights_are_served(llama, tuning, tmp_path):
+    (model, folder), prompts, name = llama, prompts_up_to(60, 4), "model.layers.1.self_attn.k_proj"
+    settings = settings_for("mlp", model, tmp_path)
+    plain, export = attached_replies(model, settings, prompts, 10), read_export(tmp_path / "mlp")
+    torch.manual_seed(0)
+    weights = {f"{name}.weight": torch.randn(64, 64) / 8}
+    if tuning == "lora":
+        weights = {
+            f"{name}.lora_A.default.weight": torch.randn(2, 64) / 8,
+            f"{name}.lora_B.default.weight": torch.randn(64, 2) / 8,
+        }
+    config = export.config.model_copy(update={"tuning": tuning, "lora_scale": 2})
+    write_export(Export(config, export.scorer, weights), tmp_path / "tuned")
+    settings["policy"] = str(tmp_path / "tuned")
+    with engine(folder, settings) as llm:
+        served = served_replies(llm, prompts, 10)[0]
+    assert_same(served, attached_replies(model, settings, prompts, 10))
+    assert [reply for reply, _ in served] != [reply for reply, _ in plain]
+
+
+def test_scorers_of_other_weights_are_refused_unless_allowed(llama, tmp_path):
+    settings = settings_for("mlp", tiny_model(seed=1, head_dim=32), tmp_path)
+    with pytest.raises(KvpopError, match="allow_other_weights"), engine(llama[1], settings):
+        pass
+    with engine(llama[1], settings | {"allow_other_weights": True}) as llm:
+        assert len(served_replies(llm, [[5]], 3)[0][0][0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "evicted token cannot return",
+        ),
+        ({"pipeline_parallel_size": 2}, "only by KV head"),
+        ({"kv_cache_dtype": "fp8"}, "kv-cache-dtype"),
+        ({"enable_prompt_embeds": True}, "protected prompt"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(llama, arguments, cause):
+    with (
+        pytest.raises(KvpopError, match=cause),
+        engine(llama[1], {"policy": "random", "budget": 64}, **arguments),
+    ):
+        pass
+
+
+def test_an_untested_release_is_refused(llama, monkeypatch):
+    from vllm import LLM
+
+    monkeypatch.setattr("kvpop.serving.TESTED_VLLM", "0.1.0")
+    with pytest.raises(ValueError, match=r"tested with vLLM 0\.1\.0"):
+        LLM(llama[1], hf_overrides={"architectures": ["KvpopForCausalLM"], "kvpop": {"policy": "streaming"}})
+
+
+def test_the_shipped_scorers_on_real_text():
+    torch.set_num_threads(2)
+    model, settings = load_model(PRETRAINED_FOR), {"policy": "pretrained", "budget": 256}
+    documents = load_corpus(["builtin:docs"], load_tokenizer(PRETRAINED_FOR), length=3000, min_length=1)
+    text = torch.cat([document.tokens for document in documents]).tolist()
+    prompts = [text[500 * index :][: round(3000 ** (index / 31))] for index in range(32)]
+    assert (len(prompts[0]), len(prompts[-1])) == (1, 3000)
+    expected = attached_replies(model, settings, prompts, 24)
+    roomy = {"kv_cache_memory_bytes": 2**31, "max_model_len": 4096, "max_num_batched_tokens": 1024}
+    with engine(PRETRAINED_FOR, settings, enable_prefix_caching=True, **roomy) as llm:
+        assert_same(served_replies(llm, prompts, 24)[0], expected)
+        again, cached = served_replies(llm, prompts, 24)
+        assert_same(again, expected)
+        assert_same(served_replies(llm, prompts, 24, preempt_at=(10,))[0], expected)
+        preempted = metric(llm, "num_preemptions")
+    with engine(PRETRAINED_FOR, None, **roomy) as llm:
+        dense = served_replies(llm, prompts, 24)[0]
+    same = [ours[0] == theirs[0] for ours, theirs in zip(expected, dense, strict=True)]
+    print(
+        f"{cached} tokens from the prefix cache, {preempted} preemptions, {sum(same)} of 32 replies equal dense"
+    )
+    assert cached > 5000 and preempted >= 32
+    # The shortest fit the smallest head, and nothing of them is evicted.
+    assert all(same[:12]) and not all(same)

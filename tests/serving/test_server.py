@@ -1,0 +1,134 @@
+"""`kvpop serve`, through the `openai` client."""
+
+import asyncio
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from urllib.request import urlopen
+
+import psutil
+import pytest
+from serving.harness import attached_replies, needs_vllm
+from support import tokens
+
+from kvpop.export.hub import PRETRAINED_FOR
+
+pytestmark = needs_vllm
+TINY = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "4096", "--max-num-seqs", "32"]
+
+
+@contextmanager
+def server(model, *options, log):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "kvpop",
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        *options,
+    ]
+    with log.open("w") as file:
+        environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+    try:
+        deadline = time.monotonic() + 600
+        while True:
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+            with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def gauge(address, name):
+    with urlopen(f"{address}/metrics") as page:
+        return float(re.search(rf"^vllm:{name}{{.*}} (.*)$", page.read().decode(), re.MULTILINE)[1])
+
+
+def test_a_client_chats_with_the_shipped_scorers(tmp_path):
+    from openai import OpenAI
+
+    options = [
+        "--policy",
+        "pretrained",
+        "--budget",
+        "256",
+        "--kv-cache-memory-bytes",
+        "200M",
+        "--enforce-eager",
+    ]
+    with server(PRETRAINED_FOR, *options, log=tmp_path / "log") as (address, _):
+        chat = OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions
+        asking = {
+            "model": PRETRAINED_FOR,
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        }
+        whole = chat.create(**asking, temperature=0, max_tokens=20).choices[0].message.content
+        parts = chat.create(**asking, temperature=0, max_tokens=20, stream=True)
+        assert "Paris" in whole and "".join(part.choices[0].delta.content or "" for part in parts) == whole
+        samples = chat.create(**asking, temperature=1.5, max_tokens=20, n=3, seed=0).choices
+        assert len({choice.message.content for choice in samples}) == 3
+    assert "kvpop: pretrained in 256 slots" in (tmp_path / "log").read_text()
+
+
+def test_thousands_of_requests_leave_nothing_behind_and_a_long_prompt_fails_alone(llama, tmp_path):
+    from openai import AsyncOpenAI, BadRequestError
+
+    (model, folder), settings = llama, {"policy": "random", "budget": 20, "window": 4}
+    prompts = [tokens(1 + seed % 16, seed)[0].tolist() for seed in range(47)]
+    expected = [reply for reply, _ in attached_replies(model, settings, prompts, 24)]
+
+    async def ask(client, turn, number):
+        options = {"model": folder, "prompt": prompts[number % 47], "temperature": 0}
+        options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+        async with turn:
+            if number % 100 == 1:
+                with pytest.raises(BadRequestError, match=r"room for 16 tokens.*this prompt has 17"):
+                    await client.create(**options | {"prompt": [5] * 17})
+            if number % 10 == 0:
+                async with await client.create(**options, max_tokens=4000, stream=True) as stream:
+                    await anext(stream)
+            else:
+                reply = await client.create(**options, max_tokens=24)
+                assert reply.choices[0].token_ids == expected[number % 47]
+
+    async def load(address, numbers):
+        async with AsyncOpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0) as client:
+            turn = asyncio.Semaphore(48)
+            await asyncio.gather(*(ask(client.completions, turn, number) for number in numbers))
+
+    options = [
+        *(f"--{name}={value}" for name, value in settings.items()),
+        *TINY,
+        "--kv-cache-memory-bytes",
+        "1M",
+    ]
+    with server(folder, *options, "--hf-overrides", '{"note": 1}', log=tmp_path / "log") as (
+        address,
+        process,
+    ):
+        resident = []
+        for first in range(0, 2000, 500):
+            asyncio.run(load(address, range(first, first + 500)))
+            resident.append(
+                sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+            )
+        time.sleep(1)
+        assert gauge(address, "num_requests_running") == gauge(address, "kv_cache_usage_perc") == 0
+        # Had the cancelled ones gone on, they alone would have made 800,000.
+        assert gauge(address, "generation_tokens_total") < 100_000
+    print(f"Resident MB after each 500 requests: {[round(each / 1e6) for each in resident]}")
+    assert resident[-1] < 1.01 * resident[0]
