@@ -15,7 +15,8 @@ test: .venv/.installed-dev
 
 # In an environment of its own, since vLLM pins many packages.
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --exclude "onnx/*" --exclude "*.bin"
+	.venv-vllm/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
+		config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
 	.venv-vllm/bin/pytest tests/serving
 
 lint: .venv/.installed-dev

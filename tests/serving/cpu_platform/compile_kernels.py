@@ -15,7 +15,7 @@ import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 SOURCES = [
-    *("cpu_attn", "shm", "utils", "cpu_isa", "block_table", "input_batch", "spec_decode_utils"),
+    *("cpu_attn", "utils", "cpu_isa", "block_table", "input_batch", "spec_decode_utils"),
     *("activation", "layernorm", "pos_encoding", "sampling_kernels", "topk_topp_exact"),
 ]
 # Operators whose code is in none of those files.
@@ -32,7 +32,8 @@ def compile_kernels(sources: Path, output: Path) -> None:
     headers = [sources / "csrc", *include_paths(), sysconfig.get_path("include")]
     compiler = ["g++", "-std=c++20", "-O2", "-fPIC", "-fopenmp", "-w", *(f"-I{each}" for each in headers)]
     compiler += [f"-D{name}" for name in DEFINES]
-    compiler += [f"-m{name}" for name in INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]]
+    capability = torch.backends.cpu.get_cpu_capability()
+    compiler += [f"-m{name}" for name in INSTRUCTIONS[capability]]
 
     def run(*command: object) -> None:
         subprocess.run(list(map(str, command)), cwd=folder, check=True)
@@ -44,7 +45,8 @@ def compile_kernels(sources: Path, output: Path) -> None:
     # Parsing torch's headers takes longer than compiling most of the files.
     (folder / "torch.h").write_text("#include <torch/all.h>\n")
     run(*compiler, "-x", "c++-header", "torch.h")
-    names = [*SOURCES, "bindings"]
+    # Ranks talk through shared memory only with AVX-512, and otherwise through torch.distributed.
+    names = [*SOURCES, "bindings", *(["shm"] if capability == "AVX512" else [])]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(lambda name: run(*compiler, "-include", "torch.h", "-c", f"{name}.cpp"), names))
     libraries = [*(f"-L{each}" for each in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"]
