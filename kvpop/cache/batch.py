@@ -24,8 +24,10 @@ class Group(NamedTuple):
         table, longest = self.requests
         if self.regular:
             return tuple(tokens.unflatten(0, (-1, longest)) for tokens in flat)
-        offsets = torch.arange(longest, device=table.device).minimum(table[:, 2:3] - 1)
-        index = (table[:, 1:2] + offsets).clamp(0, len(flat[0]) - 1)
+        index = table[:, 1:2]
+        if longest > 1:
+            index = index + torch.arange(longest, device=table.device).minimum(table[:, 2:3] - 1)
+        index = index.clamp(0, len(flat[0]) - 1)
         return tuple(tokens[index] for tokens in flat)
 
 
