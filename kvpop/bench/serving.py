@@ -29,6 +29,7 @@ LENGTH = 4_096
 _PROMPT = 128
 # The memory holds so many whole dense requests, and two of vLLM's largest blocks, of which it reserves one.
 _DENSE_REQUESTS, _SPARE_TOKENS = {"cpu": 1, "cuda": 16}, 256
+_LEAD = 4
 _OURS, _DENSE, _AMPLE = "kvpop", "dense", "dense with ample memory"
 
 
@@ -71,8 +72,8 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
                 return process.submit(_serve, folder, settings, options, load).result()
 
         runs = {_OURS: run(settings, memory, load)}
-        # To its end, this would take several times as long. Its early steps are its fastest, so the cut favours it.
-        runs[_DENSE] = run(None, memory, load._replace(deadline=runs[_OURS].seconds))
+        # By then the target is decided. Tokens of unfinished requests count, so the cut favours dense.
+        runs[_DENSE] = run(None, memory, load._replace(deadline=_LEAD * runs[_OURS].seconds))
         runs[_AMPLE] = run(None, dense_request * load.requests, load)
     title = f"{load.requests} requests of {length:,} tokens in vLLM, with {memory / 1e6:,.0f} MB for keys and values"
     return Result(f"{title} and {workload.budget.slots} slots", _ratios(runs))
@@ -84,7 +85,7 @@ def _ratios(runs: dict[str, Run]) -> list[Ratio]:
         for words, unit, samples in _FIGURES
     )
     return [
-        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], Target("at least", 4)),
+        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], Target("at least", _LEAD)),
         Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
         Ratio("in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], Target("at least", 12)),
         Ratio("in flight on average, kvpop / dense", mean[_OURS], mean[_DENSE]),

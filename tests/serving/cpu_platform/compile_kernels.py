@@ -5,6 +5,7 @@ vLLM's wheel has kernels only for CUDA, and its full build for CPUs downloads on
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -42,11 +43,12 @@ def compile_kernels(sources: Path, output: Path) -> None:
     bindings = (folder / "torch_bindings.cpp").read_text()
     bindings = STATEMENT.sub(lambda each: "" if ABSENT.search(each[0]) else each[0], bindings)
     (folder / "bindings.cpp").write_text(bindings)
+    shutil.copy(Path(__file__).with_name("linear.cpp"), folder)
     # Parsing torch's headers takes longer than compiling most of the files.
     (folder / "torch.h").write_text("#include <torch/all.h>\n")
     run(*compiler, "-x", "c++-header", "torch.h")
     # Ranks talk through shared memory only with AVX-512, and otherwise through torch.distributed.
-    names = [*SOURCES, "bindings", *(["shm"] if capability == "AVX512" else [])]
+    names = [*SOURCES, "bindings", "linear", *(["shm"] if capability == "AVX512" else [])]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(lambda name: run(*compiler, "-include", "torch.h", "-c", f"{name}.cpp"), names))
     libraries = [*(f"-L{each}" for each in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"]

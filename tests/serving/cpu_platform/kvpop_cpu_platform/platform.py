@@ -1,13 +1,10 @@
 """On x86, vLLM wants a build of Triton that PyPI lacks. For other processors it has a runner that needs none."""
 
-from functools import cache
 from pathlib import Path
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
-
-from kvpop_cpu_platform.linear import provide_operators
 
 
 class CpuWithoutTriton(CpuPlatform):
@@ -17,10 +14,4 @@ class CpuWithoutTriton(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        _load_once()
-
-
-@cache
-def _load_once() -> torch.library.Library:
-    torch.ops.load_library(Path(__file__).with_name("kernels.so"))
-    return provide_operators()
+        torch.ops.load_library(Path(__file__).with_name("kernels.so"))
