@@ -15,7 +15,7 @@ class Engine:
 
     def __init__(self, pool: Pool, policy: Policy) -> None:
         self.policy, self.first_layer = policy, pool.layout.rules[0].layer
-        self._ranks = [rule.ranks for rule in pool.layout.rules]
+        self._ranks = pool.layout.ranks
         self.use(pool)
 
     def use(self, pool: Pool) -> None:
@@ -30,8 +30,13 @@ class Engine:
             eviction = self.policy.eviction if self._ranks[index] else "ranked"
             place = pool.bounds[index].clone(), layout.sizes[index], layout.windows[index]
             self.layers.append(PagedLayer(pool.memory, offsets, *place, streams, eviction, attention))
+        self.move(pool.memory)
+
+    def move(self, memory: Tensor) -> None:
+        """To other pages of the same layout. All else stays where it is, since CUDA graphs hold its addresses."""
+        self.pool.memory, self.layers = memory, [layer._replace(memory=memory) for layer in self.layers]
         # A promise to the compiler, which lets a CUDA graph write to the pages.
-        torch._dynamo.mark_static_address(pool.memory)
+        torch._dynamo.mark_static_address(memory)
 
     def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, batch: Batch

@@ -40,6 +40,7 @@ class Layout:
     ) -> None:
         self.rules, self.attention, self.kv_heads, self.store = rules, attention, kv_heads, store
         self.sizes = [rule.sizes(kv_heads) for rule in rules]
+        self.ranks = [rule.ranks for rule in rules]
         self.windows = [min(rule.window, rule.capacity) for rule in rules]
         slots = sum(map(sum, self.sizes))
         vectors = [slots, store.head_dim], store.dtype

@@ -5,7 +5,7 @@ import argparse
 from pydantic import TypeAdapter
 
 from kvpop.cli.options import OneLineErrors
-from kvpop.serving import check_vllm
+from kvpop.serving import check_plugin, check_vllm
 from kvpop.serving.offline import plain_refusals
 from kvpop.serving.settings import Settings
 
@@ -68,9 +68,13 @@ def main(argv: list[str]) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     cli_env_setup()
+    check_plugin()
     command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="kvpop")
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     arguments = parser.parse_args(["serve", *theirs])
+    if arguments.config_format == "auto":
+        # vLLM would prefer Mistral's own config, which does not name the model's family.
+        arguments.config_format = "hf"
     with plain_refusals():
         settings = Settings(**vars(ours), seed=arguments.seed or 0)
         arguments.hf_overrides = arguments.hf_overrides | settings.overrides()

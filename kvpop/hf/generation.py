@@ -102,7 +102,8 @@ def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, r
     Returns whether that meant going back. It also picks the winner after a beam search.
     """
     lengths = real.sum(1, keepdim=True)
-    if session.whole and (held.rows.seen_in(input_ids, real) & (held.rows.lengths == lengths)).any(1).all():
+    ended = session.whole and not session.interrupted
+    if ended and (held.rows.seen_in(input_ids, real) & (held.rows.lengths == lengths)).any(1).all():
         raise KvpopError(
             f"The cache has seen all {real.shape[1]} tokens that generate() was given, so none is new. Pass the "
             "whole conversation with its new tokens (after cache.prefill, leave the prompt's last token for "

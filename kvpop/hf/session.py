@@ -45,7 +45,7 @@ class Session:
     def replace(self, held: Sequences | None) -> None:
         with self.alone():
             self.snapshot: Sequences | None = None
-            self.held, self.whole = held, True
+            self.held, self.whole, self.interrupted = held, True, False
 
     @property
     def columns(self) -> int:
@@ -72,14 +72,16 @@ class Session:
             protected, kind = list(map(plan.budget.protected, real.sum(1).tolist())), model.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
             self.held = Sequences(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
-        before = self.columns
+        before, self.interrupted = self.columns, False
         try:
             yield
         except BaseException:
             if first and self.whole and self.columns < real.shape[1]:
                 # Half a prompt is forgotten, so that the same call can be made again.
                 self.replace(None)
-            self.whole &= self.columns == before
+            # A reply may be cancelled between any two of its tokens.
+            self.whole &= self.columns == before or (self.generating and self.columns >= real.shape[1])
+            self.interrupted = True
             raise
 
     def forward(self, decoder: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

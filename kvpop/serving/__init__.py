@@ -6,6 +6,18 @@ from kvpop.errors import KvpopError
 
 ARCHITECTURE, NAME = "KvpopForCausalLM", "kvpop"
 TESTED_VLLM = "0.36.0"
+# vLLM's own classes for a model that a user may mean to give kvpop.
+_DENSE = (
+    "Transformers",
+    "TransformersMoE",
+    "TransformersMultiModal",
+    "Llama",
+    "Qwen2",
+    "Qwen3",
+    "Mistral",
+    "Phi3",
+    "Gemma3",
+)
 
 
 def check_vllm() -> None:
@@ -21,16 +33,31 @@ def check_vllm() -> None:
         )
 
 
+def check_plugin() -> None:
+    """Given an architecture that it does not know, vLLM would serve the plain model."""
+    check_vllm()
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    if ARCHITECTURE not in ModelRegistry.get_supported_archs():
+        raise KvpopError(
+            f"vLLM has not loaded kvpop's plugin. Install kvpop with pip, and if VLLM_PLUGINS is set, add {NAME} to it."
+        )
+
+
 def register() -> None:
-    """vLLM's entry point. It adds kvpop's names to vLLM's tables, and changes nothing for other models."""
+    """vLLM's entry point. It adds to vLLM's tables, and changes nothing for a model without kvpop's settings."""
     from vllm import ModelRegistry
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    from kvpop.serving.startup import Startup
+    from kvpop.serving.startup import NotDense, Startup
 
     if ARCHITECTURE in MODELS_CONFIG_MAP:
         return
     MODELS_CONFIG_MAP[ARCHITECTURE] = Startup
+    for family in _DENSE:
+        MODELS_CONFIG_MAP.setdefault(f"{family}ForCausalLM", NotDense)
     try:
         check_vllm()
     except KvpopError:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kvpop.errors import KvpopError, headline
 from kvpop.hf.completion import Completion, Sampling
-from kvpop.serving import check_vllm
+from kvpop.serving import check_plugin
 from kvpop.serving.settings import Settings
 
 
@@ -27,13 +27,13 @@ def plain_refusals() -> Iterator[None]:
 @contextmanager
 def running_vllm(model: str, settings: Settings | None, arguments: dict[str, Any]) -> Iterator[Any]:
     """A `vllm.LLM` with `arguments`, under kvpop or else dense. Its processes end with the block."""
-    check_vllm()
+    check_plugin()
     from vllm import LLM
 
     overrides = arguments.get("hf_overrides", {}) | (settings.overrides() if settings else {})
     try:
         with plain_refusals():
-            llm = LLM(model, **arguments | {"hf_overrides": overrides})
+            llm = LLM(model, **{"config_format": "hf"} | arguments | {"hf_overrides": overrides})
     except (TypeError, RuntimeError) as error:
         raise KvpopError(f"vLLM did not start; its log is above. {headline(error)}") from error
     try:

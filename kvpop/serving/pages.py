@@ -1,5 +1,6 @@
 """The engine in vLLM's memory. vLLM takes a page for the state of one recurrent layer, and schedules it as such."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class Pages(nn.Module, MambaBase):
     """The only layer that asks vLLM for memory: one block of bytes for each request."""
 
     mamba_type = MambaAttentionBackendEnum.CUSTOM
-    kv_cache: tuple[Tensor, ...]
+    engine: Engine
 
     def __init__(self, config: VllmConfig, service: Service, scales: list[float]) -> None:
         super().__init__()
@@ -48,10 +49,18 @@ class Pages(nn.Module, MambaBase):
     def get_attn_backend(self) -> type[AttentionBackend]:
         return PagesBackend
 
-    def bind_kv_cache(self, kv_cache: Tensor) -> None:
-        super().bind_kv_cache(kv_cache)
-        kind = RoundsEngine if self.policy.eviction == "rounds" else Engine
-        self.engine = kind(Pool(self.layout, self.kv_cache[0]), self.policy)
+    @property
+    def kv_cache(self) -> Sequence[Tensor]:
+        """On a GPU, vLLM sets this for a trial, empties it, sets it for good, and extends it after capturing graphs."""
+        return (self.engine.pool.memory,)
+
+    @kv_cache.setter
+    def kv_cache(self, states: Sequence[Tensor]) -> None:
+        if hasattr(self, "engine"):
+            self.engine.move(states[0] if states else torch.empty(0))
+        elif states:
+            kind = RoundsEngine if self.policy.eviction == "rounds" else Engine
+            self.engine = kind(Pool(self.layout, states[0]), self.policy)
 
 
 class BatchBuilder(AttentionMetadataBuilder):

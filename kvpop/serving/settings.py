@@ -94,4 +94,7 @@ class Service:
         rules = [replace(rule, head_slots=rule.head_slots and rule.head_slots[heads]) for rule in self.rules]
         attention = [Attention(*layer) for layer in zip(scales, self.shape.horizons, strict=True)]
         store = Store(dtype, self.shape.head_dim)
-        return Layout(rules, attention, heads.stop - heads.start, store, self.policy.new_state(1))
+        layout = Layout(rules, attention, heads.stop - heads.start, store, self.policy.new_state(1))
+        # Ranks score together, even one whose own heads have a slot for all that a sliding window sees.
+        layout.ranks = [rule.ranks for rule in self.rules]
+        return layout

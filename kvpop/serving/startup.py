@@ -3,11 +3,13 @@
 from typing import Any
 
 from kvpop.errors import KvpopError
-from kvpop.serving import NAME, check_vllm
+from kvpop.serving import ARCHITECTURE, NAME, check_vllm
 
 ATTENTION_OPERATOR = "kvpop::serve"
 # With prefix caching, a page is copied each time its request has grown by so many tokens.
 _SNAPSHOT_INTERVAL = 256
+# These hand the model each weight under its own name. Others copy vLLM's fused tensors into place.
+_NAMED_WEIGHTS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache")
 
 
 class Startup:
@@ -35,6 +37,9 @@ class Startup:
         from kvpop.serving.settings import Service, Settings
 
         model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
+        if config.load_config.load_format == "auto":
+            # vLLM would prefer Mistral's own files, whose weights have other names.
+            config.load_config.load_format = "hf"
         _refuse_conflicts(config, Service(Settings.of(model.hf_overrides), model.hf_config))
         if cache.enable_prefix_caching and not cache.user_specified_block_size:
             cache.block_size = cache.mamba_block_size or _SNAPSHOT_INTERVAL
@@ -43,6 +48,22 @@ class Startup:
             compilation.splitting_ops = [ATTENTION_OPERATOR]
         elif compilation.splitting_ops and ATTENTION_OPERATOR not in compilation.splitting_ops:
             compilation.splitting_ops.append(ATTENTION_OPERATOR)
+
+
+class NotDense:
+    """vLLM calls these two for the classes of its own that it would take in place of ours."""
+
+    @staticmethod
+    def verify_and_update_model_config(model: Any) -> None:
+        if isinstance(model.hf_overrides, dict) and NAME in model.hf_overrides:
+            raise KvpopError(
+                f"vLLM chose {model.architecture}, which would ignore kvpop's settings and keep every token. Leave "
+                f'out --model-impl, and have "architectures": ["{ARCHITECTURE}"] in hf_overrides.'
+            )
+
+    @staticmethod
+    def verify_and_update_config(config: Any) -> None:
+        """The first check has covered it."""
 
 
 def _ask_for_prompt_lengths(model: Any, window: int) -> None:
@@ -79,9 +100,10 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "kvpop's pages cannot be sent to another engine or offloaded. Leave out --kv-transfer-config and "
         "--kv-offloading-size.": config.kv_transfer_config is not None
         or config.cache_config.kv_offloading_size,
-        "kvpop serves text generation with its own model class. Leave out --runner, --convert and --model-impl.": (
-            model.runner_type != "generate" or model.model_impl not in ("auto", "vllm")
-        ),
+        "kvpop serves only text generation. Leave out --runner and --convert.": model.runner_type
+        != "generate",
+        "Scorers are checked against the model's weights as they load, and this --load-format goes round that. "
+        "Leave it out.": service.loaded.exports and config.load_config.load_format not in _NAMED_WEIGHTS,
         "A baseline with an interval may compare a layer's heads, so it runs on one rank. Leave out "
         "--tensor-parallel-size.": service.policy.eviction == "rounds" and parallel.tensor_parallel_size > 1,
         "These scorers were not trained with the adapters that --enable-lora would add. Set allow_other_weights to "

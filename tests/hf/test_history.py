@@ -108,6 +108,17 @@ def test_an_interrupted_generate_can_be_called_again(model, where, at_call, earl
         assert_close(greedy(model, cache, text, **options)[1], expected)
 
 
+@pytest.mark.parametrize("written", [1, 4])
+def test_a_reply_that_was_cancelled_between_tokens_can_be_built_on(model, written, tmp_path):
+    with attach(model, "streaming") as cache:
+        blank = cache.fork()
+        text, _ = greedy(model, cache.fork(), tokens(60))
+        with interrupted(model.lm_head, written), pytest.raises(KeyboardInterrupt):
+            greedy(model, cache, tokens(60))
+        cache.save(tmp_path / "cache")
+        assert_close(cache.fork().prefill(text[:, 59 + written :]), blank.prefill(text))
+
+
 @pytest.mark.parametrize("where", ["lm_head", "model.layers.0"])
 def test_a_later_prefill_that_stopped_half_way_is_not_built_on(model, where):
     with attach(model, "random") as cache:

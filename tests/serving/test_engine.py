@@ -1,6 +1,7 @@
 """The real vLLM engine against `kvpop.attach`."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from kvpop.data import load_corpus
 from kvpop.export import Export, read_export, write_export
 from kvpop.export.hub import PRETRAINED_FOR
 from kvpop.hf.models import load_model, load_tokenizer
-from kvpop.hf.tiny import tiny_model
+from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.policy import Allocation
 
 pytestmark = needs_vllm
@@ -145,6 +146,7 @@ def test_scorers_of_other_weights_are_refused_unless_allowed(llama, tmp_path):
         ),
         ({"pipeline_parallel_size": 2}, "only by KV head"),
         ({"kv_cache_dtype": "fp8"}, "kv-cache-dtype"),
+        ({"model_impl": "transformers"}, "keep every token"),
         ({"enable_prompt_embeds": True}, "protected prompt"),
     ],
 )
@@ -154,6 +156,44 @@ def test_what_cannot_work_is_refused_at_the_start(llama, arguments, cause):
         engine(llama[1], {"policy": "random", "budget": 64}, **arguments),
     ):
         pass
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_settings_without_the_architecture_are_not_served_dense(family, tmp_path):
+    from vllm import LLM
+
+    with pytest.raises(ValueError, match="keep every token"):
+        LLM(saved_model(family, tmp_path)[1], hf_overrides={"kvpop": {"policy": "streaming"}})
+
+
+def test_a_loader_that_goes_round_the_check_of_the_weights_is_refused(llama, tmp_path):
+    settings = settings_for("mlp", llama[0], tmp_path)
+    with (
+        pytest.raises(KvpopError, match="load-format"),
+        engine(llama[1], settings, load_format="sharded_state"),
+    ):
+        pass
+
+
+def test_pages_that_are_bound_again_free_the_old_and_keep_what_a_graph_points_at(llama):
+    from vllm.v1.worker.utils import clear_layer_kv_caches
+
+    def rebind(model):
+        def addresses():
+            held = model.pages.engine
+            return [each.data_ptr() for each in (held.pool.bounds, *(layer.bounds for layer in held.layers))]
+
+        before, old = addresses(), weakref.ref(model.pages.kv_cache[0])
+        new = torch.full_like(old(), 255)
+        clear_layer_kv_caches([model.pages])
+        assert old() is None
+        model.pages.bind_kv_cache(new.view(torch.int8)[:, None, None])
+        assert addresses() == before and model.pages.engine.layers[0].memory.data_ptr() == new.data_ptr()
+
+    settings, prompts = {"policy": "streaming", "budget": 32, "window": 8}, [list(range(5, 75))]
+    with engine(llama[1], settings) as llm:
+        llm.apply_model(rebind)
+        assert_same(served_replies(llm, prompts, 5)[0], attached_replies(llama[0], settings, prompts, 5))
 
 
 def test_an_untested_release_is_refused(llama, monkeypatch):

@@ -58,6 +58,14 @@ def gauge(address, name):
         return float(re.search(rf"^vllm:{name}{{.*}} (.*)$", page.read().decode(), re.MULTILINE)[1])
 
 
+def test_a_server_without_the_plugin_does_not_start(llama):
+    command = [sys.executable, "-m", "kvpop", "serve", llama[1], "--policy", "streaming", "--budget", "256"]
+    ended = subprocess.run(
+        command, env=os.environ | {"VLLM_PLUGINS": "kvpop_cpu"}, capture_output=True, text=True, timeout=120
+    )
+    assert ended.returncode == 2 and "VLLM_PLUGINS" in ended.stderr
+
+
 def test_a_client_chats_with_the_shipped_scorers(tmp_path):
     from openai import OpenAI
 

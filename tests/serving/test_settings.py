@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from serving.harness import UNEVEN
-from support import attach, tokens, untrained_export
+from support import BUDGET, attach, tokens, untrained_export
 
 from kvpop import KvpopError
 from kvpop.cli.main import main
@@ -38,6 +38,15 @@ def test_a_page_is_what_attach_holds_and_ranks_share_its_slots(uneven):
             service.layout(torch.float32, [1, 1], rank, ranks).sizes for rank in range(0, ranks, ranks // 2)
         ]
         assert [first + second for first, second in zip(*parts, strict=True)] == whole.sizes
+
+
+def test_all_ranks_score_a_layer_if_one_must(tmp_path):
+    model = tiny_model("mistral", sliding_window=BUDGET + 4)
+    export = untrained_export(model, "mlp", tmp_path, Allocation.of(UNEVEN))
+    service = Service(Settings(policy=str(export)), model.config)
+    layouts = [service.layout(torch.float32, [1, 1], rank, 2) for rank in range(2)]
+    assert not all(rule.ranks for layout in layouts for rule in layout.rules)
+    assert [layout.ranks for layout in layouts] == [[True, True]] * 2
 
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
