@@ -1,5 +1,6 @@
 """On x86, vLLM wants a build of Triton that PyPI lacks. For other processors it has a runner that needs none."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -14,4 +15,7 @@ class CpuWithoutTriton(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
+        # torch and oneDNN would each keep code for 1,024 shapes, and memory would grow until they had.
+        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "64")
         torch.ops.load_library(Path(__file__).with_name("kernels.so"))
