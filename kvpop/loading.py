@@ -13,10 +13,14 @@ from pathlib import Path
 
 from kvpop.baselines import BASELINES, build_baseline
 from kvpop.baselines.triattention import TriAttention
+from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone, Export, read_export
 from kvpop.export.hub import locate_export
+from kvpop.export.shipped import ANY_MODEL, Shipped
+from kvpop.kernels import PLAIN
 from kvpop.policy import EVEN, Allocation, Budget, Policy, Shares
+from kvpop.policy.budget import MOST_SLOTS
 from kvpop.scorers import ScorerPolicy
 
 
@@ -43,30 +47,46 @@ class LoadedPolicy:
         return f"{self.policy.identity}, {self.export.config.tuning} weights {self.export.weights_digest}"
 
     def budget(
-        self, slots: int | None, sinks: int | None, window: int | None, protect_prompt: bool | int | None
+        self,
+        slots: int | None,
+        sinks: int | None,
+        window: int | None,
+        protect_prompt: bool | int | None,
+        bits: int = PLAIN,
+        room: Room | None = None,
     ) -> Budget:
-        """The settings given, with the policy's own defaults for those that are None."""
+        """The settings given, with the policy's own defaults for those that are None.
+
+        A `room` takes the place of `slots`.
+        """
         policy = self.policy
+        sinks, window = policy.sinks if sinks is None else sinks, policy.window if window is None else window
+        protect_prompt = policy.protect_prompt if protect_prompt is None else protect_prompt
+        if room is not None:
+            if slots is not None:
+                raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
+            slots = room.slots(policy, Budget(MOST_SLOTS, sinks, window, protect_prompt, bits=bits))
         slots = policy.budget if slots is None else slots
         if slots is None:
             raise KvpopError("This policy has no budget of its own. Give one, such as a budget of 256.")
         allocation = policy.allocation
-        return Budget(
-            slots,
-            policy.sinks if sinks is None else sinks,
-            policy.window if window is None else window,
-            policy.protect_prompt if protect_prompt is None else protect_prompt,
-            # A round frees slots in all of a layer's heads at once, so they must fill together.
-            allocation.by_layer() if allocation and policy.eviction == "rounds" else allocation,
-        )
+        # A round frees slots in all of a layer's heads at once, so they must fill together.
+        allocation = allocation.by_layer() if allocation and policy.eviction == "rounds" else allocation
+        budget = Budget(slots, sinks, window, protect_prompt, allocation, bits)
+        if bits != PLAIN and policy.eviction != "ranked":
+            raise KvpopError(
+                f"{bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
+                "streaming. dms and the baselines with an interval work only at 16."
+            )
+        return budget
 
-    def allocated(self, allocation: "AllocationLike") -> "LoadedPolicy":
+    def allocated(self, allocation: "AllocationLike", shipped: Shipped = ANY_MODEL) -> "LoadedPolicy":
         """This policy, with its slots shared out in another way."""
         policy, lender = copy.copy(self.policy), None
         if isinstance(allocation, str) and allocation.lower() == EVEN:
             policy.allocation = None
         elif isinstance(allocation, str | os.PathLike):
-            lender = load_policy(allocation).export
+            lender = load_policy(allocation, shipped).export
             if lender is None or lender.config.budget.allocation is None:
                 raise KvpopError(
                     f"{allocation} has no allocation to lend. Name an export that `kvpop fit` calibrated, or {EVEN}."
@@ -111,17 +131,17 @@ PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
 AllocationLike = str | os.PathLike[str] | Allocation | Shares
 
 
-def load_policy(policy: PolicyLike) -> LoadedPolicy:
+def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
     # Copies, because binding a policy to one model must not disturb its use with another.
     if isinstance(policy, LoadedPolicy):
         return replace(policy, policy=copy.copy(policy.policy))
     if isinstance(policy, Policy):
         return LoadedPolicy(copy.copy(policy))
     if isinstance(policy, str) and (pair := _with_lender(policy)):
-        return load_policy(pair[0]).allocated(pair[1])
+        return load_policy(pair[0], shipped).allocated(pair[1], shipped)
     if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
         return LoadedPolicy(build_baseline(policy))
-    folder = locate_export(policy) if isinstance(policy, str | os.PathLike) else None
+    folder = locate_export(policy, shipped) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
         raise KvpopError(
@@ -143,13 +163,13 @@ def _with_lender(name: str) -> tuple[str, str] | None:
     return None
 
 
-def open_policy(name: str) -> LoadedPolicy:
+def open_policy(name: str, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
     """A policy named on a command line, which may also be `MODULE:CLASS` or `FILE.py:CLASS`."""
     if pair := _with_lender(name):
-        return open_policy(pair[0]).allocated(pair[1])
+        return open_policy(pair[0], shipped).allocated(pair[1], shipped)
     match = re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
     if match is None or match[1].lower() in BASELINES or Path(name).exists():
-        return load_policy(name)
+        return load_policy(name, shipped)
     place, attribute = match.groups()
     try:
         kind = runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)

@@ -7,7 +7,8 @@ from transformers import AttentionInterface
 
 import kvpop
 from kvpop.export import Export, ExportConfig, write_export
-from kvpop.hf.models import describe
+from kvpop.hf.models import describe, layer_attention, layer_devices, shape_of
+from kvpop.kernels import Packing
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig, build_scorer
 
@@ -59,15 +60,37 @@ def visibility(model, policy, input_ids, **settings):
 
 
 @torch.no_grad()
-def masked_logits(model, input_ids, seen):
-    """One full pass in plain PyTorch, under the explicit mask `seen`."""
+def masked_logits(model, input_ids, seen, period=None, bits=16):
+    """One full pass in plain PyTorch, under the explicit mask `seen`.
+
+    With a `period`, each key is turned to its own distance from each query. Below 16 `bits`, tokens are rounded
+    from the end of the window on.
+    """
+    positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+    asked = positions[:, None]
 
     def attention(module, query, keys, values, attention_mask, scaling, **kwargs):
-        group = query.shape[1] // keys.shape[1]
+        layer, group = module.layer_idx, query.shape[1] // keys.shape[1]
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-        mask = seen[module.layer_idx].repeat_interleave(group, 0).to(query.device)
-        weights = (query @ keys.mT * scaling).masked_fill(~mask, -torch.inf).softmax(-1)
-        return (weights @ values).transpose(1, 2), None
+        mask = seen[layer].repeat_interleave(group, 0).to(query.device)
+        rope = layer_attention(model.get_decoder(), layer_devices(model))[layer].rope
+        wrapped = positions % period if period else positions
+        keys = rope.turned(keys, wrapped - positions) if period else keys
+
+        def logits(keys):
+            if not period:
+                return query @ keys.mT * scaling
+            distances = asked.minimum(positions - positions % (period // 2) + period - 1) - positions
+            each = keys[:, :, None].expand(-1, -1, len(asked), -1, -1)
+            return (query[..., None, :] * rope.turned(each, asked - distances - wrapped)).sum(-1) * scaling
+
+        rounded_keys, rounded_values = keys, values
+        if bits < 16:
+            rounded_keys, rounded_values = Packing(bits, 0).unpack(*Packing(bits, 0).pack(keys, values))
+        sinks = 0 if shape_of(model.config).horizons[layer] else 4
+        plain = (asked - positions < WINDOW) | (positions < sinks)
+        weights = logits(keys).where(plain, logits(rounded_keys)).masked_fill(~mask, -torch.inf).softmax(-1)
+        return ((weights * plain) @ values + (weights * ~plain) @ rounded_values).transpose(1, 2), None
 
     AttentionInterface.register("masked", attention)
     twin = copy.deepcopy(model)

@@ -77,7 +77,7 @@ class TriAttention(RoundPolicy):
         steps = held.now[..., None] + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
         angles = steps[..., None] * self.calibration.frequencies[layer].to(device)
         rotation = torch.polar(torch.ones_like(angles), angles).mean(-2).to(mean.dtype)
-        keys = bands(held.keys, mean.shape[-1]).mT
+        keys = bands(held.unwrapped_keys(), mean.shape[-1]).mT
         scores = ((mean * rotation) @ keys.conj()).real + (magnitude - mean.abs()) @ keys.abs()
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)
         return ((scores - centre) / spread.clamp(min=1e-6)).amax(2)

@@ -51,15 +51,20 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, float]]:
         found = {f"sparse attention's {name}": (ours[name], twin[name]) for name in twin}
         looking_back = (query, keys, twin["LSE"], _SCALE, _WINDOW)
         found["target"] = kernels.future_attention(*looking_back), future.future_attention(*looking_back)
-        for name, streams in (("scores", None), ("random draws", kernels.random_streams(0, 0, 2).to(device))):
-            chunks, steps = zip(
-                *(
-                    _through_pages(path, query, keys, values, ranking[0], streams)
-                    for path in (kernels, paged)
-                ),
-                strict=True,
+        rope = kernels.Rope(0.8 ** torch.arange(_DIM // 2, device=device), _LENGTH // 3)
+        layers: dict[str, dict[str, Any]] = {
+            "under scores": {},
+            "under random draws": {"streams": kernels.random_streams(0, 0, 2).to(device)},
+            "at 4 bits past the trained length": {"packing": kernels.Packing(4, 4), "rope": rope},
+        }
+        # Sums of these are exact in any order, so both sides round them to the same levels.
+        coarse = [(each * 16).round() / 16 for each in (keys, values)]
+        for name, settings in layers.items():
+            outputs = (
+                _through_pages(path, query, coarse[0], coarse[1], ranking[0], **settings)
+                for path in (kernels, paged)
             )
-            found |= {f"a chunk under {name}": chunks, f"a step under {name}": steps}
+            found |= dict(zip((f"a chunk {name}", f"a step {name}"), zip(*outputs, strict=True), strict=True))
         for name, pair in found.items():
             yield f"{name} in {dtype}", *pair, tolerance
 
@@ -75,13 +80,21 @@ def _with_gradients(
 
 
 def _through_pages(
-    path: Any, query: Tensor, keys: Tensor, values: Tensor, priorities: Tensor, streams: Tensor | None
+    path: Any,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    priorities: Tensor,
+    streams: Tensor | None = None,
+    packing: kernels.Packing | None = None,
+    rope: kernels.Rope | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The outputs of two chunks and of the step after them, in uneven heads."""
     vectors = [each[0].transpose(0, 1) for each in (query, keys, values)]
-    layer = dirty_layer(2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE))._replace(
-        streams=streams
+    layer = dirty_layer(
+        2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE, rope=rope), packing
     )
+    layer, priorities = layer._replace(streams=streams), priorities.to(layer.views(keys)[2].dtype)
     out = kernels.new_output(vectors[0])
     for seen, stop in ((0, _LENGTH // 2), (_LENGTH // 2, _LENGTH - 1), (_LENGTH - 1, _LENGTH)):
         call = (

@@ -118,6 +118,23 @@ def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(f"A step in bfloat16 against float32, full cache, batch {BATCH}", dtype_ratios(times))
 
 
+def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
+    """In bfloat16, against whose slots the packed ones save the least."""
+    cast = in_both_dtypes(model)["bfloat16"]
+    with ExitStack() as blocks:
+        decoders = {
+            f"{bits} bits": full_decoder(blocks, cast, SCORERS, workload, BATCH, bits) for bits in (16, 8, 4)
+        }
+        times = _time_steps(decoders, model, workload)
+    return Result(
+        f"A step with packed slots against as many plain ones, full cache, batch {BATCH}",
+        [
+            Ratio.of(times["4 bits"], times["16 bits"], Target("at most", 1)),
+            Ratio.of(times["8 bits"], times["16 bits"]),
+        ],
+    )
+
+
 def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
     """Each fixed cache gets as many rows as fit in the bytes of the dense one."""
     position, dense_rows = workload.length(THROUGHPUT_POSITION), _DENSE_ROWS[model.device.type]

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from kvpop.bench.results import Cost
 from kvpop.bench.timing import interleaved
 from kvpop.hf.models import shape_of
+from kvpop.kernels import PLAIN
 from kvpop.policy import Budget
 
 _MATRIX = {"cpu": 1024, "cuda": 8192}
@@ -68,7 +69,9 @@ def step_cost(model: PreTrainedModel, batch: int, position: int, budget: Budget 
     weights = _count(model.get_decoder().layers) + _count(model.get_output_embeddings())
     held = 2 * shape.head_dim * sum(_head_slots(model, position, budget))
     operations = 2 * batch * (weights + held * shape.query_heads // shape.kv_heads)
-    return Cost(operations, (weights + batch * held) * model.dtype.itemsize, dtype_name(model.dtype))
+    itemsize = model.dtype.itemsize
+    cache = held * itemsize if budget is None or budget.bits == PLAIN else held * budget.bits // 8
+    return Cost(operations, weights * itemsize + batch * cache, dtype_name(model.dtype))
 
 
 def _head_slots(model: PreTrainedModel, length: int, budget: Budget | None) -> list[int]:

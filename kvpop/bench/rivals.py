@@ -13,10 +13,12 @@ from transformers import DynamicCache, PreTrainedModel
 from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Cost, Figure, Ratio, Target
 from kvpop.bench.workload import Workload
+from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.models import shape_of
 from kvpop.hf.routing import routed, routing_arguments
+from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, load_policy
 from kvpop.policy import Allocation, Budget
 from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
@@ -65,7 +67,7 @@ def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
 def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPolicy:
     """`name` is a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
     if name == SCORERS and workload.scorers:
-        return load_policy(workload.scorers)
+        return load_policy(workload.scorers, Shipped(shape_of(model.config)))
     if name not in _KINDS:
         return load_policy(name)
     shape, budget = shape_of(model.config), workload.budget
@@ -78,10 +80,14 @@ def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPo
         return load_policy(ScorerPolicy(build_scorer(config, shape), budget))
 
 
-def attached(model: PreTrainedModel, name: str, workload: Workload) -> AbstractContextManager[FixedCache]:
+def attached(
+    model: PreTrainedModel, name: str, workload: Workload, bits: int = PLAIN
+) -> AbstractContextManager[FixedCache]:
     policy, budget = policy_of(model, name, workload), workload.budget
     window = max(budget.window, policy.policy.delay + 1)
-    return attach(model, policy, budget.slots, sinks=budget.sinks, window=window, protect_prompt=False)
+    return attach(
+        model, policy, budget.slots, bits=bits, sinks=budget.sinks, window=window, protect_prompt=False
+    )
 
 
 def budget_of(model: PreTrainedModel, name: str, workload: Workload) -> Budget:
@@ -106,17 +112,16 @@ class Decoder:
 
 
 def full_decoder(
-    blocks: ExitStack, model: PreTrainedModel, name: str, workload: Workload, batch: int
+    blocks: ExitStack, model: PreTrainedModel, name: str, workload: Workload, batch: int, bits: int = PLAIN
 ) -> Decoder:
     """With every slot of every head filled. It stays attached until `blocks` closes."""
     twin = twin_of(model)
-    cache = blocks.enter_context(attached(twin, name, workload))
+    cache = blocks.enter_context(attached(twin, name, workload, bits))
     position = largest_head(cache)
     cache.prefill(random_tokens(model, position))
     cache.batch_repeat_interleave(batch)
-    return Decoder(
-        twin, cache.as_argument(), batch, step_cost(model, batch, position, budget_of(model, name, workload))
-    )
+    budget = replace(budget_of(model, name, workload), bits=bits)
+    return Decoder(twin, cache.as_argument(), batch, step_cost(model, batch, position, budget))
 
 
 def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:

@@ -61,7 +61,7 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         settings = _settings(model, workload, Path(folder, "scorers"))
-        page = Service(settings, model.config).layout(model.dtype, [1.0] * shape.layers).nbytes
+        page = Service(settings, model.config, model.dtype).layout().nbytes
         load = Load(memory // page - 1, workload.length(_PROMPT), length)
         arguments = {"dtype": model.dtype, "max_model_len": length, "max_num_seqs": load.requests}
         arguments |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}

@@ -44,6 +44,7 @@ MEASUREMENTS = {
     "prefill": Measurement(prefill.beside_dense, [prefill.LENGTH]),
     "dense": Measurement(decoding.beside_dense, [decoding.DENSE_POSITION]),
     "backbone": Measurement(decoding.beside_backbone),
+    "bits": Measurement(decoding.by_bits),
     "step-dtype": Measurement(decoding.by_dtype),
     "prefill-dtype": Measurement(prefill.by_dtype, [prefill.LENGTH]),
     "policies": Measurement(decoding.by_policy),

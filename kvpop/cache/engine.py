@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.batch import Batch, Group
-from kvpop.cache.layout import SLOT_FIELDS
 from kvpop.cache.pool import Pool
 from kvpop.kernels import EMPTY, PagedLayer, Requests, new_output, paged_chunk, paged_step
 from kvpop.policy import Policy, Tokens
@@ -15,21 +14,22 @@ class Engine:
 
     def __init__(self, pool: Pool, policy: Policy) -> None:
         self.policy, self.first_layer = policy, pool.layout.rules[0].layer
-        self._ranks = pool.layout.ranks
         self.use(pool)
 
     def use(self, pool: Pool) -> None:
         layout, device = pool.layout, pool.memory.device
-        offsets = [layout.fields[name].offset for name in SLOT_FIELDS]
         self.pool, self.layers = pool, []
         self._unscored: list[tuple[Tensor, ...]] = []
         self._windows = torch.tensor(layout.windows, device=device)[:, None, None, None]
         for index, attention in enumerate(layout.attention):
             streams = self.policy.streams(self.first_layer + index)
             streams = None if streams is None else streams.to(device)
-            eviction = self.policy.eviction if self._ranks[index] else "ranked"
-            place = pool.bounds[index].clone(), layout.sizes[index], layout.windows[index]
-            self.layers.append(PagedLayer(pool.memory, offsets, *place, streams, eviction, attention))
+            eviction = self.policy.eviction if layout.ranks[index] else "ranked"
+            bounds = pool.bounds["priorities"][index]
+            place = layout.offsets(index), bounds - bounds[0], layout.sizes[index], layout.windows[index]
+            self.layers.append(
+                PagedLayer(pool.memory, *place, streams, eviction, attention, layout.packings[index])
+            )
         self.move(pool.memory)
 
     def move(self, memory: Tensor) -> None:
@@ -52,7 +52,7 @@ class Engine:
         requests = group.requests
         new = group.rows(*vectors[1:], hidden)
         if requests.longest > 1:
-            scores = self._score(index, [new], group)[0] if self._ranks[index] else None
+            scores = self._score(index, [new], group)[0] if self.pool.layout.ranks[index] else None
             self._run(index, requests, vectors, out, scores)
             return
         self._run(index, requests, vectors, out)
@@ -60,7 +60,7 @@ class Engine:
         self._unscored[index:] = [new]
         if index == len(self.layers) - 1:
             priorities, (pages, _, count, seen, _) = self._score(0, self._unscored, group), _columns(requests)
-            slots = self._ring_slots(slice(None), seen - self.policy.delay)
+            slots = self._ring_slots("priorities", slice(None), seen - self.policy.delay)
             self._write("priorities", pages, slots, priorities, count)
             self._unscored.clear()
 
@@ -74,7 +74,7 @@ class Engine:
             return
         if scores is None:
             size = len(requests.table), len(layer.sizes), requests.longest
-            scores, delay = out.new_zeros(size, dtype=torch.float64), 0
+            scores, delay = out.new_zeros(size, dtype=self.pool.layout.fields["priorities"].dtype), 0
         ends = paged_chunk(layer, requests, query, keys, values, out, scores.to(out.device), delay)
         if self.policy.observer is not None:
             _, _, count, seen, _ = _columns(requests)
@@ -91,7 +91,7 @@ class Engine:
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
             layers.append(Tokens(layer, keys, values, positions, hidden, counts=counts))
         if delay := self.policy.delay:
-            slots = self._ring_slots(slice(first, first + len(new)), positions[..., :delay] - delay)
+            slots = self._ring_slots("keys", slice(first, first + len(new)), positions[..., :delay] - delay)
             rings = (self.pool.read(name, pages, slots) for name in ("keys", "values"))
             for tokens, *held in zip(layers, *rings, strict=True):
                 older = zip(held, (tokens.keys, tokens.values), strict=True)
@@ -103,11 +103,13 @@ class Engine:
         priorities = self.policy.prioritize(layers, state)
         for name, tensor in state.items():
             self._write(name, pages, rows, tensor, count)
-        return priorities
+        # Rounded here, so that a token meets the same priorities within a chunk as it would in the page.
+        limits = torch.finfo(dtype := self.pool.layout.fields["priorities"].dtype)
+        return priorities if priorities.dtype == dtype else priorities.clamp(limits.min, limits.max).to(dtype)
 
-    def _ring_slots(self, layers: slice, positions: Tensor) -> Tensor:
+    def _ring_slots(self, name: str, layers: slice, positions: Tensor) -> Tensor:
         """`[layers, R, H, n]`: where the tokens at `positions` `[R, H or 1, n]` are while they are in the window."""
-        return self.pool.bounds[layers, None, :-1, None] + positions % self._windows[layers]
+        return self.pool.bounds[name][layers, None, :-1, None] + positions % self._windows[layers]
 
     def _write(self, name: str, pages: Tensor, rows: Tensor, data: Tensor, count: Tensor) -> None:
         """`data` is `[layers, R, ...]`. A request with no token keeps what it had."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvpop.cache.batch import Group
 from kvpop.cache.engine import Engine
-from kvpop.cache.layout import SLOT_FIELDS, Layout
+from kvpop.cache.layout import Layout
 from kvpop.cache.pool import Pool
 from kvpop.kernels import EMPTY
 
@@ -16,7 +16,7 @@ _GROWTH = 16
 
 class GrowingEngine(Engine):
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
-        if not self._ranks[0]:
+        if not self.pool.layout.ranks[0]:
             super()._advance(index, group, vectors, hidden, out)
             return
         before, peak = self.layers[0].sizes[0], self.pool.view("peak")
@@ -36,7 +36,7 @@ class GrowingEngine(Engine):
         layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state)
         self.use(Pool.blank(layout, len(old.memory), old.memory.device))
         self.pool.view("peak").copy_(old.view("peak"))
-        for name in SLOT_FIELDS:
+        for name in was.slot_fields:
             new, held = (pool.view(name).unflatten(1, (was.kv_heads, -1)) for pool in (self.pool, old))
             new[:, :, : held.shape[2]] = held[:, :, : new.shape[2]]
 

@@ -6,28 +6,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.kernels import Attention, Field
-from kvpop.policy import LayerRule, PolicyState
+from kvpop.kernels import PLAIN, Attention, Field, Packing, slot_fields
+from kvpop.policy import Budget, LayerRule, ModelShape, PolicyState
 
-SLOT_FIELDS = ("keys", "values", "priorities", "positions")
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Store(NamedTuple):
-    """How a key or a value becomes a slot's bytes: as it is, in `dtype`."""
+    """How a key or a value becomes a slot's bytes: as it is, in `dtype`, or packed into fewer `bits`."""
 
     dtype: torch.dtype
     head_dim: int
+    bits: int = PLAIN
+    sinks: int = 0
+
+    @classmethod
+    def of(cls, budget: Budget, shape: ModelShape, dtype: torch.dtype) -> "Store":
+        return cls(dtype, shape.head_dim, budget.bits, budget.sinks)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one more slot of a head takes."""
+        fields = slot_fields(self.head_dim, self.dtype, None if self.bits == PLAIN else Packing(self.bits, 0))
+        return sum(field.count(1, self.bits == PLAIN) * field.nbytes for field in fields.values())
 
     def encode(self, vectors: Tensor) -> Tensor:
         """Autocast may have been switched since the pages were made."""
         return vectors.to(self.dtype)
 
+    def packing(self, rule: LayerRule) -> Packing | None:
+        """A sliding layer loses sight of its sinks, so it keeps no plain slots for them."""
+        return None if self.bits == PLAIN else Packing(self.bits, 0 if rule.horizon else self.sinks)
+
 
 class Layout:
-    """A page for consecutive layers: the `SLOT_FIELDS` of every slot, head after head, then the policy's state.
+    """A page for consecutive layers: the `slot_fields`, each head after head, then the policy's state.
 
-    `state` is the policy's for one sequence. Lists here count from the first of the layers.
+    `state` is the policy's for one sequence. Lists here count from the first of the layers. `ranks` says which
+    layers score their tokens, if that is not for their `rules` to say.
     """
 
     def __init__(
@@ -37,22 +53,46 @@ class Layout:
         kv_heads: int,
         store: Store,
         state: PolicyState,
+        ranks: list[bool] | None = None,
     ) -> None:
         self.rules, self.attention, self.kv_heads, self.store = rules, attention, kv_heads, store
         self.sizes = [rule.sizes(kv_heads) for rule in rules]
-        self.ranks = [rule.ranks for rule in rules]
+        self.ranks = ranks or [rule.ranks for rule in rules]
         self.windows = [min(rule.window, rule.capacity) for rule in rules]
-        slots = sum(map(sum, self.sizes))
-        vectors = [slots, store.head_dim], store.dtype
-        kinds = [vectors, vectors, ([slots], torch.float64), ([slots], torch.int32)]
-        kinds += [([len(rules), *tensor.shape[2:]], tensor.dtype) for tensor in state.values()]
+        self.packings = list(map(store.packing, rules))
+        self.slot_fields = slot_fields(store.head_dim, store.dtype, self.packings[0])
+        plain = [
+            [window + packing.sinks] * kv_heads if packing else sizes
+            for sizes, window, packing in zip(self.sizes, self.windows, self.packings, strict=True)
+        ]
+        self.counts = {
+            name: [list(map(field.count, *layer)) for layer in zip(self.sizes, plain, strict=True)]
+            for name, field in self.slot_fields.items()
+        }
+        """For each of the `slot_fields`, its entries in each head of each layer."""
+        kinds = {
+            name: ([sum(map(sum, self.counts[name])), *field.shape], field.dtype)
+            for name, field in self.slot_fields.items()
+        }
+        kinds |= {name: ([len(rules), *tensor.shape[2:]], tensor.dtype) for name, tensor in state.items()}
         self.state, self.nbytes = state, 0
         self.fields: dict[str, Field] = {}
-        for name, (shape, dtype) in zip((*SLOT_FIELDS, *state), kinds, strict=True):
+        for name, (shape, dtype) in kinds.items():
             self.fields[name] = Field(self.nbytes, shape, dtype)
-            self.nbytes += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+            self.nbytes += -(-math.prod(shape) * dtype.itemsize // CACHE_LINE) * CACHE_LINE
 
-    def bounds(self) -> Tensor:
-        """int32 `[layers, H + 1]`: each head's first slot, and the end of its layer's last head."""
-        ends = torch.tensor([0, *(size for layer in self.sizes for size in layer)]).cumsum(0).int()
+    def first(self, name: str, index: int) -> int:
+        """The entry of a slot field at which the layer `index` begins."""
+        return sum(map(sum, self.counts[name][:index]))
+
+    def offsets(self, index: int) -> list[int]:
+        """As `PagedLayer.offsets`."""
+        return [
+            self.fields[name].offset + self.first(name, index) * field.nbytes
+            for name, field in self.slot_fields.items()
+        ]
+
+    def bounds(self, name: str) -> Tensor:
+        """int32 `[layers, H + 1]`: each head's first entry in a slot field, and the end of its layer's last head."""
+        ends = torch.tensor([0, *(count for layer in self.counts[name] for count in layer)]).cumsum(0).int()
         return ends.unfold(0, self.kv_heads + 1, self.kv_heads).contiguous()

@@ -13,7 +13,8 @@ class Pool:
     """`memory` is uint8 `[pages, at least layout.nbytes]`. It may be a server's, and its pages may be dirty."""
 
     def __init__(self, layout: Layout, memory: Tensor) -> None:
-        self.layout, self.memory, self.bounds = layout, memory, layout.bounds().to(memory.device)
+        self.layout, self.memory = layout, memory
+        self.bounds = {name: layout.bounds(name).to(memory.device) for name in ("keys", "priorities")}
 
     @classmethod
     def blank(cls, layout: Layout, pages: int, device: torch.device) -> "Pool":
@@ -32,8 +33,8 @@ class Pool:
         return self.layout.fields[name].view(self.memory)
 
     def heads(self, name: str, index: int) -> list[Tensor]:
-        """One of the `SLOT_FIELDS` for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
-        first, sizes = sum(map(sum, self.layout.sizes[:index])), self.layout.sizes[index]
+        """A slot field for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
+        first, sizes = self.layout.first(name, index), self.layout.counts[name][index]
         return list(self.view(name).narrow(1, first, sum(sizes)).split(sizes, 1))
 
     def read(self, name: str, pages: Tensor, rows: Tensor) -> Tensor:

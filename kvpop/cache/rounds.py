@@ -5,7 +5,6 @@ from torch import Tensor
 
 from kvpop.cache.batch import Group
 from kvpop.cache.engine import Engine
-from kvpop.cache.layout import SLOT_FIELDS
 from kvpop.kernels import EMPTY, Requests
 from kvpop.policy import Held, RoundPolicy
 
@@ -66,11 +65,13 @@ class RoundsEngine(Engine):
 
     def _slots(self, index: int) -> Tensor:
         """`[H, n]`. A round needs a layer's heads to be alike."""
-        layer = self.layers[index]
-        return layer.bounds[:-1, None] + torch.arange(layer.sizes[0], device=layer.bounds.device)
+        starts = self.pool.bounds["priorities"][index, :-1, None]
+        return starts + torch.arange(self.layers[index].sizes[0], device=starts.device)
 
     def _held(self, index: int, table: Tensor, slots: Tensor, queries: Tensor, asked: Tensor) -> Held:
         layout, (pages, _, _, now, protected) = self.pool.layout, table[:, :, None, None].unbind(1)
-        keys, values, received, positions = (self.pool.read(name, pages, slots) for name in SLOT_FIELDS)
+        keys, values, received, positions = (
+            self.pool.read(name, pages, slots) for name in layout.slot_fields
+        )
         about = layout.rules[index], layout.attention[index], protected, now
         return Held(*about, keys, values, received, positions, queries, asked)

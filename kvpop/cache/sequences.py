@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     budget: Budget
     attention: list[Attention]
     devices: list[torch.device]
+    origin: dict[str, str]
+    """What fills the cache. A saved one is tied to it."""
 
 
 class Sequences:
@@ -37,7 +39,7 @@ class Sequences:
     def __init__(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
         self.plan, self.room, self.dtype, self.engines = plan, room, dtype, []
         self.rules, policy = plan.budget.rules(plan.shape, room), plan.policy
-        store, state = Store(dtype, plan.shape.head_dim), policy.new_state(1)
+        store, state = Store.of(plan.budget, plan.shape, dtype), policy.new_state(1)
         owner = range(len(self.rules)) if policy.eviction == "gated" else plan.devices
         for rules in (list(run) for _, run in groupby(self.rules, lambda rule: owner[rule.layer])):
             attention = [plan.attention[rule.layer] for rule in rules]

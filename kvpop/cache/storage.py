@@ -1,8 +1,9 @@
 """Sequences in one safetensors file, tied to the model and the policy that filled them.
 
-The file has each layer's slots in no order, so that it outlives any change to a page's layout.
+The file has each head's slots in no order, but the plain before the packed, so that it outlives a change of layout.
 """
 
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 
@@ -13,49 +14,78 @@ from torch import Tensor
 
 from kvpop.cache.growing import GrowingEngine
 from kvpop.cache.history import UNKNOWN, Rows
-from kvpop.cache.layout import SLOT_FIELDS
 from kvpop.cache.sequences import Plan, Sequences
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
 
-FORMAT, FORMAT_VERSION = "kvpop-cache", 2
+FORMAT, FORMAT_VERSION = "kvpop-cache", 3
+# What files did not state while it could not be otherwise.
+_UNSTATED = {"bits": "16"}
 
 
-def save_sequences(held: Sequences | None, path: Path, origin: dict[str, str]) -> None:
-    """`origin` says what filled the cache; `load_sequences` holds the file to it."""
+def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
+    """An empty cache is tied to `plan`."""
     tensors = {"rows.lengths": torch.zeros(0)}
     if held is not None:
         layers = range(held.plan.shape.layers)
         tensors = {f"rows.{name}": tensor for name, tensor in held.rows._asdict().items()}
-        for at, name in product(layers, SLOT_FIELDS):
+        for at, name in product(layers, held.engines[0].pool.layout.slot_fields):
             tensors[f"layers.{at}.{name}"] = torch.cat(held.heads(name, at), 1)[:, None]
         for name in held.engines[0].pool.layout.state:
             tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(held.room if held else 0)}
     with atomic_path(path) as draft:
-        save_file(tensors, draft, header | origin)
+        save_file(tensors, draft, header | (held.plan if held else plan).origin)
 
 
-def load_sequences(plan: Plan, path: Path, origin: dict[str, str]) -> Sequences | None:
+def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> Sequences | None:
+    """A file that was filled by shipped scorers goes on with them, even if others have since taken their name."""
     try:
         with safe_open(path, "pt") as file:
             saved = file.metadata() or {}
             check_format(path, saved, FORMAT, FORMAT_VERSION)
-            # The model's name may differ, as a folder's does from a Hub id; its fingerprint may not.
-            for name in (name for name in origin if name != "model" and saved.get(name) != origin[name]):
-                raise KvpopError(
-                    f"{path} was saved from {saved.get('model')} with {name} {saved.get(name)}, and this cache is "
-                    f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with."
-                )
+            if not _has_policy(saved, plan) and _has_policy(saved, earlier := earlier_plan()):
+                plan = earlier
+            _check_origin(path, _UNSTATED | saved, plan.origin)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if not len(tensors["rows.lengths"]):
             return None
         tensors = _from_version_1(tensors) if saved["format_version"] == "1" else tensors
-        return _restore(plan, tensors, int(saved["room"]))
+        held = _restore(plan, tensors, int(saved["room"]))
+        if int(saved["format_version"]) < 3:
+            _wrap_positions(held)
+        return held
     except KvpopError:
         raise
     except (OSError, SafetensorError, LookupError, ValueError, RuntimeError) as error:
         raise KvpopError(f"{path} is missing, truncated or not a saved cache ({error}).") from error
+
+
+def _has_policy(saved: dict[str, str], plan: Plan) -> bool:
+    return all(saved.get(name) == plan.origin[name] for name in ("policy", "allocation"))
+
+
+def _check_origin(path: Path, saved: dict[str, str], origin: dict[str, str]) -> None:
+    # The model's name may differ, as a folder's does from a Hub id; its fingerprint may not.
+    for name in (name for name in origin if name != "model" and saved.get(name) != origin[name]):
+        raise KvpopError(
+            f"{path} was saved from {saved.get('model')} with {name} {saved.get(name)}, and this cache is "
+            f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with."
+        )
+
+
+def _wrap_positions(held: Sequences) -> None:
+    """Before version 3, keys and a baseline's queries were turned by their whole positions."""
+    for layer, attention in enumerate(held.plan.attention):
+        if (rope := attention.rope) is None or held.rows.lengths.max() <= rope.period:
+            continue
+        pairs = list(zip(held.heads("keys", layer), held.heads("positions", layer), strict=True))
+        if "queries" in held.engine(layer).pool.layout.state:
+            queries = held.state("queries", layer)
+            last, size = held.rows.lengths.to(queries.device)[:, None, None] - 1, queries.shape[2]
+            pairs.append((queries, last - (last - torch.arange(size, device=queries.device)) % size))
+        for vectors, positions in pairs:
+            vectors.copy_(rope.turned(vectors, positions % rope.period - positions))
 
 
 def _from_version_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -74,20 +104,28 @@ def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
     held = Sequences(plan, rows, room, tensors["layers.0.keys"].dtype)
     for layer, rule in enumerate(held.rules):
         engine, device = held.engine(layer), plan.devices[layer]
-        saved = [tensors[f"layers.{layer}.{name}"].to(device) for name in SLOT_FIELDS]
+        layout, index = engine.pool.layout, layer - engine.first_layer
+        saved = {name: tensors[f"layers.{layer}.{name}"].to(device) for name in layout.slot_fields}
         if isinstance(engine, GrowingEngine) and rule.ranks:
-            engine.resize(saved[3][0].numel() // plan.shape.kv_heads)
-        for name in engine.pool.layout.state:
+            engine.resize(saved["positions"][0].numel() // plan.shape.kv_heads)
+            layout = engine.pool.layout
+        for name in layout.state:
             held.state(name, layer).copy_(tensors[f"memory.{name}"][layer])
-        paged, lengths = engine.layers[layer - engine.first_layer], rows.lengths[:, None].to(device)
-        for head, size in enumerate(paged.sizes):
+        window, lengths = layout.windows[index], rows.lengths[:, None].to(device)
+        for head, size in enumerate(layout.sizes[index]):
             # Heads lie one after another; in version 1 also side by side, padded to the largest.
-            fields = [
-                x[:, 0].split(paged.sizes, 1)[head] if x.shape[1] == 1 else x[:, head, :size] for x in saved
-            ]
-            positions, filled = fields[3], (fields[3] >= 0) & (fields[3] < lengths)
-            older = filled & (positions < lengths - paged.window)
-            slots = torch.where(older, paged.window + older.cumsum(1) - 1, positions % paged.window)
-            for name, field in zip(SLOT_FIELDS, fields, strict=True):
-                held.heads(name, layer)[head][filled.nonzero()[:, 0], slots[filled]] = field[filled]
+            fields = {
+                name: x[:, 0].split(layout.counts[name][index], 1)[head]
+                if x.shape[1] == 1
+                else x[:, head, :size]
+                for name, x in saved.items()
+            }
+            positions = fields["positions"]
+            filled = (positions >= 0) & (positions < lengths)
+            older = filled & (positions < lengths - window)
+            slots = torch.where(older, window + older.cumsum(1) - 1, positions % window)
+            for name, field in fields.items():
+                first = size - field.shape[1] if layout.slot_fields[name].slots == "packed" else 0
+                own, places = (each.narrow(1, first, field.shape[1]) for each in (filled, slots - first))
+                held.heads(name, layer)[head][own.nonzero()[:, 0], places[own]] = field[own]
     return held

@@ -16,13 +16,13 @@ from kvpop.bench.workload import Workload
 from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
 from kvpop.errors import KvpopError
-from kvpop.export.hub import PRETRAINED, PRETRAINED_FOR
+from kvpop.export.shipped import DEFAULT_MODEL, PRETRAINED
 from kvpop.files import check_writable
 
 
 def bench(
     *,
-    model: str = PRETRAINED_FOR,
+    model: str = DEFAULT_MODEL,
     scorers: str = "",
     only: Sequence[str] = (),
     kvpress: str = "",
@@ -42,8 +42,8 @@ def bench(
         model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
         scorers: An export for it. The default model has pretrained; for others, random weights stand in.
         only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
-            dense, backbone, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time, kvpress
-            and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
+            dense, backbone, bits, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time,
+            kvpress and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
         budget: Slots for each KV head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
             and throughput four times. Targets are judged only at 512.
@@ -60,7 +60,7 @@ def bench(
     if not minutes > 0:
         raise KvpopError(f"--minutes must be above 0; got {minutes}.")
     deadline = time.monotonic() + 60 * minutes
-    scorers = scorers or (PRETRAINED if model == PRETRAINED_FOR else "")
+    scorers = scorers or (PRETRAINED if model == DEFAULT_MODEL else "")
     workload = Workload(budget, shrink, rounds, steps, repeats, scorers, kvpress)
     chosen = select(only, workload)
     check_writable(Path(output, "results.json"))

@@ -7,7 +7,16 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from kvpop.cli.models import EngineName, Precision, check_engine, model_name, open_model, placement
+from kvpop.cli.models import (
+    EngineName,
+    Precision,
+    check_engine,
+    model_name,
+    open_model,
+    placement,
+    room_for,
+    shipped_for,
+)
 from kvpop.cli.options import parse
 from kvpop.data import Document, load_corpus
 from kvpop.errors import KvpopError
@@ -36,6 +45,8 @@ def evaluate(
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int | Literal["own"] = True,
+    memory: Sequence[int | str] = (),
+    bits: Sequence[int] = (16,),
     charge_state: bool = False,
     seed: Sequence[int] = (0,),
     against: Sequence[str] = (),
@@ -64,14 +75,18 @@ def evaluate(
     Args:
         policy: Baselines, pretrained, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives
             one that export's allocation. random is always among them.
-        task: kl, passcode, planted-fact, multi-key, math500, gsm8k, aime24, aime25, hmmt, gpqa-diamond,
-            humaneval or livecodebench.
+        task: kl; a probe (passcode, planted-fact, fact-name, fact-place, fact-phrase, fact-identifier, fact-date,
+            fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k, aime24,
+            aime25, hmmt, gpqa-diamond, humaneval, livecodebench).
         data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
         model: A Hub id or a folder. This and the next three default to the first export's.
         budget: Slots for each KV head, on average.
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens for all policies; own gives each its default.
+        memory: In place of a budget, the bytes that a sequence may take, such as 6MB. Each policy gets the slots
+            that fit, and tables name the budget that random gets.
+        bits: 16 stores keys and values in the model's dtype; 8 and 4 round them. random always runs at 16 too.
         charge_state: Take as many slots from a policy as its own state has bytes.
         seed: For sampling and random policies. Policies that share a label take one seed each.
         against: Labels to compare with, beside random.
@@ -98,14 +113,17 @@ def evaluate(
     if prompt_length is not None and prompt_length < 0:
         raise KvpopError(f"--prompt_length must be 0 or more; got {prompt_length}.")
     check_engine(engine, engine_args, device)
-    entrants = Entrants(policy)
+    entrants = Entrants(policy, shipped_for(model))
     protection = None if protect_prompt == "own" else protect_prompt
-    arms = entrants.arms(budget, list(dict.fromkeys(seed)), sinks, window, protection)
-    for label in set(against) - {*entrants.sources, DENSE}:
-        raise KvpopError(f"--against {label} is none of the policies: {', '.join(entrants.sources)}.")
+    policies = list(entrants.loaded.values())
+    rooms = [room_for(each, model_name(model, policies), device, dtype) for each in memory]
+    arms = entrants.arms(budget, list(dict.fromkeys(seed)), sinks, window, protection, bits, rooms)
+    labels = dict.fromkeys(arm.label for arm in arms)
+    for label in set(against) - {*labels, DENSE}:
+        raise KvpopError(f"--against {label} is none of the policies: {'; '.join(labels)}.")
     devices, precision = placement(device, dtype)
     results = Results(Path(output) if output else None)
-    name = model_name(model, list(entrants.loaded.values()))
+    name = model_name(model, policies)
     tokenizer, sections = load_tokenizer(name), []
     for each in dict.fromkeys(task):
         sources, count = _for_task(each, data, task), _limit(_for_task(each, limit, task))
@@ -135,7 +153,8 @@ def evaluate(
     network = open_model(name, devices[0] if len(devices) == 1 and not served else "cpu", precision)
     backbone, weights = describe(network), network.dtype
     arms = [
-        entrants.bound(arm, backbone, weights.itemsize, allow_other_weights, charge_state) for arm in arms
+        entrants.bound(arm, backbone, weights, allow_other_weights, charge_state and not rooms)
+        for arm in arms
     ]
     for section in sections:
         section.check_protection(arms)

@@ -11,7 +11,7 @@ from typing import Any
 from rich.filesize import decimal
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from kvpop.cli.models import Precision, model_name, open_model
+from kvpop.cli.models import Precision, model_name, open_model, room_for, shipped_for
 from kvpop.cli.options import run
 from kvpop.data import Prompt, read_prompts, read_text
 from kvpop.errors import KvpopError
@@ -36,6 +36,8 @@ def generate(
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int | None = None,
+    memory: int | str | None = None,
+    bits: int = 16,
     system: str = "",
     raw: bool = False,
     max_new_tokens: int = 256,
@@ -63,6 +65,8 @@ def generate(
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens.
+        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as 6MB.
+        bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
         system: A system message.
         raw: Continue the prompt as plain text, without the chat template.
         max_new_tokens: The longest reply.
@@ -77,8 +81,9 @@ def generate(
         dtype: auto is bfloat16 on a GPU and float32 on the CPU.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
-    loaded = open_policy(policy)
-    limits = loaded.budget(budget, sinks, window, protect_prompt)
+    loaded = open_policy(policy, shipped_for(model))
+    room = None if memory is None else room_for(memory, model_name(model, [loaded]), [device], dtype)
+    limits = loaded.budget(budget, sinks, window, protect_prompt, bits, room)
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):
         raise KvpopError("Give either --prompt, --file or --chat, or else --batch.")
@@ -95,9 +100,8 @@ def generate(
     encoded = [encode(tokenizer, each) for each in prompts]
     limits.protected(max(map(len, encoded), default=0))
     network = open_model(name, device, dtype)
-    with attach(
-        network, loaded, seed=seed, allow_other_weights=allow_other_weights, **limits.arguments()
-    ) as cache:
+    settings = limits.arguments() | {"budget": budget, "memory": memory, "seed": seed}
+    with attach(network, loaded, allow_other_weights=allow_other_weights, **settings) as cache:
         session = _Session(network, tokenizer, cache, sampling, seed)
         if batch:
             size = 1 if limits.sized_by_prompt else batch_size

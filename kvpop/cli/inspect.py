@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvpop.cli.models import Precision, model_name, open_model
+from kvpop.cli.models import Precision, model_name, open_model, room_for, shipped_for
 from kvpop.cli.options import run
 from kvpop.data import Prompt, read_text
 from kvpop.errors import KvpopError
@@ -37,6 +37,8 @@ def inspect(
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int = False,
+    memory: int | str | None = None,
+    bits: int = 16,
     seed: int = 0,
     allow_other_weights: bool = False,
     device: str = "auto",
@@ -58,6 +60,8 @@ def inspect(
         sinks: Leading tokens that always stay.
         window: Newest tokens that always stay.
         protect_prompt: true, false or a count of leading tokens. False shows what each policy keeps by itself.
+        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as 6MB.
+        bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
         seed: For the reply, and for policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N.
@@ -66,13 +70,14 @@ def inspect(
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
     check_writable(Path(output), inputs=[file])
-    policies = {name: open_policy(name) for name in [*policy, NULL]}
-    limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt)
+    policies = {name: open_policy(name, shipped_for(model)) for name in [*policy, NULL]}
+    name = model_name(model, list(policies.values()))
+    room = None if memory is None else room_for(memory, name, [device], dtype)
+    limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt, bits, room)
     if not limits.slots < length <= LONGEST:
         raise KvpopError(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
         )
-    name = model_name(model, list(policies.values()))
     tokenizer = load_tokenizer(name)
     asked, following = _encode(tokenizer, prompt, read_text(file) if file else "", raw)
     if len(asked) >= length:

@@ -6,9 +6,12 @@ from typing import Any, Literal
 import torch
 import transformers
 
+from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
-from kvpop.hf.models import load_model
+from kvpop.export.shipped import Shipped
+from kvpop.hf.models import load_config, load_model, shape_of
 from kvpop.loading import LoadedPolicy
+from kvpop.policy import parse_bytes
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["transformers", "vllm"]
@@ -20,6 +23,16 @@ def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
     if not given and not names:
         raise KvpopError("Name a model with --model, such as --model HuggingFaceTB/SmolLM2-135M-Instruct.")
     return given or names[0]
+
+
+def shipped_for(model: str) -> Shipped:
+    """`model` is the one asked for, or empty."""
+    return Shipped(shape_of(load_config(model)) if model else None)
+
+
+def room_for(memory: int | str, model: str, devices: Sequence[str], dtype: Precision) -> Room:
+    shape, weights = shape_of(load_config(model)), getattr(torch, placement(devices, dtype)[1])
+    return Room(parse_bytes(memory, "--memory"), shape, weights)
 
 
 def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Precision]:

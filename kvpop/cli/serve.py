@@ -47,6 +47,12 @@ def _parser() -> argparse.ArgumentParser:
     add("sinks", "Leading tokens that always stay.", type=int)
     add("window", "Newest tokens that always stay.", type=int)
     add("protect_prompt", "true keeps each request's prompt; a count keeps so many tokens.", type=protection)
+    add("memory", "In place of a budget, the most that a request may take: bytes, or a size such as 6MB.")
+    add(
+        "bits",
+        "16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit.",
+        type=int,
+    )
     add(
         "longest_prompt",
         "Where heads differ in slots: give each room for a protected prompt this long.",

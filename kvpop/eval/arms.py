@@ -4,21 +4,24 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from kvpop.baselines.oracle import Oracle
 from kvpop.baselines.planted import Planted
+from kvpop.cache import Store
+from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import DENSE, NULL
 from kvpop.export import Backbone
+from kvpop.export.shipped import ANY_MODEL, Shipped
+from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
 from kvpop.policy import Budget
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
-# A slot's priority and position.
-_BOOKKEEPING_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Entrants:
     It also runs under the first allocation that they bring, which tells what scores add to budgets.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], shipped: Shipped = ANY_MODEL) -> None:
         self.sources: dict[str, list[str]] = {}
         for name in dict.fromkeys(names):
             match = None if Path(name).exists() else _LABELLED.fullmatch(name)
@@ -55,12 +58,15 @@ class Entrants:
                 raise KvpopError(f"The label {label} is taken. Give {source} another.")
             if label != DENSE:
                 self.sources.setdefault(label, []).append(source)
+        self._null_was_named = NULL in self.sources
         self.sources[NULL] = [NULL]
-        self.loaded = {source: open_policy(source) for sources in self.sources.values() for source in sources}
+        self.loaded = {
+            source: open_policy(source, shipped) for sources in self.sources.values() for source in sources
+        }
         for label, sources in self.sources.items():
             if all(_has_own_allocation(self.loaded[source]) for source in sources):
                 controls = self.sources.setdefault(f"{NULL}@{label}", [f"{NULL}@{each}" for each in sources])
-                self.loaded |= {source: open_policy(source) for source in controls}
+                self.loaded |= {source: open_policy(source, shipped) for source in controls}
                 break
 
     def arms(
@@ -70,24 +76,46 @@ class Entrants:
         sinks: int | None,
         window: int | None,
         protect_prompt: bool | int | None,
+        widths: Sequence[int] = (PLAIN,),
+        rooms: Sequence[Room] = (),
     ) -> list[Arm]:
-        """What is not given comes from the first export, and is then the same for all."""
-        lead = leader([self.loaded[NULL], *self.loaded.values()])
-        shared = [lead.budget(slots, sinks, window, False) for slots in dict.fromkeys(budgets) or [None]]
-        arms = []
+        """What is not given comes from the first export, and is then the same for all.
+
+        In one of `rooms`, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
+        """
+        if budgets and rooms:
+            raise KvpopError("--budget and --memory both say how large the cache is. Give one of them.")
+        null = self.loaded[NULL]
+        defaults = leader([null, *self.loaded.values()])
+        sinks = defaults.policy.sinks if sinks is None else sinks
+        window = defaults.policy.window if window is None else window
+        sizes: dict[int, Room | None] = {
+            null.budget(None, sinks, window, False, room=room).slots: room for room in rooms
+        }
+        sizes = sizes or {
+            defaults.budget(slots, sinks, window, False).slots: None for slots in budgets or [None]
+        }
+        arms: list[Arm] = []
         for label, sources in self.sources.items():
-            for common in shared:
-                for seed, source in self._by_seed(label, sources, common.slots, seeds):
-                    limits = self.loaded[source].budget(
-                        common.slots, common.sinks, common.window, protect_prompt
-                    )
-                    arms.append(Arm(label, source, seed, common.slots, limits))
-            if not any(arm.label == label for arm in arms):
+            before = len(arms)
+            for (slots, room), bits in product(sizes.items(), self._widths(label, widths)):
+                for seed, source in self._by_seed(label, sources, slots, seeds):
+                    own = None if room else slots
+                    limits = self.loaded[source].budget(own, sinks, window, protect_prompt, bits, room)
+                    arms.append(Arm(_with_bits(label, bits), source, seed, slots, limits))
+            if len(arms) == before:
                 raise KvpopError(f"{label} runs only at the budget it was trained for. Add that to --budget.")
         return arms
 
+    def _widths(self, label: str, widths: Sequence[int]) -> list[int]:
+        """The null always runs plain. A policy that cannot be packed runs only so, if that was asked for at all."""
+        if label == NULL:
+            return list(dict.fromkeys([PLAIN, *(widths if self._null_was_named else ())]))
+        packs = all(self.loaded[source].policy.eviction == "ranked" for source in self.sources[label])
+        return [PLAIN] if PLAIN in widths and not packs else list(dict.fromkeys(widths))
+
     def bound(
-        self, arm: Arm, backbone: Backbone, itemsize: int, allow_other_weights: bool, charge_state: bool
+        self, arm: Arm, backbone: Backbone, dtype: torch.dtype, allow_other_weights: bool, charge_state: bool
     ) -> Arm:
         """Check `arm` against the model, and fill in what depends on it."""
         assert arm.limits is not None
@@ -98,12 +126,12 @@ class Entrants:
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         if charge_state and loaded.policy.eviction != "gated":
             state = sum(tensor.nbytes for tensor in loaded.policy.new_state(1).values())
-            slot = shape.layers * shape.kv_heads * (2 * shape.head_dim * itemsize + _BOOKKEEPING_BYTES)
+            slot = shape.layers * shape.kv_heads * Store.of(limits, shape, dtype).slot_bytes
             limits = replace(limits, slots=limits.slots - math.ceil(state / slot))
             loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         # A user's policy may draw from torch's generator, which is seeded for it.
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
-        return replace(arm, limits=limits, identity=loaded.identity + drawn)
+        return replace(arm, limits=limits, identity=_with_bits(loaded.identity + drawn, limits.bits))
 
     def suits(self, arm: Arm, task: str, has_fact: bool) -> bool:
         policy = self.loaded[arm.source].policy if arm.limits else None
@@ -132,6 +160,10 @@ class Entrants:
                 f"Give --seed {len(fitting)} seeds, or use other labels."
             )
         return list(zip(seeds, fitting * len(seeds), strict=False))
+
+
+def _with_bits(name: str, bits: int) -> str:
+    return name if bits == PLAIN else f"{name}, {bits} bits"
 
 
 def _has_own_allocation(loaded: LoadedPolicy) -> bool:

@@ -13,11 +13,14 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
+from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
+from kvpop.hf.models import room_in, shape_of
 from kvpop.loading import PolicyLike, load_policy
-from kvpop.policy import Budget
+from kvpop.policy import Budget, parse_bytes
+from kvpop.policy.budget import MOST_SLOTS
 
 try:
     from lm_eval.__main__ import cli_evaluate
@@ -44,6 +47,8 @@ class KvpopLM(HFLM):
         policy: PolicyLike | None = None,
         budget: int | None = None,
         *,
+        memory: int | str | None = None,
+        bits: int = 16,
         sinks: int | None = None,
         window: int | None = None,
         protect_prompt: bool | int | None = None,
@@ -56,13 +61,18 @@ class KvpopLM(HFLM):
         batch_size = str(options.get("batch_size", 1))
         if not batch_size.isdigit() or int(batch_size) < 1:
             raise KvpopError(f"batch_size must be a number, 1 or more; got {batch_size}.")
-        self._policy = load_policy(policy)
-        self._limits = self._policy.budget(budget, sinks, window, protect_prompt)
-        self._settings: dict[str, Any] = {"seed": seed, "allow_other_weights": allow_other_weights}
-        self._name = policy if isinstance(policy, str) else repr(policy)
-        if self._limits.sized_by_prompt:
+        # The shipped scorers and the slots in `memory` depend on the model. All else is checked before it loads.
+        room = None if memory is None else parse_bytes(memory, "memory")
+        slots = MOST_SLOTS if room is not None and budget is None else budget
+        if load_policy(policy).budget(slots, sinks, window, protect_prompt, bits).sized_by_prompt:
             options["batch_size"] = 1
         super().__init__(pretrained, **options)
+        shape = shape_of(self.model.config)
+        self._policy = load_policy(policy, Shipped(shape))
+        within = None if room is None else room_in(self.model, room)
+        self._limits = self._policy.budget(budget, sinks, window, protect_prompt, bits, within)
+        self._settings: dict[str, Any] = {"seed": seed, "allow_other_weights": allow_other_weights}
+        self._name = policy if isinstance(policy, str) else repr(policy)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         with self._attached(self._limits):

@@ -149,7 +149,7 @@ class Plan:
                     # Every policy draws the same noise for a sample, which keeps the comparison paired.
                     seed = sample_seed(arm.seed, f"{case.id}/{sample}") if sampled else 0
                     key = _digest(
-                        common, arm.identity, arm.budget, arm.limits and asdict(arm.limits), sample, seed
+                        common, arm.identity, arm.budget, arm.limits and arm.limits.record(), sample, seed
                     )
                     yield _Wanted(
                         section,

@@ -72,6 +72,7 @@ class ServedWorker:
         return Settings(
             policy=arm.source,
             budget=arm.limits.slots,
+            bits=arm.limits.bits,
             sinks=arm.limits.sinks,
             window=arm.limits.window,
             protect_prompt=protection,
@@ -88,7 +89,7 @@ class _Usage:
     def __init__(self, model: str, settings: Settings | None, dtype: torch.dtype) -> None:
         config = load_config(model)
         self._shape, self._dtype = shape_of(config), dtype
-        self._layout = settings and Service(settings, config).layout(dtype, [1.0] * self._shape.layers)
+        self._layout = settings and Service(settings, config, dtype).layout()
 
     def __call__(self, tokens: int) -> Outcome:
         if not self._layout:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache as memoised
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from kvpop.baselines.oracle import Oracle
 from kvpop.eval.arms import inform
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
+from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import Sampling, complete
@@ -23,7 +25,7 @@ from kvpop.loading import open_policy
 class Worker:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model, self.tokenizer, self.shape = model, tokenizer, shape_of(model.config)
-        self._open = memoised(open_policy)
+        self._open = memoised(partial(open_policy, shipped=Shipped(self.shape)))
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""

@@ -87,7 +87,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def read_export(folder: Path) -> Export:
-    config = _read_config(folder / CONFIG_FILE)
+    config = read_config(folder / CONFIG_FILE)
     with torch.random.fork_rng(devices=[]):
         scorer = build_scorer(config.scorer, config.backbone.shape)
     path = folder / SCORERS_FILE
@@ -101,7 +101,7 @@ def read_export(folder: Path) -> Export:
     return Export(config, scorer.requires_grad_(False), tuned)
 
 
-def _read_config(path: Path) -> ExportConfig:
+def read_config(path: Path) -> ExportConfig:
     try:
         fields = json.loads(path.read_bytes())
     except OSError as error:

@@ -8,21 +8,18 @@ from huggingface_hub import HfApi, snapshot_download
 
 from kvpop.errors import KvpopError, headline
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
-
-PRETRAINED = "pretrained"
-PRETRAINED_FOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SHIPPED = Path(__file__).parent.parent / PRETRAINED
+from kvpop.export.shipped import ANY_MODEL, PRETRAINED, Shipped
 
 
-def locate_export(name: str | os.PathLike[str]) -> Path | None:
+def locate_export(name: str | os.PathLike[str], shipped: Shipped = ANY_MODEL) -> Path | None:
     """The folder that `name` stands for, or None if it is neither a path that exists nor like a Hub id."""
     if isinstance(name, str) and name.lower() == PRETRAINED:
-        if Path(name, SCORERS_FILE).exists() and not Path(name).samefile(_SHIPPED):
+        if Path(name, SCORERS_FILE).exists():
             raise KvpopError(
                 f"{name} names both kvpop's own scorers and an export in this folder. "
                 f"Write ./{name} for the export, or rename it."
             )
-        return _SHIPPED
+        return shipped.folder()
     name = os.fspath(name)
     path = Path(name).expanduser()
     if name and path.exists():

@@ -9,15 +9,16 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.cache.sequences import Plan
+from kvpop.export.shipped import Shipped
 from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
-from kvpop.hf.models import describe, numerics, rope_limit, shape_of
+from kvpop.hf.models import describe, layer_attention, layer_devices, numerics, room_in, rope_limit, shape_of
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Attachment, Session
 from kvpop.hf.shadows import refuse_copy, shadowed
 from kvpop.hf.tuning import tuned
-from kvpop.kernels import Attention
-from kvpop.loading import AllocationLike, PolicyLike, load_policy
+from kvpop.loading import AllocationLike, LoadedPolicy, PolicyLike, load_policy
+from kvpop.policy import parse_bytes
 
 
 @contextmanager
@@ -26,6 +27,8 @@ def attach(
     policy: PolicyLike,
     budget: int | None = None,
     *,
+    memory: int | str | None = None,
+    bits: int = 16,
     sinks: int | None = None,
     window: int | None = None,
     protect_prompt: bool | int | None = None,
@@ -39,8 +42,10 @@ def attach(
         model: A causal language model from transformers.
         policy: A baseline (`snapkv`, `snapkv:interval=8`), an export's folder or Hub id, `pretrained`, or a
             `kvpop.Policy`.
-        budget: Slots for each KV head, on average. This and the next four default to the policy's own settings.
-        sinks: Leading tokens that always stay.
+        budget: Slots for each KV head, on average. By default the policy's own.
+        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as `"6MB"`.
+        bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
+        sinks: Leading tokens that always stay. This and the next three default to the policy's own settings.
         window: Newest tokens that always stay, the current one included.
         protect_prompt: True keeps each row's tokens of the first call; a count keeps that many leading tokens.
         allocation: How the heads share the slots: `even`, an export to take it from, or a share for each layer or
@@ -51,30 +56,37 @@ def attach(
     # A PEFT wrapper hands its calls on to the model inside it.
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shape = shape_of(model.config)
-    loaded = load_policy(policy)
-    if allocation is not None:
-        loaded = loaded.allocated(allocation)
-    limits = loaded.budget(budget, sinks, window, protect_prompt)
-    backbone = describe(model)
-    loaded.check_backbone(backbone, allow_other_weights)
-    # Refuses an allocation that does not fit the model.
-    limits.rules(shape)
-    loaded.policy.bind(shape, limits, seed, model.device)
-    origin = {
-        "model": backbone.name,
-        "fingerprint": backbone.fingerprint,
-        "dtype": numerics(model),
-        "policy": loaded.identity,
-        **{name: str(value) for name, value in limits.arguments().items()},
-    }
-    decoder = model.get_decoder()
-    attention = [
-        Attention(layer.self_attn.scaling, horizon)
-        for layer, horizon in zip(decoder.layers, shape.horizons, strict=True)
-    ]
-    devices = [next(layer.parameters()).device for layer in decoder.layers]
-    plan = Plan(shape, loaded.policy, limits, attention, devices)
-    attachment, decode = Attachment(model, plan, origin, rope_limit(model.config)), decoder.forward
+    backbone, decoder, devices = describe(model), model.get_decoder(), layer_devices(model)
+    attention, most = (
+        layer_attention(decoder, devices),
+        None if memory is None else parse_bytes(memory, "memory"),
+    )
+
+    def load(shipped: Shipped) -> LoadedPolicy:
+        loaded = load_policy(policy, shipped)
+        return loaded if allocation is None else loaded.allocated(allocation, shipped)
+
+    def plan_for(loaded: LoadedPolicy) -> Plan:
+        room = None if most is None else room_in(model, most)
+        limits = loaded.budget(budget, sinks, window, protect_prompt, bits, room)
+        loaded.check_backbone(backbone, allow_other_weights)
+        # Refuses an allocation that does not fit the model.
+        limits.rules(shape)
+        loaded.policy.bind(shape, limits, seed, model.device)
+        origin = {
+            "model": backbone.name,
+            "fingerprint": backbone.fingerprint,
+            "dtype": numerics(model),
+            "policy": loaded.identity,
+            **{name: str(value) for name, value in limits.arguments().items()},
+        }
+        return Plan(shape, loaded.policy, limits, attention, devices, origin)
+
+    def earlier_plan() -> Plan:
+        return plan_for(load(Shipped(shape, retired=True)))
+
+    loaded, decode = load(Shipped(shape)), decoder.forward
+    attachment = Attachment(model, plan_for(loaded), earlier_plan, rope_limit(model.config), most)
 
     @wraps(decode)
     def through_cache(*args: Any, **kwargs: Any) -> Any:

@@ -126,12 +126,12 @@ class FixedCache(Cache):
         """Write the sequences to one safetensors file."""
         with self._session.alone():
             self._session.check_whole()
-            save_sequences(self._session.held, Path(path).expanduser(), self._attachment.origin)
+            save_sequences(self._session.held, Path(path).expanduser(), self._attachment.plan)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote with the same model, policy and budget."""
-        plan, origin = self._attachment.plan, self._attachment.origin
-        self._session.replace(load_sequences(plan, Path(path).expanduser(), origin))
+        plan, earlier_plan = self._attachment.plan, self._attachment.earlier_plan
+        self._session.replace(load_sequences(plan, earlier_plan, Path(path).expanduser()))
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""

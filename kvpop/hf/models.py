@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import numpy
@@ -17,9 +18,11 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError, headline
 from kvpop.export import Backbone
 from kvpop.hf import shapes, tiny
+from kvpop.kernels import Attention, Rope
 from kvpop.policy import ModelShape
 
 _FAMILIES = "Llama, Qwen2, Qwen3, Mistral, Phi3 and Gemma3"
@@ -94,6 +97,40 @@ def rope_limit(config: PretrainedConfig) -> int | None:
     if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
         return int(rope["original_max_position_embeddings"])
     return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def trained_length(config: PretrainedConfig) -> int:
+    """The longest text that the model is meant for. YaRN is often switched on without raising the stated one."""
+    text = config.get_text_config()
+    rope, stated = text.rope_parameters, text.max_position_embeddings
+    if rope.get("rope_type") != "yarn":
+        return stated
+    return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))
+
+
+def rope_period(config: PretrainedConfig) -> int | None:
+    """`Rope.period`. None for a model that changes its frequencies, which is stopped at its `rope_limit` instead."""
+    return None if rope_limit(config) else min(max(2, trained_length(config) // 2 * 2), 2**30)
+
+
+def layer_devices(model: PreTrainedModel) -> list[torch.device]:
+    return [next(layer.parameters()).device for layer in model.get_decoder().layers]
+
+
+def room_in(model: PreTrainedModel, memory: int) -> Room:
+    return Room(memory, shape_of(model.config), model.dtype, len(list(groupby(layer_devices(model)))))
+
+
+def layer_attention(decoder: PreTrainedModel, devices: list[torch.device]) -> list[Attention]:
+    """With the model's own frequencies, which a cast of the model rounds."""
+    config, period, found = decoder.config, rope_period(decoder.config), []
+    for index, (horizon, device) in enumerate(zip(shape_of(config).horizons, devices, strict=True)):
+        frequencies = getattr(decoder.rotary_emb, "inv_freq", None)
+        if frequencies is None:
+            frequencies = getattr(decoder.rotary_emb, f"{config.layer_types[index]}_inv_freq")
+        rope = None if period is None else Rope(frequencies.to(device, torch.float32), period)
+        found.append(Attention(decoder.layers[index].self_attn.scaling, horizon, rope=rope))
+    return found
 
 
 def numerics(model: PreTrainedModel) -> str:

@@ -20,13 +20,19 @@ from kvpop.hf.routing import real_tokens, routing_arguments
 
 @dataclass
 class Attachment:
-    """What the caches of one `attach` block share. `origin` is what a saved cache is tied to."""
+    """What the caches of one `attach` block share."""
 
     model: PreTrainedModel
     plan: Plan
-    origin: dict[str, str]
+    earlier_plan: Callable[[], Plan]
+    """What the same call gave in an earlier release, for the caches that were saved then."""
     rope_limit: int | None
+    memory: int | None
+    """The most bytes that a sequence may take."""
     open: bool = True
+
+    def affords_snapshot(self, held: Sequences) -> bool:
+        return self.memory is None or 2 * held.nbytes <= self.memory * len(held)
 
     def check_length(self, length: int) -> None:
         if self.rope_limit is not None and length > self.rope_limit:
@@ -119,7 +125,7 @@ class Session:
             self.held = self.held.select(torch.arange(rows) // (rows // len(self.held)))
 
     def _positions(self, given: Tensor | None, real: Tensor) -> Tensor:
-        """Positions count each row's real tokens, unless the caller gives its own."""
+        """Positions count each row's real tokens, unless the caller gives its own. They wrap round as in `Rope`."""
         expected = (real.cumsum(1) + (self.held.rows.lengths[:, None] - 1 if self.held else -1)).clamp(min=0)
         may_read = real.shape[1] > 1 or not (self.generating or real.is_cuda or torch.compiler.is_compiling())
         if given is not None and may_read and self.held and ((given < expected) & real).any():
@@ -130,7 +136,8 @@ class Session:
         positions = expected if given is None else given
         if self.attachment.rope_limit is not None:
             self.attachment.check_length(int(positions.max()) + 1)
-        return positions
+        rope = self.attachment.plan.attention[0].rope
+        return positions if rope is None else positions - expected // rope.period * rope.period
 
 
 def _attend(held: Sequences, batch: Batch, order: Tensor | None, layer: int, *inputs: Any) -> Tensor:

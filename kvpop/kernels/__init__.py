@@ -13,18 +13,23 @@ from kvpop.kernels.dispatch import (
     sparse_attention,
 )
 from kvpop.kernels.draws import random_draws, random_streams, uniform_draws
-from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests, slot_fields
 from kvpop.kernels.paged.fields import Field
+from kvpop.kernels.paged.packing import PLAIN, Packing
+from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
 
 __all__ = [
     "EMPTY",
+    "PLAIN",
     "Attention",
     "Field",
     "Gates",
+    "Packing",
     "PagedLayer",
     "Requests",
+    "Rope",
     "TopK",
     "future_attention",
     "new_output",
@@ -33,6 +38,7 @@ __all__ = [
     "random_draws",
     "random_streams",
     "running_topk",
+    "slot_fields",
     "sparse_attention",
     "uniform_draws",
 ]

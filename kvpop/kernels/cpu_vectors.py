@@ -38,8 +38,11 @@ _VECTOR = _VectorType("kvpop.Vector")
 def _as_vector(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type) -> ir.Value:
     if kind == _VECTOR:
         return value
-    number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+    return _repeated(builder, _FLOATS, context.cast(builder, value, kind, types.float32))
+
+
+def _repeated(builder: ir.IRBuilder, vector: ir.VectorType, number: ir.Value) -> ir.Value:
+    first = builder.insert_element(vector(ir.Undefined), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, _INTEGERS(None))
 
 
@@ -103,11 +106,14 @@ def load(_: Any, tile: types.Type, row: types.Type) -> Any:
 
 
 @intrinsic
-def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type) -> Any:
-    """Of a row of `vectors` `[rows, D]`, the columns from `piece * LANES` on, widened; zeros past its end."""
+def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type, mask: types.Type) -> Any:
+    """Of a row of `vectors` `[rows, D]`, the columns from `piece * LANES` on, widened; zeros past its end.
+
+    With a `mask` that is not None they are integers, of which only those bits count.
+    """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-        array, row, piece = context.make_array(vectors)(context, builder, values[0]), *values[1:]
+        array, row, piece = context.make_array(vectors)(context, builder, values[0]), *values[1:3]
         dim, first = builder.extract_value(array.shape, 1), builder.mul(piece, piece.type(LANES))
         address, left = (
             _address(builder, array, builder.add(builder.mul(row, dim), first)),
@@ -117,17 +123,20 @@ def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type) 
         vector = cgutils.alloca_once_value(builder, stored(None))
         with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, part):
             with whole:
-                builder.store(builder.load(address, align=2), vector)
+                builder.store(builder.load(address, align=1), vector)
             with part:
                 limit = _as_vector(context, builder, left, types.intp)
                 inside = builder.fcmp_ordered("<", _FLOATS(list(range(LANES))), limit)
                 name = f"llvm.masked.load.v{LANES}{stored.element.intrinsic_name}.p0"
-                arguments = address, ir.IntType(32)(2), inside, stored(None)
+                arguments = address, ir.IntType(32)(1), inside, stored(None)
                 builder.store(_call(builder, name, stored, *arguments), vector)
-        return _widened(builder, builder.load(vector), vectors.dtype)
+        if mask == types.none:
+            return _widened(builder, builder.load(vector), vectors.dtype)
+        bits = _repeated(builder, _INTEGERS, context.cast(builder, values[3], mask, types.int32))
+        return builder.sitofp(builder.and_(builder.zext(builder.load(vector), _INTEGERS), bits), _FLOATS)
 
     packed = (vectors.layout, vectors.ndim) == ("C", 2)
-    return (_VECTOR(vectors, types.intp, types.intp), generate) if packed else None
+    return (_VECTOR(vectors, types.intp, types.intp, mask), generate) if packed else None
 
 
 @intrinsic

@@ -12,6 +12,8 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
 from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
+from kvpop.kernels.paged.packing import Packing
+from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
@@ -97,7 +99,9 @@ def paged_step(
         keys, values: `[T, H, D]`, in the dtype of the query and the slots.
     """
     if torch.compiler.is_compiling():
-        _step_operator(*layer[:-1], *layer.attention, requests.table, query, keys, values, out)
+        rope, packing = layer.attention.rope or (None, 0), list(layer.packing or ())
+        flat = *layer[:-2], *layer.attention[:-1], *rope, packing
+        _step_operator(*flat, requests.table, query, keys, values, out)
     else:
         _paged(query).paged_step(layer, requests, query, keys, values, out)
 
@@ -115,7 +119,8 @@ def paged_chunk(
     """As `paged_step` for each of a request's tokens in turn, but all at once.
 
     Args:
-        priorities: float64 `[R, H, longest]`, finite: of the token `delay` before each one. `delay < window`.
+        priorities: `[R, H, longest]`, finite and in the dtype of the page's: of the token `delay` before each one.
+        delay: Below the window.
 
     Returns:
         int32 `[R, H, longest]`: for each token, the first of its request's tokens in this call that no longer
@@ -147,14 +152,21 @@ def _step_operator(
     horizon: int | None,
     softcap: float | None,
     sink_logits: Tensor | None,
+    frequencies: Tensor | None,
+    period: int,
+    packing: list[int],
     table: Tensor,
     query: Tensor,
     keys: Tensor,
     values: Tensor,
     out: Tensor,
 ) -> None:
-    attention = Attention(scale, horizon, softcap, sink_logits)
-    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention)
+    rope = None if frequencies is None else Rope(frequencies, period)
+    attention, packed = (
+        Attention(scale, horizon, softcap, sink_logits, rope),
+        Packing(*packing) if packing else None,
+    )
+    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention, packed)
     _paged(query).paged_step(layer, Requests(table, 1), query, keys, values, out)
 
 

@@ -6,6 +6,7 @@ from kvpop.policy.budget import Budget
 from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.shape import ModelShape
+from kvpop.policy.sizes import parse_bytes
 
 __all__ = [
     "EVEN",
@@ -20,4 +21,5 @@ __all__ = [
     "RoundPolicy",
     "Shares",
     "Tokens",
+    "parse_bytes",
 ]

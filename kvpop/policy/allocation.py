@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 import torch
@@ -13,6 +15,7 @@ from kvpop.policy.shape import ModelShape
 
 EVEN = "even"
 Shares = Sequence[float] | Sequence[Sequence[float]]
+Rows = tuple[tuple[float, ...], ...]
 
 
 def sharing_layers(shape: ModelShape, mean: int) -> list[int]:
@@ -24,15 +27,23 @@ def sharing_layers(shape: ModelShape, mean: int) -> list[int]:
 class Allocation:
     """Every head gets the slots that it cannot do without, and the rest go out in proportion to `shares`.
 
-    `shares` has a row for each layer, with one number for each KV head or one for all of them.
+    `shares` has a row for each layer, with one number for each KV head or one for all of them. The best shares
+    depend on the budget, so calibration also fills in `by_budget`, with rising budgets. Those then take the place of
+    `shares`, and a budget between two of them gets a blend.
     """
 
-    shares: tuple[tuple[float, ...], ...]
+    shares: Rows
+    by_budget: tuple[tuple[int, Rows], ...] = ()
 
     def __post_init__(self) -> None:
-        numbers = [share for row in self.shares for share in row]
-        if not all(0 <= share < math.inf for share in numbers) or not any(numbers):
-            raise KvpopError("An allocation's shares must be finite numbers of 0 or more, and not all 0.")
+        for rows in (self.shares, *(rows for _, rows in self.by_budget)):
+            numbers = [share for row in rows for share in row]
+            if not all(0 <= share < math.inf for share in numbers) or not any(numbers):
+                raise KvpopError("An allocation's shares must be finite numbers of 0 or more, and not all 0.")
+            if list(map(len, rows)) != list(map(len, self.shares)):
+                raise KvpopError("An allocation needs as many shares at each of its budgets.")
+        if any(low >= high for (low, _), (high, _) in pairwise(self.by_budget)):
+            raise KvpopError("An allocation's budgets must rise.")
 
     @classmethod
     def of(cls, shares: Shares) -> "Allocation":
@@ -46,14 +57,21 @@ class Allocation:
         return cls(tuple(map(tuple, rows)))
 
     def __str__(self) -> str:
-        return f"by {self.unit} {hashlib.sha256(repr(self.shares).encode()).hexdigest()[:8]}"
+        return (
+            f"by {self.unit} {hashlib.sha256(repr(self.by_budget or self.shares).encode()).hexdigest()[:8]}"
+        )
 
     @property
     def unit(self) -> str:
         return "head" if any(len(set(row)) > 1 for row in self.shares) else "layer"
 
     def by_layer(self) -> "Allocation":
-        return self if self.unit == "layer" else Allocation(tuple((fmean(row),) for row in self.shares))
+        def means(rows: Rows) -> Rows:
+            return tuple((fmean(row),) for row in rows)
+
+        if self.unit == "layer":
+            return self
+        return Allocation(means(self.shares), tuple((mean, means(rows)) for mean, rows in self.by_budget))
 
     def slots(self, shape: ModelShape, mean: int, least: int) -> list[tuple[int, ...]]:
         """For each layer, each head's slots: `least` or more, and on average no more than `mean`."""
@@ -64,8 +82,9 @@ class Allocation:
                 f"This allocation does not fit a model with {shape.layers} layers and {shape.kv_heads} KV heads. "
                 "Give a share for each layer, or for each head of each layer."
             )
+        shares = self._shares_at(mean)
         sharing = {
-            layer: self.shares[layer] * (shape.kv_heads // len(self.shares[layer]))
+            layer: shares[layer] * (shape.kv_heads // len(shares[layer]))
             for layer in sharing_layers(shape, mean)
         }
         usual = fmean([share for row in sharing.values() for share in row] or [0])
@@ -75,3 +94,16 @@ class Allocation:
             else (mean,) * shape.kv_heads
             for layer in range(shape.layers)
         ]
+
+    def _shares_at(self, mean: int) -> Rows:
+        if not self.by_budget:
+            return self.shares
+        above = bisect([budget for budget, _ in self.by_budget], mean)
+        if above in (0, len(self.by_budget)):
+            return self.by_budget[max(0, above - 1)][1]
+        (low, lower), (high, higher) = self.by_budget[above - 1 : above + 1]
+        part = (mean - low) / (high - low)
+        return tuple(
+            tuple(first + part * (second - first) for first, second in zip(*rows, strict=True))
+            for rows in zip(lower, higher, strict=True)
+        )

@@ -24,7 +24,7 @@ class Tokens:
 
     layer: int
     keys: Tensor
-    """`[batch, kv_heads, tokens, head_dim]`, after RoPE."""
+    """`[batch, kv_heads, tokens, head_dim]`, after RoPE, whose positions start again at the trained length."""
     values: Tensor
     """`[batch, kv_heads, tokens, head_dim]`."""
     positions: Tensor

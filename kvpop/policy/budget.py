@@ -1,6 +1,6 @@
 """How many tokens a KV head may hold, and which of them are safe from eviction."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
+from kvpop.kernels import PLAIN
 from kvpop.policy.allocation import EVEN, Allocation
 from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.shape import ModelShape
 
 _TEXT_PROMPT = 64
-_MOST_SLOTS = 2**48
+MOST_SLOTS = 2**48
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Budget:
     """`slots` tokens a KV head: the first `sinks`, the newest `window`, and the best of the rest.
 
     `protect_prompt` also keeps the whole prompt (True) or that many leading tokens. With an `allocation`,
-    `slots` is the mean over layers and heads.
+    `slots` is the mean over layers and heads. Below 16 `bits`, the slots after the window and the sinks are packed.
     """
 
     slots: int
@@ -29,6 +30,7 @@ class Budget:
     window: int = 32
     protect_prompt: bool | int = False
     allocation: Allocation | None = None
+    bits: int = PLAIN
 
     def __post_init__(self) -> None:
         for name, value, least in (
@@ -38,7 +40,9 @@ class Budget:
         ):
             if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
                 raise KvpopError(f"{name} must be a whole number of tokens, at least {least}; got {value!r}.")
-        if self.slots > _MOST_SLOTS:
+        if not isinstance(self.bits, Integral) or self.bits not in (PLAIN, 8, 4):
+            raise KvpopError(f"bits must be 16 (the model's own dtype), 8 or 4; got {self.bits!r}.")
+        if self.slots > MOST_SLOTS:
             raise KvpopError(f"No memory could hold a budget of {self.slots} slots. Lower it.")
         if not isinstance(self.protect_prompt, Integral) or self.protect_prompt < 0:
             raise KvpopError(
@@ -59,7 +63,13 @@ class Budget:
             "window": self.window,
             "protect_prompt": self.protect_prompt,
             "allocation": self.allocation or EVEN,
+            "bits": self.bits,
         }
+
+    def record(self) -> dict[str, Any]:
+        """As plain data, for a digest. Settings that came later count only if used, so stored digests stay valid."""
+        later = ("bits", PLAIN), ("by_budget", ())
+        return asdict(self, dict_factory=lambda fields: dict(each for each in fields if each not in later))
 
     def rules(self, shape: ModelShape, protected: int = 0) -> list[LayerRule]:
         """One for each layer. Every head has room for `protected` leading tokens and the window."""

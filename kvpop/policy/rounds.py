@@ -35,15 +35,24 @@ class Held:
     def attention(self) -> Tensor:
         """Each query's attention over the held tokens that it can see: fp32 `[b, H, group, m, n]`."""
         heads = self.keys.shape[1]
-        products = (
-            self.queries.float().reshape(len(self.keys), heads, -1, self.keys.shape[3]) @ self.keys.float().mT
-        )
-        positions = self.positions.repeat_interleave(self.queries.shape[1] // heads, dim=1)[:, :, None]
+        group = self.queries.shape[1] // heads
+        queries = self.queries.reshape(len(self.keys), heads, -1, self.keys.shape[3])
+        asked = self.asked.repeat(1, group)[:, None]
+        products = self.layer_attention.products(queries, asked, self.keys, self.positions)
+        positions = self.positions.repeat_interleave(group, dim=1)[:, :, None]
         age = self.asked[:, None, :, None] - positions
         visible = (positions != EMPTY) & (age >= 0)
         if self.rule.horizon is not None:
             visible &= age < self.rule.horizon
         return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
+
+    def unwrapped_keys(self) -> Tensor:
+        """The keys as far behind a query that is turned by all of `now` as attention finds them."""
+        rope = self.layer_attention.rope
+        if rope is None or (self.now < rope.period).all():
+            return self.keys
+        turns = rope.turns(self.now, rope.kinds(self.now, self.positions))
+        return rope.turned(self.keys, self.now - self.now % rope.period - turns)
 
     def bounded(self, scores: Tensor) -> Tensor:
         """`scores` `[b, H, n]`, with +inf on the tokens that must stay and -inf on those out of sight."""

@@ -75,6 +75,8 @@ class Scorer(nn.Module):
     """Gives each token a priority: a learned score, plus a head's learned preference for newer tokens."""
 
     eviction: Eviction = "ranked"
+    reads_vectors = True
+    """Whether it needs keys and values."""
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__()

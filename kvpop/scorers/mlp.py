@@ -31,6 +31,8 @@ class HiddenMlp(nn.Module):
 
 
 class HiddenScorer(DecayingScorer):
+    reads_vectors = False
+
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
         self.hidden = HiddenMlp(shape, config.width)

@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from kvpop.cache import Batch, Engine, Pool
 from kvpop.cache.rounds import RoundsEngine
+from kvpop.kernels import Attention
 from kvpop.serving.settings import Service
 from kvpop.serving.sharding import OwnHeads
 
@@ -31,10 +32,10 @@ class Pages(nn.Module, MambaBase):
     mamba_type = MambaAttentionBackendEnum.CUSTOM
     engine: Engine
 
-    def __init__(self, config: VllmConfig, service: Service, scales: list[float]) -> None:
+    def __init__(self, config: VllmConfig, service: Service, attention: list[Attention]) -> None:
         super().__init__()
         rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
-        layouts = [service.layout(config.model_config.dtype, scales, each, ranks) for each in range(ranks)]
+        layouts = [service.layout(attention, each, ranks) for each in range(ranks)]
         # vLLM wants one size of block on all ranks.
         self.service, self.layout, self.nbytes = service, layouts[rank], max(each.nbytes for each in layouts)
         self.policy = OwnHeads(service, rank, ranks) if ranks > 1 else service.policy

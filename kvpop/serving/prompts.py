@@ -8,13 +8,13 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers.hf import HfRenderer
 
 from kvpop.errors import KvpopError
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import Service
 
 
 class PromptCheckingRenderer(HfRenderer):
     def __init__(self, config: VllmConfig, tokenizer: Any) -> None:
         super().__init__(config, tokenizer)
-        self._service = Service(Settings.of(config.model_config.hf_overrides), config.model_config.hf_config)
+        self._service = Service.of(config.model_config)
 
     def validate_token_ids(self, token_ids: Sequence[int], *, parameter: str | None = None) -> None:
         super().validate_token_ids(token_ids, parameter=parameter)

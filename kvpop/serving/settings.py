@@ -1,5 +1,6 @@
 """What a user asks a server for, and the pages that follow from it. This file needs no vLLM."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,14 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool, StrictInt, 
 from transformers import PretrainedConfig
 
 from kvpop.cache import Layout, Store
+from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.export import Backbone
+from kvpop.export.shipped import Shipped
 from kvpop.hf.models import shape_of
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
+from kvpop.policy import parse_bytes
 from kvpop.serving import ARCHITECTURE, NAME
 
 
@@ -23,6 +27,8 @@ class Settings(BaseModel):
 
     policy: str
     budget: StrictInt | None = None
+    memory: StrictInt | str | None = None
+    bits: StrictInt = 16
     sinks: StrictInt | None = None
     window: StrictInt | None = None
     protect_prompt: StrictBool | StrictInt | None = None
@@ -50,21 +56,31 @@ class Service:
     """`settings` for the model of `config`. Refuses all that can be known to fail without the model's weights."""
 
     def __init__(
-        self, settings: Settings, config: PretrainedConfig, device: str | torch.device = "cpu"
+        self,
+        settings: Settings,
+        config: PretrainedConfig,
+        dtype: torch.dtype,
+        device: str | torch.device = "cpu",
     ) -> None:
         if config.get_text_config() is not config:
             raise KvpopError(
                 "kvpop serves only text models, and this one also reads images. Use its text model."
             )
         self.settings, self.config, self.shape = settings, config, shape_of(config)
-        self.loaded = open_policy(settings.policy)
+        self.loaded = open_policy(settings.policy, Shipped(self.shape))
         self.policy = self.loaded.policy
         if self.policy.eviction == "gated":
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
         self.loaded.check_backbone(Backbone(name=config.name_or_path, fingerprint="", shape=self.shape), True)
-        self.budget = self.loaded.budget(
-            settings.budget, settings.sinks, settings.window, settings.protect_prompt
+        room = (
+            None
+            if settings.memory is None
+            else Room(parse_bytes(settings.memory, "memory"), self.shape, dtype)
         )
+        self.budget = self.loaded.budget(
+            settings.budget, settings.sinks, settings.window, settings.protect_prompt, settings.bits, room
+        )
+        self.store = Store.of(self.budget, self.shape, dtype)
         self.protects_prompts = self.budget.protect_prompt is True
         if settings.longest_prompt and not self.protects_prompts:
             raise KvpopError(
@@ -73,6 +89,11 @@ class Service:
         self.rules = self.budget.rules(self.shape, self.budget.protected(settings.longest_prompt or 0))
         self.longest_prompt = min(rule.fewest for rule in self.rules) - self.budget.window
         self.policy.bind(self.shape, self.budget, settings.seed, torch.device(device))
+
+    @classmethod
+    def of(cls, model: Any, device: str | torch.device = "cpu") -> "Service":
+        """From vLLM's `ModelConfig`."""
+        return cls(Settings.of(model.hf_overrides), model.hf_config, model.dtype, device)
 
     def check_prompt(self, length: int) -> None:
         if self.protects_prompts and length > self.longest_prompt:
@@ -88,13 +109,12 @@ class Service:
         first = rank * self.shape.kv_heads // ranks
         return slice(first, first + max(1, self.shape.kv_heads // ranks))
 
-    def layout(self, dtype: torch.dtype, scales: list[float], rank: int = 0, ranks: int = 1) -> Layout:
-        """Of one rank's part of a page. `scales` has each layer's factor on its attention logits."""
+    def layout(self, attention: Sequence[Attention] = (), rank: int = 0, ranks: int = 1) -> Layout:
+        """Of one rank's part of a page. Its size is known without the layers' `attention`."""
         heads = self.heads(rank, ranks)
         rules = [replace(rule, head_slots=rule.head_slots and rule.head_slots[heads]) for rule in self.rules]
-        attention = [Attention(*layer) for layer in zip(scales, self.shape.horizons, strict=True)]
-        store = Store(dtype, self.shape.head_dim)
-        layout = Layout(rules, attention, heads.stop - heads.start, store, self.policy.new_state(1))
         # Ranks score together, even one whose own heads have a slot for all that a sliding window sees.
-        layout.ranks = [rule.ranks for rule in self.rules]
-        return layout
+        scoring = [rule.ranks for rule in self.rules]
+        return Layout(
+            rules, list(attention), heads.stop - heads.start, self.store, self.policy.new_state(1), scoring
+        )

@@ -19,9 +19,9 @@ class Startup:
     def verify_and_update_model_config(model: Any) -> None:
         check_vllm()
         from kvpop.hf.models import rope_limit
-        from kvpop.serving.settings import Service, Settings
+        from kvpop.serving.settings import Service
 
-        service = Service(Settings.of(model.hf_overrides), model.hf_config)
+        service = Service.of(model)
         if (limit := rope_limit(model.hf_config)) is not None and model.max_model_len > limit:
             raise KvpopError(
                 f"This model changes its RoPE frequencies after {limit} tokens, and cached keys cannot follow. "
@@ -34,13 +34,13 @@ class Startup:
     def verify_and_update_config(config: Any) -> None:
         from vllm.model_executor.models.config import MambaModelConfig
 
-        from kvpop.serving.settings import Service, Settings
+        from kvpop.serving.settings import Service
 
         model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
         if config.load_config.load_format == "auto":
             # vLLM would prefer Mistral's own files, whose weights have other names.
             config.load_config.load_format = "hf"
-        _refuse_conflicts(config, Service(Settings.of(model.hf_overrides), model.hf_config))
+        _refuse_conflicts(config, Service.of(model))
         if cache.enable_prefix_caching and not cache.user_specified_block_size:
             cache.block_size = cache.mamba_block_size or _SNAPSHOT_INTERVAL
         MambaModelConfig.verify_and_update_config(config)
@@ -94,7 +94,7 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "parallelism.": parallel.pipeline_parallel_size > 1 or splits_context,
         "kvpop scores all of a step's layers together, so it cannot run two half-batches in turn. Leave out "
         "--enable-dbo and --ubatch-size.": parallel.use_ubatching,
-        "kvpop stores keys and values in the model's dtype. Leave out --kv-cache-dtype.": (
+        "kvpop rounds keys and values in its own way. Give --bits 8 or 4 in place of --kv-cache-dtype.": (
             config.cache_config.cache_dtype != "auto"
         ),
         "kvpop's pages cannot be sent to another engine or offloaded. Leave out --kv-transfer-config and "

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from kvpop.data import Batch, Span
 from kvpop.errors import KvpopError
 from kvpop.eval.divergence import divergence
+from kvpop.export.shipped import Shipped
 from kvpop.hf.head import Head
 from kvpop.hf.routing import Attend
 from kvpop.loading import load_policy
@@ -56,10 +57,10 @@ class Distiller(nn.Module):
         if recipe.ranks_tokens and not (recipe.soft_gates or recipe.score_weight):
             self.scorer.requires_grad_(False)
         folder = recipe.keep_features
-        self.store = FeatureStore(Path(folder), self.models.student, recipe) if folder else None
+        self.store = FeatureStore(Path(folder), self.models.student, recipe, self.scorer) if folder else None
 
     def start_from(self, name: str) -> None:
-        loaded = load_policy(name)
+        loaded = load_policy(name, Shipped(self.backbone.shape))
         if loaded.export is None:
             raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
         if loaded.export.weights:
@@ -184,9 +185,8 @@ class Distiller(nn.Module):
         features: dict[tuple[int, int], Features] = {}
         for index, span in enumerate(batch.spans):
             tokens = batch.input_ids[span.row, span.start : span.stop]
-            if tokens not in self.store:
-                self.store.save(tokens, list(self._computed_features(Batch.of(tokens)).values()))
-            features |= {(index, layer): kept for layer, kept in enumerate(self.store.load(tokens))}
+            layers = self.store.get(tokens, lambda alone: self._computed_features(Batch.of(alone)).values())
+            features |= {(index, layer): kept for layer, kept in enumerate(layers)}
         return features
 
     @torch.no_grad()

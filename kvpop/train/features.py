@@ -2,9 +2,10 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import torch
 from rich.filesize import decimal
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -14,19 +15,26 @@ from transformers import PreTrainedModel
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 from kvpop.hf.models import describe, numerics
+from kvpop.policy import parse_bytes
+from kvpop.scorers import Scorer
 from kvpop.scorers.target import age_bands
 from kvpop.train.passes import Features
 from kvpop.train.recipe import Recipe
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
+_INPUTS = torch.bfloat16
+# More than a layer's entries in a file's header take.
+_HEADER_BYTES = 1024
 
 
 class FeatureStore:
-    """One file a document, named by a hash of all that its content depends on."""
+    """One file a document, named by a hash of all that its content depends on. It has only what `scorer` reads."""
 
-    def __init__(self, folder: Path, model: PreTrainedModel, recipe: Recipe) -> None:
-        backbone, dtype = describe(model), model.dtype
+    def __init__(self, folder: Path, model: PreTrainedModel, recipe: Recipe, scorer: Scorer) -> None:
+        backbone = describe(model)
         self.folder, self.shape = folder, backbone.shape
+        vectors = self.shape.head_dim * scorer.reads_vectors
+        self._widths = vectors, vectors, self.shape.hidden_size * scorer.reads_hidden
         self._salt = repr(
             (
                 _FORMAT_VERSION,
@@ -36,42 +44,65 @@ class FeatureStore:
                 recipe.window,
                 recipe.target_epsilon,
                 float(recipe.target_order),
+                self._widths,
             )
         )
-        self._itemsize, self._rules = dtype.itemsize, recipe.limits().rules(self.shape)
+        self._rules, self._limit = recipe.limits().rules(self.shape), recipe.keep_features_limit
+        self._planned: set[Path] = set()
 
     def plan(self, documents: Iterable[Tensor]) -> str:
-        """Say what keeping `documents` will take, and refuse if the disk cannot hold it."""
+        """Choose the `documents` that fit under the limit, say what they take, and refuse if the disk is too full."""
         sizes = {self._path(tokens): self._bytes(len(tokens)) for tokens in documents}
-        needed = sum(size for path, size in sizes.items() if not path.exists())
         self.folder.mkdir(parents=True, exist_ok=True)
+        # Counted so that ranks choose alike, even while one of them is writing.
+        others = sum(path.stat().st_size for path in self.folder.glob("*.safetensors") if path not in sizes)
+        room = parse_bytes(self._limit, "model.keep_features_limit") - others
+        self._planned = set()
+        for path, size in sizes.items():
+            if size <= room:
+                self._planned.add(path)
+                room -= size
+        needed = sum(sizes[path] for path in self._planned if not path.exists())
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise KvpopError(
                 f"Keeping features needs {decimal(needed)} in {self.folder}, which has {decimal(free)} free. "
-                "Lower data.train_limit, or choose another model.keep_features."
+                "Lower model.keep_features_limit, or choose another model.keep_features."
             )
-        return (
-            f"Features of {len(sizes)} documents take {decimal(sum(sizes.values()))} in {self.folder}; "
-            f"{decimal(needed)} are still to be written."
-        )
+        kept = decimal(sum(sizes[path] for path in self._planned))
+        said = f"Features of {len(self._planned)} documents take {kept} in {self.folder}; "
+        said += f"{decimal(needed)} are still to be written."
+        if left_out := len(sizes) - len(self._planned):
+            said += (
+                f" {left_out} more would take the folder past model.keep_features_limit ({self._limit}), "
+                "and are computed each time that they are used."
+            )
+        return said
 
-    def __contains__(self, tokens: Tensor) -> bool:
-        return self._path(tokens).exists()
-
-    def save(self, tokens: Tensor, layers: list[Features]) -> None:
-        tensors = {
-            f"{layer}.{name}": tensor.contiguous()
-            for layer, features in enumerate(layers)
-            for name, tensor in features._asdict().items()
-        }
-        with atomic_path(self._path(tokens)) as draft:
-            save_file(tensors, draft)
-
-    def load(self, tokens: Tensor) -> list[Features]:
+    def get(self, tokens: Tensor, compute: Callable[[Tensor], Iterable[Features]]) -> list[Features]:
+        """By layer. They are rounded alike whether they are kept or not, so the limit changes no result."""
         path = self._path(tokens)
+        if path.exists():
+            return self._load(path, tokens.device)
+        layers = list(map(self._trimmed, compute(tokens)))
+        if path in self._planned:
+            tensors = {
+                f"{layer}.{name}": tensor.contiguous()
+                for layer, features in enumerate(layers)
+                for name, tensor in features._asdict().items()
+            }
+            with atomic_path(path) as draft:
+                save_file(tensors, draft)
+        return layers
+
+    def _trimmed(self, features: Features) -> Features:
+        inputs = zip(features[:3], self._widths, strict=True)
+        keys, values, hidden = (tensor[..., :width].to(_INPUTS) for tensor, width in inputs)
+        return features._replace(keys=keys, values=values, hidden=hidden)
+
+    def _load(self, path: Path, device: torch.device) -> list[Features]:
         try:
-            tensors = load_file(path, device=str(tokens.device))
+            tensors = load_file(path, device=str(device))
         except SafetensorError as error:
             raise KvpopError(
                 f"{path} is damaged ({error}). Delete it, and it will be computed again."
@@ -82,10 +113,10 @@ class FeatureStore:
         ]
 
     def _bytes(self, length: int) -> int:
-        shape = self.shape
-        inputs = shape.layers * (2 * shape.kv_heads * shape.head_dim + shape.hidden_size) * self._itemsize
+        shape, (keys, values, hidden) = self.shape, self._widths
+        inputs = shape.layers * (shape.kv_heads * (keys + values) + hidden) * _INPUTS.itemsize
         targets = sum(1 + len(age_bands(rule, length)) for rule in self._rules) * shape.kv_heads * 4
-        return length * (inputs + targets)
+        return length * (inputs + targets) + shape.layers * _HEADER_BYTES
 
     def _path(self, tokens: Tensor) -> Path:
         digest = hashlib.sha256(self._salt.encode() + tokens.cpu().numpy().tobytes())

@@ -6,7 +6,7 @@ from typing import Literal
 
 from kvpop.errors import KvpopError
 from kvpop.export import Tuning
-from kvpop.policy import Budget
+from kvpop.policy import Budget, parse_bytes
 from kvpop.scorers import DecayUnit, ScorerConfig, ScorerKind
 
 _DECAYS = {"budget": 0.4, "token": 0.999}
@@ -78,6 +78,7 @@ class Recipe:
         warmup_steps: Steps of linear warm-up before the cosine.
         weight_decay: AdamW's weight decay, on matrices only.
         keep_features: A folder that keeps scorer inputs and targets, so that they are computed once.
+        keep_features_limit: The most that folder may hold. Documents past it are computed at each use.
         activation_checkpointing: Recompute each layer in the backward pass, to save memory.
     """
 
@@ -118,10 +119,12 @@ class Recipe:
     warmup_steps: int = 20
     weight_decay: float = 1e-4
     keep_features: str | None = None
+    keep_features_limit: int | str = "10GB"
     activation_checkpointing: bool = False
 
     def __post_init__(self) -> None:
         self.limits()
+        parse_bytes(self.keep_features_limit, "model.keep_features_limit")
         for name in _POSITIVE:
             self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
         for name in _NOT_NEGATIVE:

@@ -5,19 +5,17 @@ from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
 from kvpop.policy import Allocation, ModelShape
-from kvpop.policy.allocation import sharing_layers
+from kvpop.policy.allocation import Rows, sharing_layers
 
 _CHOICES = 200
 _BISECTIONS = 60
+_DOUBLINGS = 4
 
 
 def share_slots(
     damage: Tensor, shape: ModelShape, rungs: list[int], length: int, mean: int, by_layer: bool
 ) -> Allocation | None:
     """`damage` is `[layers, H, rungs]`, and none at `length` slots. None if eviction does no damage anywhere."""
-    layers = sharing_layers(shape, mean)
-    if not layers:
-        return None
     measured = damage.double().cpu().numpy()
     if by_layer:
         measured = measured.mean(1, keepdims=True)
@@ -25,6 +23,20 @@ def share_slots(
     measured = np.minimum.accumulate(np.pad(measured, ((0, 0), (0, 0), (0, 1))), axis=-1)
     choices = np.geomspace(rungs[0], length, _CHOICES)
     curves = PchipInterpolator(np.log([*rungs, length]), np.sqrt(measured), axis=-1)(np.log(choices)) ** 2
+    # Past half of the length many heads would hold everything, which says nothing about longer texts.
+    others = (round(mean * 2.0**power) for power in range(-_DOUBLINGS, _DOUBLINGS + 1))
+    budgets = sorted({mean, *(other for other in others if 1.5 * rungs[0] < other <= length / 2)})
+    found = {
+        budget: _best_shares(curves, choices, sharing_layers(shape, budget), budget) for budget in budgets
+    }
+    by_budget = tuple((budget, shares) for budget, shares in found.items() if shares)
+    return Allocation(shares, by_budget) if (shares := found[mean]) else None
+
+
+def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mean: int) -> Rows | None:
+    """`curves` `[layers, H, choices]` is the damage with each of `choices` slots."""
+    if not layers:
+        return None
 
     def slots_at(log_price: float) -> np.ndarray:
         return choices[(curves + np.exp(log_price) * choices).argmin(-1)]
@@ -34,5 +46,5 @@ def share_slots(
     for _ in range(_BISECTIONS):
         middle = (cheap + dear) / 2
         cheap, dear = (middle, dear) if slots_at(middle)[layers].mean() > mean else (cheap, middle)
-    shares = (slots_at(cheap) - rungs[0]).round()
-    return Allocation.of(shares.tolist()) if shares.any() else None
+    shares = (slots_at(cheap) - choices[0]).round()
+    return tuple(map(tuple, shares.tolist())) if shares.any() else None

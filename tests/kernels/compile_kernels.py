@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from kvpop.kernels import Attention, Gates, random_streams
+from kvpop.kernels import Attention, Gates, Packing, Rope, random_streams
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.paged import gpu as paged
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
@@ -31,6 +31,7 @@ TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.uint8: "*u8",
+    torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",
     int: "i32",
@@ -70,7 +71,7 @@ def compile_launch(kernel, *positional, capability, grid, warmup, **named):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma" in compiled.asm["ptx"],
     }
-    print(json.dumps(report), flush=True)
+    print(json.dumps(report, default=str), flush=True)
 
 
 def launch_eviction():
@@ -89,12 +90,15 @@ def launch_attention(dim, dtype, length=16):
 
 
 def launch_paged(dim, dtype):
-    tokens, priorities = torch.zeros(2, 1, dim, dtype=dtype), torch.zeros(1, 1, 2, dtype=torch.float64)
-    plain = dirty_layer(1, [32], 8, tokens, Attention(1.0))
+    tokens = torch.zeros(2, 1, dim, dtype=dtype)
+    attention = Attention(1.0, rope=Rope(torch.zeros(dim // 2), 8192))
+    plain = dirty_layer(1, [32], 8, tokens, attention)
+    packed = [dirty_layer(1, [32], 8, tokens, attention, Packing(bits, 4)) for bits in (4, 8)]
     capped = plain._replace(
-        attention=Attention(1.0, 64, 30.0, torch.zeros(1)), streams=random_streams(0, 0, 1)
+        attention=Attention(1.0, 64, 30.0, torch.zeros(1), attention.rope), streams=random_streams(0, 0, 1)
     )
-    for layer in (plain, capped, plain._replace(eviction="gated")):
+    for layer in (plain, capped, plain._replace(eviction="gated"), *packed):
+        priorities = torch.zeros(1, 1, 2, dtype=layer.views(tokens)[2].dtype)
         paged.paged_step(layer, requests_of([0], [1], [0], 0, "cpu"), *[tokens] * 4)
         paged.paged_chunk(layer, requests_of([0], [2], [0], 0, "cpu"), *[tokens] * 4, priorities, 0)
 

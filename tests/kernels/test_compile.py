@@ -10,7 +10,7 @@ import kvpop
 
 # The most that one block may use. Code for sm_80 must also fit sm_86 and sm_89, which have less than an A100.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-KERNELS = 12
+KERNELS = 14
 
 
 def run_python(*arguments):
@@ -32,7 +32,9 @@ def test_kernels_compile_within_the_cards_resources(capability):
     for report in reports:
         assert report["shared"] <= SHARED_BYTES[capability], report
         assert report["spilled"] == 0, report
-        assert report["tensor_cores"] == ("BLOCK_K" in report["constants"]), report
+        constants = report["constants"]
+        multiplies = "BLOCK_K" in constants or bool(constants.get("BITS") and not constants.get("RING"))
+        assert report["tensor_cores"] == multiplies, report
 
 
 @pytest.mark.slow

@@ -1,12 +1,12 @@
 import sys
-from itertools import pairwise
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kvpop import kernels
-from kvpop.kernels import EMPTY, Attention, new_output, random_streams, running_topk
+from kvpop.kernels import EMPTY, Attention, Packing, Rope, new_output, random_streams, running_topk
 from kvpop.kernels.paged import reference
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
@@ -18,12 +18,18 @@ CALLS = [(3, 14), (1, 1), (0, 1), (19, 2), (1, 0), (0, 5), (1, 1)]
 
 def held(layer, like):
     """By request and head, each token's position, priority, key and value, oldest first."""
-    bounds, found = layer.bounds.tolist(), []
-    for page in PAGES:
-        for start, stop in pairwise(bounds):
-            fields = [view[page, start:stop].cpu() for view in layer.views(like)]
-            order = fields[3].argsort()[(fields[3] == EMPTY).sum() :]
-            found.append([field[order] for field in fields])
+    found = []
+    for page, head in product(PAGES, range(len(layer.sizes))):
+        keys, values, priorities, positions, *packed = (
+            view[page].cpu() for view in layer.head_views(like, head)
+        )
+        if packed:
+            unpacked = layer.packing.unpack(*packed)
+            keys, values = (
+                torch.cat([plain.float(), more]) for plain, more in zip((keys, values), unpacked, strict=True)
+            )
+        order = positions.argsort()[(positions == EMPTY).sum() :]
+        found.append([field[order] for field in (keys, values, priorities, positions)])
     return found
 
 
@@ -31,17 +37,23 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
     """Drive the same calls through `path` and the twin, from dirty pages."""
     attention = Attention(0.3, *(settings.pop(name, None) for name in ("horizon", "softcap", "sink_logits")))
     window, seen, layers = settings.pop("window", WINDOW), [0, 0], []
+    packing, period = settings.pop("packing", None), settings.pop("period", None)
     for device in (path.device, "cpu"):
         like = torch.zeros(dim, dtype=dtype, device=device)
         own = Attention(*(each.to(device) if torch.is_tensor(each) else each for each in attention))
+        # The last quarter of the dimensions does not turn.
+        own = own._replace(rope=period and Rope(0.5 ** torch.arange(dim * 3 // 8, device=device), period))
         moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
-        layers.append(dirty_layer(3, list(sizes), window, like, own)._replace(**moved))
+        layers.append(dirty_layer(3, list(sizes), window, like, own, packing)._replace(**moved))
     untouched = layers[0].memory[1].clone()
     for counts in calls:
         # One more token, which belongs to no request.
         vectors = [torch.randn(sum(counts) + 1, len(sizes) * n, dim).to(dtype) for n in (group, 1, 1)]
+        if packing:
+            # Sums of these are exact in any order, so that no number is rounded up here and down there.
+            vectors[1:] = [(each * 16).round() / 16 for each in vectors[1:]]
         # Few values, so that many tie.
-        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).double()
+        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).to(layers[1].views(like)[2].dtype)
         results = []
         for layer, kernel in zip(layers, (path.kernel, lambda name: getattr(reference, name)), strict=True):
             device = layer.memory.device
@@ -71,7 +83,7 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
 def small_tiles(request, monkeypatch):
     """Fewer programs for Triton's interpreter, and more than one tile for each."""
     if "path" in request.fixturenames and request.getfixturevalue("path").name == "interpreter":
-        for name, value in {"_MOST_SPLITS": 2, "_SCANNED": 4, "_RANKED": 16, "_WRITTEN": 8}.items():
+        for name, value in {"_MOST_SPLITS": 2, "_SCANNED": 4, "_RANKED": 16}.items():
             monkeypatch.setattr(f"kvpop.kernels.paged.gpu.{name}", value)
 
 
@@ -89,6 +101,13 @@ def small_tiles(request, monkeypatch):
         {"eviction": "gated", "sizes": (9, 9), "horizon": 9},
         {"eviction": "rounds", "sizes": (26, 26), "horizon": 9},
         {"softcap": 0.8, "sink_logits": torch.linspace(-3, 3, 2 * GROUP)},
+        {"packing": Packing(4, 2)},
+        {"packing": Packing(8, 1), "delay": 2, "softcap": 0.8},
+        {"packing": Packing(4, 0), "streams": random_streams(3, 1, 2), "horizon": 12},
+        {"packing": Packing(4, 0), "horizon": 4, "sizes": (4, 4)},
+        {"period": 6},
+        {"period": 10, "horizon": 12, "window": 7},
+        {"period": 8, "packing": Packing(4, 2)},
     ],
     ids=lambda settings: ",".join(settings) or "plain",
 )
@@ -96,8 +115,16 @@ def test_matches_the_twin(path, settings):
     check(path, **settings)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_many_tiles_in_each_dtype(path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        *((dtype, {}) for dtype in TOLERANCES),
+        (torch.float32, {"packing": Packing(8, 0), "period": 32}),
+        (torch.bfloat16, {"packing": Packing(4, 0), "period": 32}),
+    ],
+    ids=str,
+)
+def test_many_tiles_in_each_dtype(path, dtype, settings):
     path.require(dtype)
     calls = path.pick(
         cpu=[(150, 70), (1, 1), (65, 130)], interpreter=[(40, 9), (1, 1)], cuda=[(700, 70), (1, 1), (65, 600)]
@@ -109,6 +136,7 @@ def test_many_tiles_in_each_dtype(path, dtype):
         dtype,
         dim=24,
         group=path.pick(cpu=7, interpreter=1, cuda=20),
+        **settings,
     )
 
 

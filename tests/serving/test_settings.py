@@ -28,34 +28,32 @@ def test_the_extra_installs_the_tested_release():
 
 
 def test_a_page_is_what_attach_holds_and_ranks_share_its_slots(uneven):
-    model, service = tiny_model(), Service(Settings(policy=uneven), tiny_config("llama"))
+    model, service = tiny_model(), Service(Settings(policy=uneven), tiny_config("llama"), torch.float32)
     with attach(model, uneven) as cache:
         cache.prefill(tokens(5))
-    whole = service.layout(torch.float32, [1, 1])
+    whole = service.layout()
     assert whole.nbytes == cache.nbytes - 6 * 8
     for ranks in (2, 4):
-        parts = [
-            service.layout(torch.float32, [1, 1], rank, ranks).sizes for rank in range(0, ranks, ranks // 2)
-        ]
+        parts = [service.layout((), rank, ranks).sizes for rank in range(0, ranks, ranks // 2)]
         assert [first + second for first, second in zip(*parts, strict=True)] == whole.sizes
 
 
 def test_all_ranks_score_a_layer_if_one_must(tmp_path):
     model = tiny_model("mistral", sliding_window=BUDGET + 4)
     export = untrained_export(model, "mlp", tmp_path, Allocation.of(UNEVEN))
-    service = Service(Settings(policy=str(export)), model.config)
-    layouts = [service.layout(torch.float32, [1, 1], rank, 2) for rank in range(2)]
+    service = Service(Settings(policy=str(export)), model.config, torch.float32)
+    layouts = [service.layout((), rank, 2) for rank in range(2)]
     assert not all(rule.ranks for layout in layouts for rule in layout.rules)
     assert [layout.ranks for layout in layouts] == [[True, True]] * 2
 
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
-    service = Service(Settings(policy=uneven, protect_prompt=True), tiny_config("llama"))
+    service = Service(Settings(policy=uneven, protect_prompt=True), tiny_config("llama"), torch.float32)
     service.check_prompt(12)
     with pytest.raises(KvpopError, match=r"room for 12 .* has 13.*--longest_prompt"):
         service.check_prompt(13)
     Service(
-        Settings(policy=uneven, protect_prompt=True, longest_prompt=22), tiny_config("llama")
+        Settings(policy=uneven, protect_prompt=True, longest_prompt=22), tiny_config("llama"), torch.float32
     ).check_prompt(22)
 
 
@@ -75,7 +73,7 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
 )
 def test_bad_settings_are_refused(given, cause):
     with pytest.raises(KvpopError, match=cause):
-        Service(Settings.of({"kvpop": given} if given else {}), tiny_config("llama"))
+        Service(Settings.of({"kvpop": given} if given else {}), tiny_config("llama"), torch.float32)
 
 
 @pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")

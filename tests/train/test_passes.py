@@ -128,15 +128,32 @@ def test_recomputation_changes_nothing(scorer):
     assert len(calls) == 3  # Teacher, student, and the student again.
 
 
-def test_kept_features_skip_the_backbone_for_every_scorer(tmp_path):
-    settings = {"kl_weight": 0, "lse": "dense", "keep_features": str(tmp_path)}
+def test_kept_features_skip_the_backbone_for_every_scorer_that_reads_the_same(tmp_path):
+    settings = {"kl_weight": 0, "hidden_state": False, "keep_features": str(tmp_path)}
     batch, network = collate([[document(90)]]), distiller(**settings)
-    assert "1 documents take 96.5 kB" in network.store.plan(batch.input_ids)
+    assert "1 documents take 29.4 kB" in network.store.plan(batch.input_ids)
     first = gradients(network, batch)
-    torch.testing.assert_close(first, gradients(distiller(kl_weight=0), batch))
-    assert next(tmp_path.iterdir()).stat().st_size == pytest.approx(96_480, abs=1000)
+    # Inputs are kept in bf16.
+    torch.testing.assert_close(
+        first, gradients(distiller(kl_weight=0, hidden_state=False), batch), atol=1e-3, rtol=0
+    )
+    assert 27_360 < next(tmp_path.iterdir()).stat().st_size < 29_400
     for other in (distiller(scorer="mlstm", **settings), network):
         other.models.student = None
         again = gradients(other, batch)
     torch.testing.assert_close(again, first)
-    assert batch.input_ids[0] not in distiller("tiny:qwen3", **settings).store
+    for other in (distiller("tiny:qwen3", **settings), distiller(**settings | {"hidden_state": True})):
+        assert "29.4 kB are still to be written" in other.store.plan(batch.input_ids)
+
+
+def test_kept_features_stay_under_their_limit_which_changes_no_result(tmp_path):
+    batch, results = collate([[document(length)] for length in (90, 91, 92)]), []
+    documents = [batch.input_ids[span.row, span.start : span.stop] for span in batch.spans]
+    for limit, files in ((0, 0), ("70kB", 2), ("70kB", 2), ("1MB", 3)):
+        network = distiller(kl_weight=0, keep_features=str(tmp_path), keep_features_limit=limit)
+        assert (f"{3 - files} more would take" in network.store.plan(documents)) == (files < 3)
+        results.append(gradients(network, batch))
+        assert len(list(tmp_path.iterdir())) == files
+        torch.testing.assert_close(results[-1], results[0], atol=0, rtol=0)
+    network = distiller("tiny:qwen3", kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
+    assert "3 more would take" in network.store.plan(documents)

@@ -1,13 +1,16 @@
 """What the paged kernels are told: where a layer lies in a page, and which tokens belong to which page."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvpop.kernels.paged.packing import SCALE_DTYPE, Packing
+from kvpop.kernels.paged.rope import Rope
+
 EMPTY = -1
 """The position of a slot that holds no token."""
-NO_HORIZON = 2**31 - 1
+NO_HORIZON, NO_PERIOD = 2**31 - 1, 2**31 - 2
 
 
 class Attention(NamedTuple):
@@ -20,6 +23,14 @@ class Attention(NamedTuple):
     """Logits become `softcap * tanh(logit / softcap)`."""
     sink_logits: Tensor | None = None
     """Learned sinks, fp32 `[Hq]`: each query head's logit for attending to nothing."""
+    rope: Rope | None = None
+    """If given, queries and keys come with their positions taken modulo its period."""
+
+    def products(self, queries: Tensor, asked: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """As `Rope.products`."""
+        if self.rope is None:
+            return queries.float() @ keys.float().mT
+        return self.rope.products(queries, asked, keys, positions)
 
     def weights(self, products: Tensor, visible: Tensor) -> Tensor:
         """From queries times keys `[..., Hq, queries, keys]`, in plain PyTorch. A query that sees nothing gets 0."""
@@ -33,20 +44,52 @@ class Attention(NamedTuple):
         return (logits - total).exp_().masked_fill_(~visible, 0)
 
 
+class SlotField(NamedTuple):
+    """An entry for each slot that is `plain`, each that is `packed`, or `all`."""
+
+    slots: Literal["plain", "packed", "all"]
+    shape: list[int]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """Of one entry."""
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def count(self, slots: int, plain: int) -> int:
+        return {"plain": plain, "packed": slots - plain, "all": slots}[self.slots]
+
+
+def slot_fields(dim: int, dtype: torch.dtype, packing: Packing | None) -> dict[str, SlotField]:
+    """Beside packed slots bookkeeping counts, so their priorities are fp32."""
+    fields = {
+        "keys": SlotField("plain", [dim], dtype),
+        "values": SlotField("plain", [dim], dtype),
+        "priorities": SlotField("all", [], torch.float32 if packing else torch.float64),
+        "positions": SlotField("all", [], torch.int32),
+    }
+    if packing:
+        fields["codes"] = SlotField("packed", [dim], packing.code_dtype)
+        fields["scales"] = SlotField("packed", [2], SCALE_DTYPE)
+    return fields
+
+
 class PagedLayer(NamedTuple):
     """One layer's KV heads, in every page.
 
     A head's first `window` slots are a ring: the token at position `p` enters slot `p % window`. The token that
     it pushes out joins the contest for the head's other slots, and takes one that is empty or out of sight, else
     the lowest priority's. Of equals the oldest goes. A request's protected tokens never lose.
+
+    With a `packing`, only the ring and the sinks are plain slots, and a token is packed as it leaves the ring.
     """
 
     memory: Tensor
     """uint8 `[pages, bytes]`."""
     offsets: list[int]
-    """The byte in a page at which its keys, values, float64 priorities and int32 positions begin."""
+    """The byte in a page at which the layer's part of each of the `slot_fields` begins."""
     bounds: Tensor
-    """int32 `[H + 1]`: each head's first slot in those four, and the end of the last head."""
+    """int32 `[H + 1]`: each head's first slot in the layer, and the end of the last head."""
     sizes: list[int]
     """Each head's slots, for the host."""
     window: int
@@ -56,13 +99,29 @@ class PagedLayer(NamedTuple):
     """`ranked` is the above. With `rounds`, the caller empties slots between calls, so that nobody loses a contest.
     With `gated`, a token whose priority is below 0 is dropped, and the caller sees to it that the others fit."""
     attention: Attention
+    packing: Packing | None = None
+
+    @property
+    def plain_sizes(self) -> list[int]:
+        """Each head's plain slots, which are its first."""
+        return [self.window + self.packing.sinks] * len(self.sizes) if self.packing else self.sizes
 
     def views(self, like: Tensor) -> list[Tensor]:
-        """Keys and values `[pages, slots, D]`, such as `like` `[..., D]`; priorities and positions `[pages, slots]`."""
-        slots = (self.offsets[3] - self.offsets[2]) // 8
-        shapes = [[slots, like.shape[-1]]] * 2 + [[slots]] * 2
-        dtypes = like.dtype, like.dtype, torch.float64, torch.int32
-        return [typed_view(self.memory, *field) for field in zip(self.offsets, shapes, dtypes, strict=True)]
+        """Each of the `slot_fields` for vectors such as `like` `[..., D]`: `[pages, slots, ...]`, head after head."""
+        fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
+        counts = sum(self.sizes), sum(self.plain_sizes)
+        return [
+            typed_view(self.memory, offset, [field.count(*counts), *field.shape], field.dtype)
+            for offset, field in zip(self.offsets, fields, strict=True)
+        ]
+
+    def head_views(self, like: Tensor, head: int) -> list[Tensor]:
+        """One head's part of each of the `views`."""
+        fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
+        return [
+            view.split(list(map(field.count, self.sizes, self.plain_sizes)), 1)[head]
+            for view, field in zip(self.views(like), fields, strict=True)
+        ]
 
 
 class Requests(NamedTuple):

@@ -7,20 +7,23 @@ from torch import Tensor
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_threads import share_tasks
 from kvpop.kernels.paged import cpu_chunk, cpu_step
-from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Requests
+from kvpop.kernels.paged.cpu_packing import Packer
 from kvpop.kernels.paged.cpu_pages import Call
+from kvpop.kernels.paged.packing import hadamard, hadamard_order
 
 # numba has no 16-bit floats, so it gets their bits, and `widen` tells the two apart by these types.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_NO_STREAMS, _NO_SINKS = np.empty(0, np.int64), np.empty(0, np.float32)
+_NO_STREAMS, _NO_FLOATS, _NO_DOUBLES = (np.empty(0, dtype) for dtype in (np.int64, np.float32, np.float64))
+_NO_CODES = {4: np.empty(0, np.uint8), 8: np.empty(0, np.uint16)}
 
 
 def paged_step(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> None:
     """The CPU path of `kvpop.kernels.paged_step`."""
-    call = _call(layer, requests, query, keys, values, out)
-    share_tasks(cpu_step.step, call, logits=len(call.requests) * query.shape[1] * max(layer.sizes))
+    call, packer = _call(layer, requests, query, keys, values, out), _packer(layer, keys)
+    share_tasks(cpu_step.step, call, packer, logits=len(call.requests) * query.shape[1] * max(layer.sizes))
 
 
 def paged_chunk(
@@ -34,23 +37,27 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.paged_chunk`."""
-    call, largest = _call(layer, requests, query, keys, values, out), max(layer.sizes)
-    ends = np.zeros((*priorities.shape[:2], largest + requests.longest), np.int32)
+    call, packer = _call(layer, requests, query, keys, values, out), _packer(layer, keys)
+    heads, largest = priorities.shape[:2], max(layer.sizes)
+    born, ends = np.zeros((2, *heads, largest + requests.longest), np.int32)
+    leaving = *heads, requests.longest if packer else 0
+    codes = np.empty((*leaving, keys.shape[-1]), packer.code.dtype if packer else np.uint8)
+    lives = cpu_chunk.Lives(largest, born, ends, codes, np.empty((*leaving, 2), np.uint16))
     logits = len(call.requests) * query.shape[1] * requests.longest * largest
-    share_tasks(cpu_chunk.admit, call, priorities.contiguous().numpy(), delay, ends, largest, logits=logits)
-    share_tasks(cpu_chunk.attend, call, ends, largest, logits=logits)
-    share_tasks(cpu_chunk.commit, call, logits=logits)
+    share_tasks(cpu_chunk.admit, call, packer, lives, priorities.contiguous().numpy(), delay, logits=logits)
+    share_tasks(cpu_chunk.attend, call, packer, lives, logits=logits)
+    share_tasks(cpu_chunk.commit, call, packer, logits=logits)
     return torch.from_numpy(ends[..., largest:])
 
 
 def _call(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> Call:
-    memory, (scale, horizon, softcap, sink_logits) = layer.memory, layer.attention
+    memory, (scale, horizon, softcap, sink_logits, rope) = layer.memory, layer.attention
     (pages, width), stride = memory.shape, memory.stride(0)
     carrier = _CARRIERS.get(keys.dtype, keys.dtype)
     query, keys, values = (vectors.contiguous().view(carrier) for vectors in (query, keys, values))
-    keys_at, values_at, priorities_at, positions_at = layer.offsets
+    keys_at, values_at, priorities_at, positions_at = layer.offsets[:4]
     return Call(
         # Flat, because a caller's pages may have gaps between them.
         memory.as_strided([(pages - 1) * stride + width], [1]).numpy(),
@@ -71,5 +78,19 @@ def _call(
         layer.eviction == "gated",
         scale / LN_2,
         (softcap or 0) / LN_2,
-        _NO_SINKS if sink_logits is None else sink_logits.numpy(),
+        _NO_FLOATS if sink_logits is None else sink_logits.numpy(),
+        rope.frequencies.numpy() if rope else _NO_FLOATS,
+        rope.period if rope else NO_PERIOD,
+        int(layer.window + layer.packing.sinks) if layer.packing else 0,
+        _NO_FLOATS if layer.packing else _NO_DOUBLES,
+    )
+
+
+def _packer(layer: PagedLayer, keys: Tensor) -> Packer | None:
+    if (packing := layer.packing) is None:
+        return None
+    dim, (codes_at, scales_at) = keys.shape[-1], layer.offsets[4:]
+    code, matrix = _NO_CODES[packing.bits], hadamard(dim, keys.device).numpy()
+    return Packer(
+        codes_at, scales_at, packing.key_bits, packing.value_bits, code, matrix, hadamard_order(dim)
     )

@@ -1,7 +1,6 @@
-"""A chunk on CPU, in three passes: find every token's end, attend, and only then overwrite the evicted.
+"""A chunk on CPU, in three passes: find every token's end, attend, and only then overwrite the evicted."""
 
-`ends` is `[R, H, largest + longest]`: for each slot's old token, then for each new one.
-"""
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,38 +22,103 @@ from kvpop.kernels.cpu_tiles import (
 )
 from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less, widen
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, rule_of, write_vectors
+from kvpop.kernels.paged.cpu_packing import Packer, pack, unpack
+from kvpop.kernels.paged.cpu_pages import (
+    Call,
+    Head,
+    head_of,
+    packed_slots,
+    plain_pair,
+    rule_of,
+    write_vectors,
+)
+from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.rope import KINDS
+
+
+class Lives(NamedTuple):
+    """What the first pass finds. `born` and `ends` are `[R, H, largest + longest]`: for each slot's old token, then
+    for each new one. `codes` and `scales` are `[R, H, longest, ...]`: of the token that leaves the ring at each query.
+    """
+
+    largest: int
+    born: np.ndarray  # Positions.
+    ends: np.ndarray
+    codes: np.ndarray
+    scales: np.ndarray
+
+
+class Block(NamedTuple):
+    """A head's queries from `first` to `stop` of the call, one to a lane, and the head's rows of the `Lives`."""
+
+    seen: int
+    first: int
+    stop: int
+    kinds: int  # Until the positions have wrapped round, all keys are of one.
+    born: np.ndarray
+    ends: np.ndarray
+
+
+class Softmax(NamedTuple):
+    """A block part of the way through its keys."""
+
+    sums: np.ndarray  # [group, D, LANES]
+    peaks: np.ndarray  # [group, LANES]
+    totals: np.ndarray
+    keys: np.ndarray  # [ROWS, D]: the next to be folded in.
+    values: np.ndarray
+    room: np.ndarray  # Two tiles to work in.
 
 
 @compiled
 def admit(
-    counter: np.ndarray, call: Call, priorities: np.ndarray, delay: int, ends: np.ndarray, largest: int
+    counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives, priorities: np.ndarray, delay: int
 ) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
-        head, own = head_of(call, request, number), ends[request, number]
-        if head.tokens:
-            arriving, rule = priorities[request, number][: head.tokens], rule_of(call, head)
-            admit_tokens(rule, head.priorities, head.positions, arriving, delay, own[:largest], own[largest:])
+        head, largest = head_of(call, request, number), lives.largest
+        if not head.tokens:
+            continue
+        born, ends = lives.born[request, number], lives.ends[request, number]
+        for index in range(len(born)):
+            born[index] = (
+                head.positions[index] if index < len(head.positions) else head.seen + index - largest
+            )
+        arriving, rule = priorities[request, number][: head.tokens], rule_of(call, head)
+        admit_tokens(rule, head.priorities, head.positions, arriving, delay, ends[:largest], ends[largest:])
+        if packer is not None:
+            _pack_survivors(call, packer, head, lives, request)
 
 
 @compiled
-def commit(counter: np.ndarray, call: Call) -> None:
+def _pack_survivors(call: Call, packer: Packer, head: Head, lives: Lives, request: int) -> None:
+    """Those that outlive their place in the ring."""
+    codes, scales = lives.codes[request, head.number], lives.scales[request, head.number]
+    for query in range(max(0, call.plain - head.seen), head.tokens):
+        position = head.seen + query - call.window
+        index = position % call.window if position < head.seen else lives.largest + position - head.seen
+        if lives.ends[request, head.number, index] > query:
+            key, value = plain_pair(call, head, position)
+            pack(packer, key, value, codes[query], scales[query])
+
+
+@compiled
+def commit(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
         head = head_of(call, request, number)
         if head.tokens:
-            write_vectors(call, head)
+            write_vectors(call, packer, head)
 
 
 @compiled
-def attend(counter: np.ndarray, call: Call, ends: np.ndarray, largest: int) -> None:
+def attend(counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives) -> None:
     """A task is one block of queries, one to a lane, of one KV head."""
-    blocks = pieces_of(ends.shape[2] - largest)
+    blocks = pieces_of(lives.ends.shape[2] - lives.largest)
     while True:
         row, from_last = divmod(next_task(counter), blocks)
         request, number = divmod(row, call.keys.shape[1])
@@ -63,60 +127,148 @@ def attend(counter: np.ndarray, call: Call, ends: np.ndarray, largest: int) -> N
         # Late blocks are the longest, and the last task should be short.
         first = (blocks - 1 - from_last) * LANES
         if first < call.requests[request, 2]:
-            _attend_block(call, head_of(call, request, number), ends[request, number], largest, first)
+            _attend_block(call, packer, head_of(call, request, number), lives, request, first)
 
 
 @compiled
-def _attend_block(call: Call, head: Head, ends: np.ndarray, largest: int, first: int) -> None:
+def _attend_block(
+    call: Call, packer: Packer | None, head: Head, lives: Lives, request: int, first: int
+) -> None:
     group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
-    stop = min(first + LANES, head.tokens)
-    tokens = slice(head.first + first, head.first + stop)
-    asking, sums = new_tiles(group, dim), new_tiles(group, dim)
-    logits, bias = new_tiles(1, ROWS)[0], new_tiles(1, ROWS)[0]
-    peaks, totals = new_tiles(1, group)[0], new_tiles(1, group)[0]
-    keys, values = np.empty((ROWS, dim), np.float32), np.empty((ROWS, dim), np.float32)
+    stop, largest = min(first + LANES, head.tokens), lives.largest
+    work = np.empty((ROWS, dim), np.float32), np.empty((ROWS, dim), np.float32), new_tiles(2, ROWS)
+    softmax = Softmax(new_tiles(group, dim), new_tiles(1, group)[0], new_tiles(1, group)[0], *work)
     for member in range(group):
-        query_head = head.number * group + member
-        to_lanes(asking[member], call.query[tokens, query_head], call.scale)
-        peaks[member] = call.sink_logits[query_head] / LN_2 if len(call.sink_logits) else NO_PEAK
-        totals[member] = len(call.sink_logits) > 0
-
-    alive = _alive(ends[: largest + stop], first)
-    for start in range(0, len(alive), ROWS):
-        count = min(ROWS, len(alive) - start)
-        for row, index in enumerate(alive[start : start + count]):
-            if index < largest:
-                _widen_into(keys[row], head.keys[index])
-                _widen_into(values[row], head.values[index])
-            else:
-                _widen_into(keys[row], call.keys[head.first + index - largest, head.number])
-                _widen_into(values[row], call.values[head.first + index - largest, head.number])
-            written = where_less(lane_numbers(), index - largest - first, -np.inf, 0)
-            store(bias, row, where_less(lane_numbers(), ends[index] - first, written, -np.inf))
-        for member in range(group):
-            add_products(logits, bias, keys[:count], asking[member])
-            for row in range(count if call.softcap else 0):
-                store(
-                    logits,
-                    row,
-                    where_less(load(bias, row), 0, -np.inf, capped(load(logits, row), call.softcap)),
-                )
-            scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
-            add_products(sums[member], sums[member], values[:count].T, logits)
-
+        sinks = len(call.sink_logits) > 0
+        softmax.peaks[member] = call.sink_logits[head.number * group + member] / LN_2 if sinks else NO_PEAK
+        softmax.totals[member] = sinks
+    born, ends = lives.born[request, head.number], lives.ends[request, head.number][: largest + stop]
+    block = Block(head.seen, first, stop, KINDS if head.seen + stop > call.period else 1, born, ends)
+    if packer is not None:
+        _attend_packed(
+            call,
+            packer,
+            head,
+            block,
+            softmax,
+            lives.codes[request, head.number],
+            lives.scales[request, head.number],
+        )
+    _attend_plain(call, head, block, softmax, largest)
     for member in range(group):
-        scale_rows(sums[member], divide(1, load(totals, member)))
-        from_lanes(call.out[tokens, head.number * group + member], sums[member])
+        scale_rows(softmax.sums[member], divide(1, load(softmax.totals, member)))
+        out = call.out[head.first + first : head.first + stop, head.number * group + member]
+        from_lanes(out, softmax.sums[member])
 
 
 @compiled
-def _alive(ends: np.ndarray, first: int) -> np.ndarray:
-    """The indices of the tokens that outlive the query `first`."""
-    indices, count = np.empty(len(ends), np.int64), 0
+def _attend_packed(
+    call: Call,
+    packer: Packer,
+    head: Head,
+    block: Block,
+    softmax: Softmax,
+    new_codes: np.ndarray,
+    new_scales: np.ndarray,
+) -> None:
+    """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
+    codes, scales = packed_slots(packer, head)
+    for kind in range(block.kinds):
+        alive = _alive(call, block, kind, np.bool_(True))
+        asking = _asking(call, head, block, kind)
+        _spread(packer, asking)
+        for start in range(0, len(alive), ROWS):
+            part = alive[start : start + ROWS]
+            for row in range(len(part)):
+                slot, query = part[row, 0] - call.plain, block.born[part[row, 0]] + call.window - head.seen
+                if query < 0:
+                    unpack(packer, codes[slot], scales[slot], softmax.keys[row], softmax.values[row])
+                else:
+                    unpack(
+                        packer, new_codes[query], new_scales[query], softmax.keys[row], softmax.values[row]
+                    )
+            _fold(softmax, asking, part, call.softcap)
+    _spread(packer, softmax.sums)
+
+
+@compiled
+def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, largest: int) -> None:
+    for kind in range(block.kinds):
+        alive = _alive(call, block, kind, np.bool_(False))
+        asking = _asking(call, head, block, kind)
+        for start in range(0, len(alive), ROWS):
+            part = alive[start : start + ROWS]
+            for row in range(len(part)):
+                index = part[row, 0]
+                if index < largest:
+                    _widen_into(softmax.keys[row], head.keys[index])
+                    _widen_into(softmax.values[row], head.values[index])
+                else:
+                    _widen_into(softmax.keys[row], call.keys[head.first + index - largest, head.number])
+                    _widen_into(softmax.values[row], call.values[head.first + index - largest, head.number])
+            _fold(softmax, asking, part, call.softcap)
+
+
+@compiled
+def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
+    """The tokens that a query of the block sees as of a `kind`, and `packed` or plain.
+
+    A row has a token's index, the first lane that sees it so, and the first after that which does not.
+    """
+    seen, first, stop, kinds, born, ends = block
+    alive, count = np.empty((len(ends), 3), np.int64), 0
     for index in range(len(ends)):
-        indices[count] = index
-        count += ends[index] > first
-    return indices[:count]
+        if ends[index] <= first:
+            continue
+        position = np.int64(born[index])
+        begin, end = position - seen, np.int64(ends[index])
+        packs = call.plain > 0 and position >= call.plain - call.window
+        leaves = begin + call.window if packs else end
+        begin, end = (leaves, end) if packed else (begin, min(end, leaves))
+        if kinds > 1:
+            stops = stops_at(position, call.period) - seen
+            begin, end = (max(begin, stops), end) if kind >= 2 else (begin, min(end, stops))
+            end *= is_odd(position, call.period) == kind % 2
+        alive[count, 0], alive[count, 1], alive[count, 2] = index, begin - first, end - first
+        count += max(begin, first) < min(end, stop)
+    return alive[:count]
+
+
+@compiled
+def _asking(call: Call, head: Head, block: Block, kind: int) -> np.ndarray:
+    """`[group, D, LANES]`: the queries, scaled, and turned to meet the keys of a `kind`."""
+    group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
+    asking, first, stop = new_tiles(group, dim), block.first, block.stop
+    for member in range(group):
+        queries = call.query[head.first + first : head.first + stop, head.number * group + member]
+        to_lanes(asking[member], queries, call.scale)
+    for lane in range(stop - first if kind else 0):
+        turn(asking[:, :, lane], call.frequencies, call.period, head.seen + first + lane, kind)
+    return asking
+
+
+@compiled
+def _spread(packer: Packer, tiles: np.ndarray) -> None:
+    """In place, each of `tiles` `[group, D, LANES]` times the Hadamard matrix."""
+    zeros = new_tiles(1, len(packer.hadamard))[0]
+    for member in range(len(tiles)):
+        add_products(tiles[member], zeros, packer.hadamard, tiles[member].copy())
+
+
+@compiled
+def _fold(softmax: Softmax, asking: np.ndarray, alive: np.ndarray, softcap: float) -> None:
+    """Attend to as many of the next keys and values as `alive` has rows."""
+    sums, peaks, totals, keys, values, room = softmax
+    bias, logits, count = room[0], room[1], len(alive)
+    for row in range(count):
+        begun = where_less(lane_numbers(), alive[row, 1], -np.inf, 0)
+        store(bias, row, where_less(lane_numbers(), alive[row, 2], begun, -np.inf))
+    for member in range(len(sums)):
+        add_products(logits, bias, keys[:count], asking[member])
+        for row in range(count if softcap else 0):
+            store(logits, row, where_less(load(bias, row), 0, -np.inf, capped(load(logits, row), softcap)))
+        scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
+        add_products(sums[member], sums[member], values[:count].T, logits)
 
 
 @compiled

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.paged.cpu_admit import Rule
+from kvpop.kernels.paged.cpu_packing import Packer, pack
 
 
 class Call(NamedTuple):
@@ -30,6 +31,10 @@ class Call(NamedTuple):
     scale: float
     softcap: float
     sink_logits: np.ndarray
+    frequencies: np.ndarray
+    period: int
+    plain: int  # A head's plain slots, or 0 if all are.
+    priority: np.ndarray  # Empty; it carries the priorities' dtype.
 
 
 class Head(NamedTuple):
@@ -40,10 +45,12 @@ class Head(NamedTuple):
     tokens: int
     seen: int
     protected: int
-    keys: np.ndarray  # [slots, D]
+    keys: np.ndarray  # [plain slots, D]
     values: np.ndarray
     priorities: np.ndarray  # [slots]
     positions: np.ndarray
+    page: np.ndarray
+    first_packed: int  # In the layer.
 
 
 @compiled
@@ -51,18 +58,41 @@ def head_of(call: Call, request: int, number: int) -> Head:
     page, first, tokens, seen, protected = call.requests[request].astype(np.int64)
     memory, dim = call.memory[page * call.stride :], call.keys.shape[2]
     start, stop = np.int64(call.bounds[number]), np.int64(call.bounds[number + 1])
-    size = dim * call.keys.itemsize
+    size, priority_size = dim * call.keys.itemsize, call.priority.itemsize
+    low, high = (number * call.plain, (number + 1) * call.plain) if call.plain else (start, stop)
     return Head(
         np.int64(number),  # type: ignore[arg-type]
         first,
         tokens,
         seen,
         protected,
-        memory[call.keys_at :][start * size : stop * size].view(call.keys.dtype).reshape(-1, dim),
-        memory[call.values_at :][start * size : stop * size].view(call.keys.dtype).reshape(-1, dim),
-        memory[call.priorities_at :][start * 8 : stop * 8].view(np.float64),
+        memory[call.keys_at :][low * size : high * size].view(call.keys.dtype).reshape(-1, dim),
+        memory[call.values_at :][low * size : high * size].view(call.keys.dtype).reshape(-1, dim),
+        memory[call.priorities_at :][start * priority_size : stop * priority_size].view(call.priority.dtype),
         memory[call.positions_at :][start * 4 : stop * 4].view(np.int32),
+        memory,
+        start - low,
     )
+
+
+@compiled
+def packed_slots(packer: Packer, head: Head) -> tuple[np.ndarray, np.ndarray]:
+    """The head's codes `[packed slots, D]`, and the bits of its scales `[packed slots, 2]`."""
+    (plain, dim), start = head.keys.shape, head.first_packed
+    stop, size = start + len(head.positions) - plain, dim * packer.code.itemsize
+    return (
+        head.page[packer.codes_at :][start * size : stop * size].view(packer.code.dtype).reshape(-1, dim),
+        head.page[packer.scales_at :][start * 4 : stop * 4].view(np.uint16).reshape(-1, 2),
+    )
+
+
+@inlined
+def plain_pair(call: Call, head: Head, position: int) -> tuple[np.ndarray, np.ndarray]:
+    """The key and value of a token that is new, or was in the ring before this call."""
+    if position < head.seen:
+        return head.keys[position % call.window], head.values[position % call.window]
+    token = head.first + position - head.seen
+    return call.keys[token, head.number], call.values[token, head.number]
 
 
 @inlined
@@ -72,18 +102,20 @@ def rule_of(call: Call, head: Head) -> Rule:
 
 
 @compiled
-def write_vectors(call: Call, head: Head) -> None:
+def write_vectors(call: Call, packer: Packer | None, head: Head) -> None:
     """Bring keys and values in line with the positions, which `admit_tokens` has changed."""
+    plain, left_the_ring = len(head.keys), max(0, head.seen - call.window)
     # The ring comes last, since the other slots may copy from it.
     for slot in range(min(len(head.positions), head.seen + head.tokens) - 1, -1, -1):
         position = head.positions[slot]
-        if position >= head.seen:
-            token = head.first + position - head.seen
-            _copy(head.keys[slot], call.keys[token, head.number])
-            _copy(head.values[slot], call.values[token, head.number])
-        elif slot >= call.window and position >= max(0, head.seen - call.window):
-            _copy(head.keys[slot], head.keys[position % call.window])
-            _copy(head.values[slot], head.values[position % call.window])
+        if position >= (left_the_ring if slot >= call.window else head.seen):
+            key, value = plain_pair(call, head, position)
+            if slot < plain:
+                _copy(head.keys[slot], key)
+                _copy(head.values[slot], value)
+            elif packer is not None:
+                codes, scales = packed_slots(packer, head)
+                pack(packer, key, value, codes[slot - plain], scales[slot - plain])
 
 
 @compiled

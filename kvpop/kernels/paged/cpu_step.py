@@ -7,29 +7,20 @@ import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
+from kvpop.kernels.cpu_rows import add_rows, dot_rows, new_vectors, times_matrix
 from kvpop.kernels.cpu_threads import next_task
-from kvpop.kernels.cpu_tiles import capped, exp2, new_tiles, peak_of, pieces_of, scale_rows
-from kvpop.kernels.cpu_vectors import (
-    LANES,
-    add,
-    load,
-    load_piece,
-    multiply,
-    multiply_add,
-    store,
-    subtract,
-    sum_lanes,
-)
+from kvpop.kernels.cpu_tiles import capped, exp2, new_tiles, peak_of, scale_rows
+from kvpop.kernels.cpu_vectors import LANES, add, load, multiply, store, subtract, sum_lanes, widen
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, rule_of, write_vectors
-
-# The group's query heads take turns over so many slots, which stay in the L1 cache meanwhile.
-_SLOTS_AT_ONCE = 8
+from kvpop.kernels.paged.cpu_packing import Packer
+from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, packed_slots, rule_of, write_vectors
+from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.rope import KINDS
 
 
 @compiled
-def step(counter: np.ndarray, call: Call) -> None:
-    unscored = np.zeros(1)
+def step(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
+    unscored = np.zeros(1, call.priority.dtype)
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
@@ -39,51 +30,108 @@ def step(counter: np.ndarray, call: Call) -> None:
             ends = np.empty(len(head.positions) + 1, np.int32)
             rule = rule_of(call, head)
             admit_tokens(rule, head.priorities, head.positions, unscored, np.int64(0), ends[1:], ends[:1])
-            write_vectors(call, head)
-            _attend(call, head)
+            write_vectors(call, packer, head)
+            _attend(call, packer, head)
 
 
 @compiled
-def _attend(call: Call, head: Head) -> None:
-    group = call.query.shape[1] // call.keys.shape[1]
-    asking = slice(head.number * group, (head.number + 1) * group)
-    slots = _visible(head.positions[: head.seen + 1], max(0, head.seen - call.horizon + 1))
-    weights = _logits(call.query[head.first, asking], call.scale, head.keys, slots)
+def _attend(call: Call, packer: Packer | None, head: Head) -> None:
+    """The weights' columns are the plain slots and then the packed ones, each by kind."""
+    group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
+    filled = head.positions[: head.seen + 1]
+    plain, plain_kinds = _visible(call, head.seen, filled[: len(head.keys)])
+    packed, packed_kinds = _visible(call, head.seen, filled[len(head.keys) :])
+    weights = new_vectors(group, len(plain) + len(packed))
+    for kind in range(len(plain_kinds) - 1):
+        asking = new_vectors(group, dim)
+        for member in range(group):
+            query = call.query[head.first, head.number * group + member]
+            for index in range(dim):
+                asking[member, index] = widen(query[index]) * np.float32(call.scale)
+        turn(asking, call.frequencies, call.period, head.seen, kind)
+        start, stop = plain_kinds[kind], plain_kinds[kind + 1]
+        dot_rows(weights, start, asking, head.keys, plain[start:stop], None)
+        if packer is not None:
+            start, stop = packed_kinds[kind], packed_kinds[kind + 1]
+            _packed_logits(packer, head, weights, len(plain) + start, asking, packed[start:stop])
     for member in range(group):
-        sink = call.sink_logits[asking.start + member] / LN_2 if len(call.sink_logits) else -np.inf
-        _softmax(weights[member], len(slots), call.softcap, sink)
-    _mix(call.out[head.first, asking], weights, head.values, slots)
+        sink = call.sink_logits[head.number * group + member] / LN_2 if len(call.sink_logits) else -np.inf
+        _softmax(weights[member], len(plain) + len(packed), call.softcap, sink)
+    sums = (
+        new_vectors(group, dim) if packer is None else _packed_sums(packer, head, weights, len(plain), packed)
+    )
+    add_rows(sums, weights, np.int64(0), head.values, plain, None)
+    for member in range(group):
+        out = call.out[head.first, head.number * group + member]
+        for index in range(dim):
+            out[index] = sums[member, index]
 
 
 @compiled
-def _visible(positions: np.ndarray, oldest: int) -> np.ndarray:
-    slots, count = np.empty(len(positions), np.uint32), 0
+def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The slots in sight, kind after kind, and where each kind begins and the last ends. At first there is one."""
+    slots, count, oldest = np.empty(len(positions), np.uint32), 0, max(0, now - call.horizon + 1)
     for slot in range(len(positions)):
         slots[count] = slot
         count += positions[slot] >= oldest
-    return slots[:count]
+    if now < call.period:
+        return slots[:count], np.array([0, count])
+    kinds, bounds = np.empty(count, np.int64), np.zeros(KINDS + 2, np.int64)
+    for index in range(count):
+        position = positions[slots[index]]
+        kinds[index] = is_odd(position, call.period) + 2 * (now >= stops_at(position, call.period))
+        bounds[kinds[index] + 2] += 1
+    ordered, bounds = np.empty(count, np.uint32), bounds.cumsum()
+    for index in range(count):
+        ordered[bounds[kinds[index] + 1]] = slots[index]
+        bounds[kinds[index] + 1] += 1
+    return ordered, bounds[:-1]
 
 
 @compiled
-def _logits(query: np.ndarray, scale: float, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """`[G, slots]`, padded to a multiple of `LANES`."""
-    group, pieces = len(query), pieces_of(keys.shape[1])
-    asking, logits = (
-        new_tiles(1, group * pieces)[0],
-        new_tiles(group, pieces_of(len(slots))).reshape(group, -1),
-    )
-    for member, piece in np.ndindex(group, pieces):
-        store(asking, member * pieces + piece, multiply(load_piece(query, member, piece), scale))
-    for index, slot in enumerate(slots):
-        first = load_piece(keys, slot, 0)
-        for member in range(group):
-            terms = multiply(load(asking, member * pieces), first)
-            for piece in range(1, pieces):
-                terms = multiply_add(
-                    load(asking, member * pieces + piece), load_piece(keys, slot, piece), terms
-                )
-            logits[member, index] = sum_lanes(terms)
-    return logits
+def _packed_logits(
+    packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+) -> None:
+    """A key's bits are read where they stand; their centre and their weight come off the sums."""
+    (codes, scales), mask = packed_slots(packer, head), (1 << packer.key_bits) - 1 << packer.value_bits
+    spread, factors = times_matrix(asking, packer.hadamard), _scales(scales, 0, slots)
+    dot_rows(logits, at, spread, codes, slots, mask)
+    shrink = np.float32(1 / (1 << packer.value_bits))
+    for member in range(len(spread)):
+        row, centre = logits[member, at:], np.float32(mask / 2) * _total(spread[member])
+        for index in range(len(slots)):
+            row[index] = (row[index] - centre) * shrink * factors[index]
+
+
+@compiled
+def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray) -> np.ndarray:
+    (codes, scales), mask = packed_slots(packer, head), (1 << packer.value_bits) - 1
+    sums, factors = new_vectors(len(weights), codes.shape[1]), _scales(scales, 1, slots)
+    scaled = new_vectors(len(weights), len(slots))
+    for member in range(len(weights)):
+        row, own = weights[member, at:], scaled[member]
+        for index in range(len(slots)):
+            own[index] = row[index] * factors[index]
+        sums[member] = np.float32(-mask / 2) * _total(own)
+    add_rows(sums, scaled, np.int64(0), codes, slots, mask)
+    return times_matrix(sums, packer.hadamard)
+
+
+@compiled
+def _scales(scales: np.ndarray, which: int, slots: np.ndarray) -> np.ndarray:
+    factors = np.empty(len(slots), np.float32)
+    for index in range(len(slots)):
+        factors[index] = widen(scales[slots[index], np.uintp(which)])
+    return factors
+
+
+@compiled
+def _total(vector: np.ndarray) -> float:
+    """Of a row of `new_vectors`."""
+    tile, total = vector.reshape(-1, LANES), multiply(0, 0)
+    for row in range(len(tile)):
+        total = add(total, load(tile, row))
+    return sum_lanes(total)
 
 
 @compiled
@@ -99,21 +147,3 @@ def _softmax(logits: np.ndarray, count: int, softcap: float, sink: float) -> Non
         store(tile, row, exp2(subtract(load(tile, row), peak)))
         total = add(total, load(tile, row))
     scale_rows(tile, 1 / (sum_lanes(total) + np.exp2(sink - peak)))
-
-
-@compiled
-def _mix(out: np.ndarray, weights: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
-    pieces = pieces_of(values.shape[1])
-    sums = new_tiles(1, len(out) * pieces)[0]
-    for first in range(0, len(slots), _SLOTS_AT_ONCE):
-        for member in range(len(out)):
-            for piece in range(pieces):
-                total = load(sums, member * pieces + piece)
-                for index in range(np.uintp(first), np.uintp(min(first + _SLOTS_AT_ONCE, len(slots)))):
-                    total = multiply_add(
-                        weights[member, index], load_piece(values, slots[index], piece), total
-                    )
-                store(sums, member * pieces + piece, total)
-    by_member = sums.reshape(len(out), -1)
-    for member, dim in np.ndindex(out.shape):
-        out[member, dim] = by_member[member, dim]

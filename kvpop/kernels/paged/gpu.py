@@ -2,24 +2,31 @@
 
 import functools
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from kvpop.kernels.gpu_tiles import Tiling, Tilings
-from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Requests
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
-from kvpop.kernels.paged.gpu_pages import write_kernel
+from kvpop.kernels.paged.gpu_rope import turn_kernel
+from kvpop.kernels.paged.gpu_write import note_kernel, write_kernel
+from kvpop.kernels.paged.packing import hadamard
+from kvpop.kernels.paged.rope import KINDS
 
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
+_PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
 _PROGRAMS = 2048
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
-_SCANNED, _RANKED, _WRITTEN = 512, 32, 32
+_SCANNED, _RANKED, _WRITTEN = 512, 32, 16
+_OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
 
 
 def paged_step(
@@ -31,8 +38,13 @@ def paged_step(
         launch(walk_kernel, launch.heads, arriving_ptr=None, ends_ptr=None, delay=0, BLOCK=_SCANNED)
         _write(launch, layer)
         if flash := _flash_kernel_for(layer, query):
-            _flash_step(flash, layer, requests, query, out)
-            return
+            # It cannot turn a query, and leaves the requests past the period to our kernel.
+            early, rest = requests.table.clone(), requests.table.clone()
+            wrapped = requests.table[:, 3] >= launch.arguments["period"]
+            early[:, 2] *= ~wrapped
+            rest[:, 2] *= wrapped
+            _flash_step(flash, layer, early, query, out)
+            launch.arguments["requests_ptr"] = rest
         rows, heads = launch.heads
         splits = min(max(_PROGRAMS // (rows * heads), _FEWEST_SPLITS), _MOST_SPLITS)
         parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
@@ -61,7 +73,18 @@ def paged_chunk(
     launch, largest = _Launch(layer, requests, query, keys, values, out), max(layer.sizes)
     ends = requests.table.new_zeros(*launch.heads, largest + requests.longest)
     launch.arguments.update(arriving_ptr=priorities.contiguous(), ends_ptr=ends, delay=delay)
+    launch.arguments.update(
+        born_ptr=ends.new_empty(*launch.heads, largest), new_codes_ptr=None, new_scales_ptr=None
+    )
+    if layer.packing:
+        leaving = *launch.heads, requests.longest
+        launch.arguments.update(
+            new_codes_ptr=ends.new_empty(*leaving, keys.shape[2], dtype=layer.packing.code_dtype),
+            new_scales_ptr=ends.new_empty(*leaving, 2, dtype=torch.int16),
+        )
     with torch.cuda.device_of(query):
+        noted = max(largest, requests.longest if layer.packing else 0)
+        launch(note_kernel, (*launch.heads, triton.cdiv(noted, _WRITTEN)), BLOCK=_WRITTEN, num_warps=8)
         if layer.streams is None and layer.attention.horizon is None and layer.eviction == "ranked":
             launch(
                 rank_kernel, (*launch.heads, triton.cdiv(ends.shape[2], _RANKED)), BLOCK=_RANKED, num_warps=4
@@ -71,9 +94,12 @@ def paged_chunk(
             )
         else:
             launch(walk_kernel, launch.heads, BLOCK=_SCANNED)
-        options = _CHUNK_TILINGS.options(query)
+        turned = query.new_empty(*query.shape[:2], KINDS - 1, query.shape[2])
+        grid = triton.cdiv(requests.longest, _WRITTEN), query.shape[1], len(ends)
+        launch(turn_kernel, grid, turned_ptr=turned, BLOCK=_WRITTEN)
+        options = (_PACKED_TILINGS if layer.packing else _CHUNK_TILINGS).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
-        launch(chunk_kernel, (blocks, query.shape[1], len(ends)), **options)
+        launch(chunk_kernel, (blocks, query.shape[1], len(ends)), turned_ptr=turned, **options)
         _write(launch, layer)
     return ends[..., largest:]
 
@@ -85,12 +111,11 @@ class _Launch:
         self, layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
     ) -> None:
         self.heads, attention = (len(requests.table), keys.shape[1]), layer.attention
+        packing, rope = layer.packing, attention.rope
         self.arguments: dict[str, Any] = {
             "memory_ptr": layer.memory,
             "stride": layer.memory.stride(0),
-            **dict(
-                zip(("keys_at", "values_at", "priorities_at", "positions_at"), layer.offsets, strict=True)
-            ),
+            **dict(zip_longest(_OFFSETS, layer.offsets, fillvalue=0)),
             "bounds_ptr": layer.bounds,
             "requests_ptr": requests.table,
             "streams_ptr": layer.streams,
@@ -105,6 +130,14 @@ class _Launch:
             "group": query.shape[1] // keys.shape[1],
             "largest": max(layer.sizes),
             "longest": requests.longest,
+            "plain": int(layer.window + packing.sinks) if packing else 0,
+            "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if packing else None,
+            "frequencies_ptr": rope.frequencies if rope else None,
+            "period": rope.period if rope else NO_PERIOD,
+            "PAIRS": len(rope.frequencies) if rope else 0,
+            "BITS": packing.bits if packing else 0,
+            "CODE": tl.int16 if packing and packing.code_dtype == torch.int16 else tl.uint8,
+            "PRIORITY": tl.float32 if packing else tl.float64,
             "GATED": layer.eviction == "gated",
             "SOFTCAP": attention.softcap,
             "DIM": query.shape[2],
@@ -122,8 +155,8 @@ def _write(launch: _Launch, layer: PagedLayer) -> None:
 
 
 def _flash_kernel_for(layer: PagedLayer, query: Tensor) -> Callable[..., Tensor] | None:
-    """flash-attn reads a page's first so many slots, the same count in every head, and has no learned sinks."""
-    regular = len(set(layer.sizes)) == 1 and layer.eviction == "ranked"
+    """flash-attn reads a page's first so many plain slots, as many in every head, and has no learned sinks."""
+    regular = len(set(layer.sizes)) == 1 and layer.eviction == "ranked" and not layer.packing
     suits = query.element_size() == 2 and query.shape[-1] % 8 == 0 and layer.attention.sink_logits is None
     return _flash_kernel(query.device) if regular and suits else None
 
@@ -140,13 +173,11 @@ def _flash_kernel(device: torch.device) -> Callable[..., Tensor] | None:
 
 
 def _flash_step(
-    flash: Callable[..., Tensor], layer: PagedLayer, requests: Requests, query: Tensor, out: Tensor
+    flash: Callable[..., Tensor], layer: PagedLayer, table: Tensor, query: Tensor, out: Tensor
 ) -> None:
-    pages, first, count, seen, _ = requests.table.T.contiguous()
+    pages, first, count, seen, _ = table.T.contiguous()
     heads, size = len(layer.sizes), layer.sizes[0]
-    held = (
-        view[:, : heads * size].unflatten(1, (heads, size)).transpose(1, 2) for view in layer.views(query)[:2]
-    )
+    held = (view.unflatten(1, (heads, size)).transpose(1, 2) for view in layer.views(query)[:2])
     tokens = first.clamp(max=len(query) - 1)
     # Slots are in no order, so flash-attn's causal mask, which goes by slot, must stay off.
     result = flash(

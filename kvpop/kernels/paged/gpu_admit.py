@@ -1,4 +1,4 @@
-"""Who takes which slot, in Triton, and the writing of keys and values that follows.
+"""Who takes which slot, in Triton.
 
 `ends` is `[R, H, largest + longest]`: for each slot's old token and then each new one, the first of the call's
 queries that no longer sees it. Triton orders no access to global memory, hence the barriers.
@@ -31,13 +31,14 @@ def walk_kernel(
     delay: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
+    PRIORITY: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program lets one head's tokens in, one at a time. A decoding step has neither `arriving` nor `ends`."""
     request, head = tl.program_id(0), tl.program_id(1)
     page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, tl.float64) + start
+    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     row = request.to(tl.int64) * tl.num_programs(1) + head
     if count == 0:
@@ -109,7 +110,7 @@ def _contest(
         index = offset + tl.arange(0, BLOCK)
         slots, exists = tl.where(index < window, ring, index), index < tl.maximum(stop, window)
         held = tl.load(positions + slots, mask=exists, other=0)
-        standing = tl.load(priorities + slots, mask=exists, other=0.0)
+        standing = tl.load(priorities + slots, mask=exists, other=0.0).to(tl.float64)
         age = held.to(tl.int64) + 1
         if streams_ptr is not None:
             standing = _draws(tl.load(streams_ptr + head), now, held).to(tl.float64)
@@ -153,6 +154,7 @@ def rank_kernel(
     delay: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
+    PRIORITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The ends without a walk, where priorities last and nothing expires. A program finds a block of them.
@@ -161,7 +163,7 @@ def rank_kernel(
     """
     request, head = tl.program_id(0), tl.program_id(1)
     page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, tl.float64) + start
+    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     row = request.to(tl.int64) * tl.num_programs(1) + head
     arriving, kept = arriving_ptr + row * longest, size - window
@@ -200,12 +202,13 @@ def place_kernel(
     delay: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
+    PRIORITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """After `rank_kernel`: a program gives one head's survivors the slots of the evicted, in order."""
     request, head = tl.program_id(0), tl.program_id(1)
     page, _first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, tl.float64) + start
+    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     row = request.to(tl.int64) * tl.num_programs(1) + head
     arriving, ends = arriving_ptr + row * longest, ends_ptr + row * (largest + longest)

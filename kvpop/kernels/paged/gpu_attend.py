@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot
-from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, request_of, store_rows
+from kvpop.kernels.paged.gpu_packing import load_packed, spread
+from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
+from kvpop.kernels.paged.gpu_rope import KIND_COUNT, load_turned, of_kind
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -13,56 +15,111 @@ def chunk_kernel(
     stride: tl.tensor,
     keys_at: tl.tensor,
     values_at: tl.tensor,
+    codes_at: tl.tensor,
+    scales_at: tl.tensor,
     bounds_ptr: tl.tensor,
     requests_ptr: tl.tensor,
+    window: tl.tensor,
+    plain: tl.tensor,
     query_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    born_ptr: tl.tensor,
     ends_ptr: tl.tensor,
+    new_codes_ptr: tl.tensor,
+    new_scales_ptr: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    turned_ptr: tl.tensor,
+    period: tl.tensor,
     sinks_ptr: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
     SOFTCAP: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program owns a block of one head's queries. It streams the page's old tokens, and then the new ones."""
+    """A program owns a block of one head's queries. It streams the page's old tokens, and then the new ones.
+
+    Packed tokens come first, so that their sum is multiplied by the Hadamard matrix once, and alone.
+    """
     block, query_head, request = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
     head, heads = query_head // group, tl.num_programs(1) // group
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     if block >= count:
         return
-    asking = block + tl.arange(0, BLOCK_Q)
-    rows = (first + asking) * tl.num_programs(1) + query_head
-    query = load_rows(query_ptr, rows, asking < count, DIM, BLOCK_D)
-    ends = ends_ptr + (request.to(tl.int64) * heads + head) * (largest + longest)
+    plain_start, plain_size = plain_of(head, start, size, plain)
+    asking, stop = block + tl.arange(0, BLOCK_Q), tl.minimum(count, block + BLOCK_Q)
+    rows, row = (first + asking) * tl.num_programs(1) + query_head, request.to(tl.int64) * heads + head
+    born, ends = born_ptr + row * largest, ends_ptr + row * (largest + longest)
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
     if sinks_ptr is not None:
         peak, total = total + tl.load(sinks_ptr + query_head) * LOG2_E, total + 1
+    kinds = tl.where(seen + stop > period, KIND_COUNT, 1)
+    packed_from = tl.where(plain > 0, plain - window, seen + count)
 
-    held_keys = field_of(memory_ptr, stride, page, keys_at, query.dtype)
-    held_values = field_of(memory_ptr, stride, page, values_at, query.dtype)
-    for offset in range(0, tl.minimum(size, seen), BLOCK_K):
-        slots = offset + tl.arange(0, BLOCK_K)
-        end = tl.load(ends + slots, mask=slots < size, other=0)
-        out, peak, total = _fold(
-            query, held_keys, held_values, start + slots, end > block, asking[:, None] < end[None, :],
-            out, peak, total, scale, SOFTCAP, DIM, BLOCK_D,
-        )  # fmt: skip
-    for offset in range(0, tl.minimum(count, block + BLOCK_Q), BLOCK_K):
-        tokens = offset + tl.arange(0, BLOCK_K)
-        end = tl.load(ends + largest + tokens, mask=tokens < count, other=0)
-        visible = (tokens[None, :] <= asking[:, None]) & (asking[:, None] < end[None, :])
-        out, peak, total = _fold(
-            query, keys_ptr, values_ptr, (first + tokens) * heads + head, end > block, visible,
-            out, peak, total, scale, SOFTCAP, DIM, BLOCK_D,
-        )  # fmt: skip
+    if hadamard_ptr is not None:
+        codes = field_of(memory_ptr, stride, page, codes_at, CODE)
+        scales = field_of(memory_ptr, stride, page, scales_at, tl.int16)
+        for kind in range(kinds):
+            query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
+            query = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
+            for offset in range(plain, tl.minimum(size, seen), BLOCK_K):
+                slots = offset + tl.arange(0, BLOCK_K)
+                end = tl.load(ends + slots, mask=slots < size, other=0)
+                keys, values = load_packed(
+                    codes, scales, start - plain_start - plain + slots, end > block, query.dtype, BITS, DIM, BLOCK_D
+                )  # fmt: skip
+                position = tl.load(born + slots, mask=end > block, other=0)
+                visible = (asking[:, None] < end[None, :]) & of_kind(
+                    seen + asking, position, period, kind, kinds
+                )
+                out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+            for offset in range(tl.maximum(plain - seen, 0), stop, BLOCK_K):
+                leaves = offset + tl.arange(0, BLOCK_K)
+                position = seen + leaves - window
+                source = tl.where(position < seen, position % window, largest + position - seen)
+                end = tl.load(ends + source, mask=leaves < count, other=0)
+                keys, values = load_packed(
+                    new_codes_ptr, new_scales_ptr, row * longest + leaves, end > block, query.dtype, BITS, DIM, BLOCK_D
+                )  # fmt: skip
+                visible = (leaves[None, :] <= asking[:, None]) & (asking[:, None] < end[None, :])
+                visible &= of_kind(seen + asking, position, period, kind, kinds)
+                out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+        out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
+
+    held_keys = field_of(memory_ptr, stride, page, keys_at, query_ptr.dtype.element_ty)
+    held_values = field_of(memory_ptr, stride, page, values_at, query_ptr.dtype.element_ty)
+    # Beside packed slots, the new tokens between the sinks and the block's window are plain for none of its queries.
+    gap = tl.cdiv(tl.maximum(packed_from - seen, 0), BLOCK_K) * BLOCK_K
+    skipped = tl.maximum(block - window - gap, 0)
+    for kind in range(kinds):
+        query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
+        for offset in range(0, tl.minimum(plain_size, seen), BLOCK_K):
+            slots = offset + tl.arange(0, BLOCK_K)
+            end = tl.load(ends + slots, mask=slots < plain_size, other=0)
+            position = tl.load(born + slots, mask=end > block, other=0)
+            end = tl.where(position >= packed_from, tl.minimum(end, position + window - seen), end)
+            keys = load_rows(held_keys, plain_start + slots, end > block, DIM, BLOCK_D)
+            values = load_rows(held_values, plain_start + slots, end > block, DIM, BLOCK_D)
+            visible = (asking[:, None] < end[None, :]) & of_kind(seen + asking, position, period, kind, kinds)
+            out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+        for offset in range(0, stop - skipped, BLOCK_K):
+            tokens = offset + tl.where(offset < gap, 0, skipped) + tl.arange(0, BLOCK_K)
+            end = tl.load(ends + largest + tokens, mask=tokens < count, other=0)
+            end = tl.where(seen + tokens >= packed_from, tl.minimum(end, tokens + window), end)
+            keys = load_rows(keys_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
+            values = load_rows(values_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
+            visible = (tokens[None, :] <= asking[:, None]) & (asking[:, None] < end[None, :])
+            visible &= of_kind(seen + asking, seen + tokens, period, kind, kinds)
+            out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
     # A query that sees anything has a total of at least 1, its peak's own weight.
     store_rows(out_ptr, rows, asking < count, out / tl.maximum(total, 1.0)[:, None], DIM, BLOCK_D)
 
@@ -74,15 +131,24 @@ def split_kernel(
     keys_at: tl.tensor,
     values_at: tl.tensor,
     positions_at: tl.tensor,
+    codes_at: tl.tensor,
+    scales_at: tl.tensor,
     bounds_ptr: tl.tensor,
     requests_ptr: tl.tensor,
+    plain: tl.tensor,
     horizon: tl.tensor,
     query_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    frequencies_ptr: tl.tensor,
+    period: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     SOFTCAP: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE: tl.constexpr,
+    PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -93,24 +159,45 @@ def split_kernel(
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     if count == 0:
         return
+    plain_start, plain_size = plain_of(head, start, size, plain)
     filled = tl.minimum(size, seen + 1)
     share = tl.cdiv(filled, tl.num_programs(2) * BLOCK_K) * BLOCK_K
+    low, high = split * share, tl.minimum(filled, (split + 1) * share)
     members = tl.arange(0, BLOCK_Q)
-    rows = (first * tl.num_programs(1) + head) * group + members
-    query = load_rows(query_ptr, rows, members < group, DIM, BLOCK_D)
-    keys = field_of(memory_ptr, stride, page, keys_at, query.dtype)
-    values = field_of(memory_ptr, stride, page, values_at, query.dtype)
+    rows, asked = (first * tl.num_programs(1) + head) * group + members, seen + 0 * members
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
-    for offset in range(split * share, tl.minimum(filled, (split + 1) * share), BLOCK_K):
-        slots = offset + tl.arange(0, BLOCK_K)
-        position = tl.load(positions + slots, mask=slots < filled, other=-1)
-        alive = (position >= 0) & (seen - position < horizon)
-        out, peak, total = _fold(
-            query, keys, values, start + slots, alive, alive[None, :],
-            out, peak, total, scale, SOFTCAP, DIM, BLOCK_D,
-        )  # fmt: skip
+    kinds = tl.where(seen >= period, KIND_COUNT, 1)
+    for packed in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
+        begin, end = (tl.maximum(low, plain_size), high) if packed else (low, tl.minimum(high, plain_size))
+        for kind in range(tl.where(begin < end, kinds, 0)):
+            query = load_turned(
+                query_ptr, rows, members < group, asked, kind, frequencies_ptr, period, PAIRS, DIM, BLOCK_D
+            )  # fmt: skip
+            if packed:
+                query = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
+            for offset in range(begin, end, BLOCK_K):
+                slots = offset + tl.arange(0, BLOCK_K)
+                position = tl.load(positions + slots, mask=slots < end, other=-1)
+                met = tl.reshape(of_kind(seen + tl.arange(0, 1), position, period, kind, kinds), [BLOCK_K])
+                alive = (position >= 0) & (seen - position < horizon) & met
+                if packed:
+                    keys, values = load_packed(
+                        field_of(memory_ptr, stride, page, codes_at, CODE),
+                        field_of(memory_ptr, stride, page, scales_at, tl.int16),
+                        start - plain_start - plain + slots, alive, query.dtype, BITS, DIM, BLOCK_D,
+                    )  # fmt: skip
+                else:
+                    held_keys = field_of(memory_ptr, stride, page, keys_at, query.dtype)
+                    held_values = field_of(memory_ptr, stride, page, values_at, query.dtype)
+                    keys = load_rows(held_keys, plain_start + slots, alive, DIM, BLOCK_D)
+                    values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
+                out, peak, total = _fold(
+                    query, keys, values, alive[None, :], out, peak, total, scale, SOFTCAP
+                )
+        if packed:
+            out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
     total = tl.maximum(total, 1.0)
     parts = ((request * tl.num_programs(1) + head) * group + members) * tl.num_programs(2) + split
     store_rows(parts_ptr, parts, members < group, out / total[:, None], DIM, BLOCK_D)
@@ -148,26 +235,48 @@ def join_kernel(
 
 
 @triton.jit
+def _load_query(
+    query_ptr: tl.tensor,
+    turned_ptr: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    kind: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    if kind == 0:
+        query = load_rows(query_ptr, rows, wanted, DIM, BLOCK_D)
+    else:
+        query = load_rows(turned_ptr, rows * (KIND_COUNT - 1) + kind - 1, wanted, DIM, BLOCK_D)
+    return query
+
+
+@triton.jit
+def _spread_sum(
+    out: tl.tensor, total: tl.tensor, hadamard_ptr: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tl.tensor:
+    """By way of the mean, since a sum could overflow fp16."""
+    total = tl.maximum(total, 1.0)[:, None]
+    return spread(out / total, hadamard_ptr, DIM, BLOCK_D) * total
+
+
+@triton.jit
 def _fold(
     query: tl.tensor,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    rows: tl.tensor,
-    alive: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
     visible: tl.tensor,
     out: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add the `alive` of a tile's keys and values to the running `out`, `peak` and `total`."""
-    logits = dot(query, tl.trans(load_rows(keys_ptr, rows, alive, DIM, BLOCK_D))) * scale
+    """Add a tile of keys and values to the running `out`, `peak` and `total`."""
+    logits = dot(query, tl.trans(keys)) * scale
     if SOFTCAP is not None:
         logits = (2 * tl.sigmoid(logits * (2 / SOFTCAP)) - 1) * SOFTCAP
     weights, shrink, peak, total = advance_softmax(
         tl.where(visible, logits * LOG2_E, float("-inf")), peak, total
     )
-    return out * shrink[:, None] + dot(weights, load_rows(values_ptr, rows, alive, DIM, BLOCK_D)), peak, total
+    return out * shrink[:, None] + dot(weights, values), peak, total

@@ -26,12 +26,12 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The twin of `kvpop.kernels.paged_chunk`."""
-    bounds, window, horizon = layer.bounds.tolist(), layer.window, layer.attention.horizon or NO_HORIZON
+    window, horizon, packing = layer.window, layer.attention.horizon or NO_HORIZON, layer.packing
     group, ends = query.shape[1] // keys.shape[1], torch.zeros_like(priorities, dtype=torch.int32)
     for row, (page, first, count, seen, protected) in enumerate(requests.table.tolist()):
         for head in range(keys.shape[1] if count else 0):
-            slots = [view[page, bounds[head] : bounds[head + 1]] for view in layer.views(keys)]
-            held_keys, held_values, held_priorities, positions = slots
+            slots = [view[page] for view in layer.head_views(keys, head)]
+            held_keys, held_values, held_priorities, positions, *packed = slots
             asking = slice(head * group, (head + 1) * group)
             attention = layer.attention
             if attention.sink_logits is not None:
@@ -40,17 +40,31 @@ def paged_chunk(
                 positions.fill_(EMPTY)
             for index in range(count):
                 now, token = seen + index, first + index
+                ring = now % window
                 target = _target(layer, head, held_priorities.tolist(), positions.tolist(), now, protected)
+                if packing and target >= len(held_keys):
+                    for field, entry in zip(
+                        packed, packing.pack(held_keys[ring], held_values[ring]), strict=True
+                    ):
+                        field[target - len(held_keys)] = entry
                 entering: list[Tensor | int] = [keys[token, head], values[token, head], 0, now]
-                for field, new in zip(slots, entering, strict=True):
-                    field[target] = field[now % window].clone()
-                    field[now % window] = new
+                for field, new in zip(slots, entering, strict=False):
+                    field[target : target + 1] = field[ring].clone()
+                    field[ring] = new
                 if now >= delay:
                     held_priorities[(now - delay) % window] = priorities[row, head, index]
                 visible = (positions != EMPTY) & (positions > now - horizon)
-                products = query[token, asking, None].float() @ held_keys[visible].float().T
+                vectors = held_keys.float(), held_values.float()
+                unpacked = packing.unpack(*packed) if packing else (each[:0] for each in vectors)
+                seen_keys, seen_values = (
+                    torch.cat(both)[visible] for both in zip(vectors, unpacked, strict=True)
+                )
+                asked = torch.tensor([now], device=query.device)
+                products = attention.products(
+                    query[token, asking, None], asked, seen_keys, positions[visible]
+                )
                 weights = attention.weights(products, visible[visible])
-                out[token, asking] = (weights[:, 0] @ held_values[visible].float()).to(out.dtype)
+                out[token, asking] = (weights[:, 0] @ seen_values).to(out.dtype)
                 ends[row, head, positions[visible & (positions >= seen)] - seen] = index + 1
     return ends
 

@@ -5,17 +5,28 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests, slot_fields
+from kvpop.kernels.paged.packing import Packing
 
 
-def dirty_layer(pages: int, sizes: list[int], window: int, like: Tensor, attention: Attention) -> PagedLayer:
+def dirty_layer(
+    pages: int,
+    sizes: list[int],
+    window: int,
+    like: Tensor,
+    attention: Attention,
+    packing: Packing | None = None,
+) -> PagedLayer:
     """Ranked heads of `sizes` slots for vectors like `[..., D]`. Every float is a NaN, and pages have gaps."""
-    slots = sum(sizes) + -sum(sizes) % 16
-    widths = [like.shape[-1] * like.element_size()] * 2 + [8, 4]
-    *offsets, nbytes = accumulate((slots * width for width in widths), initial=0)
-    memory = like.new_full((pages, nbytes + 64), 0xFF, dtype=torch.uint8)[:, :nbytes]
     bounds = like.new_tensor([*accumulate(sizes, initial=0)], dtype=torch.int32)
-    layer = PagedLayer(memory, offsets, bounds, sizes, window, None, "ranked", attention)
+    layer = PagedLayer(like, [], bounds, sizes, window, None, "ranked", attention, packing)
+    widths = [
+        field.count(sum(sizes), sum(layer.plain_sizes)) * field.nbytes
+        for field in slot_fields(like.shape[-1], like.dtype, packing).values()
+    ]
+    *offsets, nbytes = accumulate((width + -width % 64 for width in widths), initial=0)
+    memory = like.new_full((pages, nbytes + 64), 0xFF, dtype=torch.uint8)[:, :nbytes]
+    layer = layer._replace(memory=memory, offsets=offsets)
     layer.views(like)[3].fill_(3)
     return layer
 

@@ -1,0 +1,49 @@
+"""From the bytes that a sequence may take to its slots."""
+
+from bisect import bisect
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from kvpop.cache.history import Rows
+from kvpop.cache.layout import CACHE_LINE, Layout, Store
+from kvpop.errors import KvpopError
+from kvpop.policy import Budget, ModelShape, Policy
+
+_COUNTERS = 8 * len(Rows._fields)
+
+
+class Room(NamedTuple):
+    """`memory` bytes for one sequence, in a model whose layers lie on `devices` devices."""
+
+    memory: int
+    shape: ModelShape
+    dtype: torch.dtype
+    devices: int = 1
+
+    def slots(self, policy: Policy, settings: Budget) -> int:
+        """The largest budget that fits, with the other `settings`. No allocation takes more than even heads do."""
+        if policy.eviction == "gated":
+            raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
+        count = 0 if settings.protect_prompt is True else settings.protect_prompt
+        least = max(settings.sinks + 1, count) + settings.window
+        policy.bind(self.shape, replace(settings, slots=least), 0, torch.device("cpu"))
+        state, store = policy.new_state(1), Store.of(settings, self.shape, self.dtype)
+
+        def nbytes(slots: int) -> int:
+            layout = Layout(
+                replace(settings, slots=slots).rules(self.shape), [], self.shape.kv_heads, store, state
+            )
+            # Each device's part of a page pads its own fields.
+            return layout.nbytes + _COUNTERS + (self.devices - 1) * len(layout.fields) * CACHE_LINE
+
+        # Slots past every layer's sliding window would stay empty.
+        most = min(max(horizon or self.memory for horizon in self.shape.horizons), 2**30)
+        fitting = bisect(range(least, max(least, most) + 1), self.memory, key=nbytes)
+        if not fitting:
+            raise KvpopError(
+                f"{self.memory:,} bytes do not hold the smallest cache of these settings, whose {least} slots take "
+                f"{nbytes(least):,}. Raise memory, or lower window."
+            )
+        return least + fitting - 1

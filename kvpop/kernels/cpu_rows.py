@@ -1,0 +1,88 @@
+"""Products of a few fp32 vectors with stored rows `[rows, D]`, as compiled code. The lanes run along a row.
+
+`mask` is as in `load_piece`. Up to four vectors share each load of a row, which may have to be widened or unpacked.
+"""
+
+import numpy as np
+
+from kvpop.kernels.cpu_compile import compiled, inlined
+from kvpop.kernels.cpu_tiles import new_tiles, pieces_of
+from kvpop.kernels.cpu_vectors import LANES, load, load_piece, multiply, multiply_add, store, sum_lanes
+
+# Each piece of so many rows is read in turn, while they stay in the L1 cache.
+_ROWS_AT_ONCE = 16
+
+
+@inlined
+def new_vectors(count: int, dim: int) -> np.ndarray:
+    """Zeros, `[count, dim]` padded to a multiple of `LANES`."""
+    return new_tiles(count, pieces_of(dim)).reshape(count, -1)
+
+
+@compiled
+def dot_rows(
+    out: np.ndarray, at: int, vectors: np.ndarray, rows: np.ndarray, chosen: np.ndarray, mask: int | None
+) -> None:
+    """`out[:, at:] = vectors @ rows[chosen].T`, for `vectors` from `new_vectors`."""
+    tile, pieces = vectors.reshape(-1, LANES), pieces_of(rows.shape[1])
+    for first in range(0, len(vectors), 4):
+        left, start = len(vectors) - first, first * pieces
+        for index in range(len(chosen)):
+            a = b = c = d = multiply(0, 0)
+            for piece in range(pieces):
+                row = load_piece(rows, chosen[index], piece, mask)
+                a = multiply_add(load(tile, start + piece), row, a)
+                if left > 1:
+                    b = multiply_add(load(tile, start + pieces + piece), row, b)
+                if left > 2:
+                    c = multiply_add(load(tile, start + 2 * pieces + piece), row, c)
+                if left > 3:
+                    d = multiply_add(load(tile, start + 3 * pieces + piece), row, d)
+            column = np.uintp(at + index)
+            out[np.uintp(first), column] = sum_lanes(a)
+            if left > 1:
+                out[np.uintp(first + 1), column] = sum_lanes(b)
+            if left > 2:
+                out[np.uintp(first + 2), column] = sum_lanes(c)
+            if left > 3:
+                out[np.uintp(first + 3), column] = sum_lanes(d)
+
+
+@compiled
+def add_rows(
+    sums: np.ndarray, weights: np.ndarray, at: int, rows: np.ndarray, chosen: np.ndarray, mask: int | None
+) -> None:
+    """`sums += weights[:, at:] @ rows[chosen]`, for `sums` from `new_vectors`."""
+    tile, pieces, last = sums.reshape(-1, LANES), pieces_of(rows.shape[1]), len(sums) - 1
+    for start in range(0, len(chosen), _ROWS_AT_ONCE):
+        for first in range(0, len(sums), 4):
+            # The last vector stands in for those that a four lacks.
+            a, b = np.uintp(first), np.uintp(min(first + 1, last))
+            c, d = np.uintp(min(first + 2, last)), np.uintp(min(first + 3, last))
+            for piece in range(pieces):
+                at_a, at_b = np.intp(a) * pieces + piece, np.intp(b) * pieces + piece
+                at_c, at_d = np.intp(c) * pieces + piece, np.intp(d) * pieces + piece
+                sum_a, sum_b, sum_c, sum_d = (
+                    load(tile, at_a),
+                    load(tile, at_b),
+                    load(tile, at_c),
+                    load(tile, at_d),
+                )
+                for index in range(start, min(start + _ROWS_AT_ONCE, len(chosen))):
+                    row, column = load_piece(rows, chosen[np.uintp(index)], piece, mask), np.uintp(at + index)
+                    sum_a = multiply_add(weights[a, column], row, sum_a)
+                    sum_b = multiply_add(weights[b, column], row, sum_b)
+                    sum_c = multiply_add(weights[c, column], row, sum_c)
+                    sum_d = multiply_add(weights[d, column], row, sum_d)
+                store(tile, at_a, sum_a)
+                store(tile, at_b, sum_b)
+                store(tile, at_c, sum_c)
+                store(tile, at_d, sum_d)
+
+
+@compiled
+def times_matrix(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Both `vectors` and the result are as from `new_vectors`; `matrix` is `[D, D]`."""
+    out = new_vectors(len(vectors), len(matrix))
+    add_rows(out, vectors, np.int64(0), matrix, np.arange(len(matrix)).astype(np.uint32), None)
+    return out

@@ -1,0 +1,56 @@
+"""`Packing` as compiled code."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpop.kernels.cpu_compile import compiled
+from kvpop.kernels.cpu_rows import new_vectors, times_matrix
+from kvpop.kernels.cpu_vectors import widen
+from kvpop.kernels.paged.packing import TINY
+
+
+class Packer(NamedTuple):
+    """A layer's `Packing`, and where its fields lie. Kernels take None for a layer that has none."""
+
+    codes_at: int
+    scales_at: int
+    key_bits: int
+    value_bits: int
+    code: np.ndarray  # Empty; it carries the codes' dtype.
+    hadamard: np.ndarray
+    order: int
+
+
+@compiled
+def pack(packer: Packer, key: np.ndarray, value: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
+    """Into `codes` `[D]` and the bits of `scales` `[2]`."""
+    pair = new_vectors(2, len(key))
+    for dim in range(len(key)):
+        pair[0, dim], pair[1, dim], codes[dim] = widen(key[dim]), widen(value[dim]), 0
+    spread = times_matrix(pair, packer.hadamard)
+    for which, (bits, shift) in enumerate(((packer.key_bits, packer.value_bits), (packer.value_bits, 0))):
+        vector, half, peak = spread[which], np.float32(1 << bits - 1), np.float32(TINY)
+        for dim in range(len(key)):
+            peak = max(peak, abs(vector[dim]))
+        step, squares, overlap = peak / (half + np.float32(0.5)), np.float32(0), np.float32(0)
+        for dim in range(len(key)):
+            level = min(half - np.float32(1), max(-half, np.floor(vector[dim] / step)))
+            squares += vector[dim] * vector[dim]
+            overlap += vector[dim] * (level + np.float32(0.5))
+            codes[dim] |= np.int32(level + half) << shift
+        wide = np.int64(np.float32(squares / max(overlap, np.float32(TINY)) / packer.order).view(np.uint32))
+        # To the nearest bf16.
+        scales[which] = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16
+
+
+@compiled
+def unpack(packer: Packer, codes: np.ndarray, scales: np.ndarray, key: np.ndarray, value: np.ndarray) -> None:
+    """Into fp32 `key` and `value` `[D]`, which still lack their product with the Hadamard matrix."""
+    shift, mask = np.uint32(packer.value_bits), np.uint32((1 << packer.value_bits) - 1)
+    key_centre, value_centre = np.float32(((1 << packer.key_bits) - 1) / 2), np.float32(mask / 2)
+    key_scale, value_scale = widen(scales[0]), widen(scales[1])
+    for dim in range(len(codes)):
+        key[dim] = (np.float32(np.int32(np.uint32(codes[dim]) >> shift)) - key_centre) * key_scale
+    for dim in range(len(codes)):
+        value[dim] = (np.float32(np.int32(np.uint32(codes[dim]) & mask)) - value_centre) * value_scale

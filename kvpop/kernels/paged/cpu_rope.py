@@ -1,0 +1,32 @@
+"""`Rope` as compiled code."""
+
+import numpy as np
+
+from kvpop.kernels.cpu_compile import compiled, inlined
+
+
+@inlined
+def stops_at(position: int, period: int) -> int:
+    """The first query for which the token at `position` no longer recedes."""
+    return position - position % (period // 2) + period
+
+
+@inlined
+def is_odd(position: int, period: int) -> bool:
+    return position % period >= period // 2
+
+
+@compiled
+def turn(vectors: np.ndarray, frequencies: np.ndarray, period: int, asked: int, kind: int) -> None:
+    """In place, fp32 `vectors` `[n, D]` that are all queries at `asked`, to meet the keys of a `kind`."""
+    half, phase, pairs = period // 2, asked % period, len(frequencies)
+    turns = kind % 2 * half + period - 1 - phase if kind >= 2 else period * (kind == 1 and phase < half)
+    for pair in range(pairs if turns else 0):
+        angle = turns * np.float64(frequencies[pair])
+        cos, sin = np.cos(angle), np.sin(angle)
+        for row in range(len(vectors)):
+            first, second = vectors[row, pair], vectors[row, pair + pairs]
+            vectors[row, pair], vectors[row, pair + pairs] = (
+                first * cos - second * sin,
+                second * cos + first * sin,
+            )

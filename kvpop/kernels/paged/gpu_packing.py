@@ -1,0 +1,78 @@
+"""`Packing` in Triton. `hadamard_ptr` is None in a layer that has none."""
+
+import triton
+import triton.language as tl
+
+from kvpop.kernels.gpu_tiles import dot
+from kvpop.kernels.paged.gpu_pages import load_rows, store_rows
+from kvpop.kernels.paged.packing import TINY
+
+_TINY = tl.constexpr(TINY)
+
+
+@triton.jit
+def spread(
+    vectors: tl.tensor, hadamard_ptr: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tl.tensor:
+    """`[n, BLOCK_D]` times the Hadamard matrix, as fp32."""
+    dims = tl.arange(0, BLOCK_D)
+    return dot(vectors, load_rows(hadamard_ptr, dims, dims < DIM, DIM, BLOCK_D))
+
+
+@triton.jit
+def store_packed(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    BITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    key_codes, key_scales = _rounded(spread(keys, hadamard_ptr, DIM, BLOCK_D), BITS + 1, DIM)
+    value_codes, value_scales = _rounded(spread(values, hadamard_ptr, DIM, BLOCK_D), BITS - 1, DIM)
+    store_rows(codes_ptr, rows, wanted, (key_codes << (BITS - 1)) | value_codes, DIM, BLOCK_D)
+    tl.store(scales_ptr + 2 * rows.to(tl.int64), key_scales, mask=wanted)
+    tl.store(scales_ptr + 2 * rows.to(tl.int64) + 1, value_scales, mask=wanted)
+
+
+@triton.jit
+def load_packed(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values that still lack their product with the Hadamard matrix; zero where not `wanted`."""
+    codes = load_rows(codes_ptr, rows, wanted, DIM, BLOCK_D).to(tl.int32)
+    keys = ((codes >> (BITS - 1)) & (2 ** (BITS + 1) - 1)).to(tl.float32) - (2**BITS - 0.5)
+    values = (codes & (2 ** (BITS - 1) - 1)).to(tl.float32) - (2 ** (BITS - 2) - 0.5)
+    scales = scales_ptr + 2 * rows.to(tl.int64)
+    keys *= _widened(tl.load(scales, mask=wanted, other=0))[:, None]
+    values *= _widened(tl.load(scales + 1, mask=wanted, other=0))[:, None]
+    return keys.to(DTYPE), values.to(DTYPE)
+
+
+@triton.jit
+def _rounded(vectors: tl.tensor, BITS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Their codes, and the bits of their bf16 scales, which older cards have no type for."""
+    half = tl.full([1], 2 ** (BITS - 1), tl.float32)
+    step = tl.div_rn(tl.maximum(tl.max(tl.abs(vectors), 1), _TINY), half + 0.5)
+    levels = tl.minimum(tl.maximum(tl.floor(tl.div_rn(vectors, step[:, None])), -half), half - 1)
+    overlap = tl.maximum(tl.sum(vectors * (levels + 0.5), 1), _TINY)
+    wide = (tl.div_rn(tl.sum(vectors * vectors, 1), overlap) / (DIM & -DIM)).to(tl.int32, bitcast=True)
+    # A card's NaN has all of its low bits set, and would round to zero.
+    wide = tl.minimum(wide & 0x7FFFFFFF, 0x7FC00000)
+    return (levels + half).to(tl.int32), ((wide + 0x7FFF + ((wide >> 16) & 1)) >> 16).to(tl.int16)
+
+
+@triton.jit
+def _widened(bits: tl.tensor) -> tl.tensor:
+    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)

@@ -1,0 +1,140 @@
+"""Moving keys and values into their slots, in Triton."""
+
+import triton
+import triton.language as tl
+
+from kvpop.kernels.paged.gpu_packing import store_packed
+from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
+
+
+@triton.jit(do_not_specialize=SIZES)
+def note_kernel(
+    memory_ptr: tl.tensor,
+    stride: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    positions_at: tl.tensor,
+    bounds_ptr: tl.tensor,
+    requests_ptr: tl.tensor,
+    window: tl.tensor,
+    plain: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    born_ptr: tl.tensor,
+    new_codes_ptr: tl.tensor,
+    new_scales_ptr: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    largest: tl.tensor,
+    longest: tl.tensor,
+    BITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Before a chunk changes the page, note a block of its positions in `born` `[R, H, largest]`.
+
+    `new_codes` and `new_scales` `[R, H, longest, ...]` get the token that leaves the ring at each query.
+    """
+    request, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
+    index, row = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK), request.to(tl.int64) * heads + head
+    if count == 0:
+        return
+    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    tl.store(
+        born_ptr + row * largest + index, tl.load(positions + index, mask=index < size), mask=index < size
+    )
+    if hadamard_ptr is not None:
+        position = seen + index - window
+        leaves = (index < count) & (position >= 0)
+        keys, values = _plain_pairs(
+            memory_ptr, stride, page, keys_at, values_at, keys_ptr, values_ptr, head * plain,
+            position, leaves, first, seen, window, DIM, BLOCK_D,
+        )  # fmt: skip
+        store_packed(
+            new_codes_ptr, new_scales_ptr, row * longest + index, leaves, keys, values, hadamard_ptr,
+            BITS, DIM, BLOCK_D,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=SIZES)
+def write_kernel(
+    memory_ptr: tl.tensor,
+    stride: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    positions_at: tl.tensor,
+    codes_at: tl.tensor,
+    scales_at: tl.tensor,
+    bounds_ptr: tl.tensor,
+    requests_ptr: tl.tensor,
+    window: tl.tensor,
+    plain: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    RING: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Bring a block of keys and values in line with their positions. The ring goes last: the others copy from it."""
+    request, head = tl.program_id(0), tl.program_id(1)
+    page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
+    plain_start, plain_size = plain_of(head, start, size, plain)
+    if count == 0:
+        return
+    slots = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK) + (0 if RING else window)
+    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    position = tl.load(positions + slots, mask=slots < (window if RING else size), other=-1)
+    changed = position >= (seen if RING else tl.maximum(seen - window, 0))
+    # In a step, all but one of a head's blocks.
+    if tl.max(changed.to(tl.int32), 0) == 0:
+        return
+    keys, values = _plain_pairs(
+        memory_ptr, stride, page, keys_at, values_at, keys_ptr, values_ptr, plain_start,
+        position, changed, first, seen, window, DIM, BLOCK_D,
+    )  # fmt: skip
+    rows, stay_plain = plain_start + slots, changed & (slots < plain_size)
+    store_rows(field_of(memory_ptr, stride, page, keys_at, keys.dtype), rows, stay_plain, keys, DIM, BLOCK_D)
+    store_rows(
+        field_of(memory_ptr, stride, page, values_at, keys.dtype), rows, stay_plain, values, DIM, BLOCK_D
+    )
+    if hadamard_ptr is not None and not RING:
+        store_packed(
+            field_of(memory_ptr, stride, page, codes_at, CODE),
+            field_of(memory_ptr, stride, page, scales_at, tl.int16),
+            start - plain_start + slots - plain_size, changed & (slots >= plain_size), keys, values, hadamard_ptr,
+            BITS, DIM, BLOCK_D,
+        )  # fmt: skip
+
+
+@triton.jit
+def _plain_pairs(
+    memory_ptr: tl.tensor,
+    stride: tl.tensor,
+    page: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    ring_start: tl.tensor,
+    position: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    seen: tl.tensor,
+    window: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values of the program's head, for tokens that are new or were in the ring before this call."""
+    tokens = (first + position - seen) * tl.num_programs(1) + tl.program_id(1)
+    ring, new, old = ring_start + tl.maximum(position, 0) % window, position >= seen, position < seen
+    held_keys = field_of(memory_ptr, stride, page, keys_at, keys_ptr.dtype.element_ty)
+    held_values = field_of(memory_ptr, stride, page, values_at, keys_ptr.dtype.element_ty)
+    keys = load_rows(keys_ptr, tokens, wanted & new, DIM, BLOCK_D)
+    keys = tl.where(new[:, None], keys, load_rows(held_keys, ring, wanted & old, DIM, BLOCK_D))
+    values = load_rows(values_ptr, tokens, wanted & new, DIM, BLOCK_D)
+    return keys, tl.where(new[:, None], values, load_rows(held_values, ring, wanted & old, DIM, BLOCK_D))

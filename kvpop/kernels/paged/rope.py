@@ -1,0 +1,49 @@
+"""Keeps every distance between a query and a key below the length that the model was trained on, in plain PyTorch.
+
+The model is given its positions modulo that length, the `period`. Tokens come in blocks of half a period, and a block
+stops receding when its first token is `period - 1` back. Stored keys never change: the query is turned to meet each
+kind of key. There are four `KINDS`: a key's block is even or odd, and it still recedes (0, 1) or has stopped (2, 3).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+KINDS = 4
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor
+    """fp32 `[pairs]`, in radians a position. Pair `i` is dimensions `i` and `i + pairs`; any others do not turn."""
+    period: int
+    """Even."""
+
+    def turned(self, vectors: Tensor, turns: Tensor) -> Tensor:
+        """`vectors` `[..., D]` as fp32, as if they stood `turns` `[...]` positions later."""
+        pairs, vectors = len(self.frequencies), vectors.float()
+        angles = turns[..., None].double() * self.frequencies.to(vectors.device)
+        cos, sin = angles.cos().float(), angles.sin().float()
+        first, second, rest = vectors.tensor_split([pairs, 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    def kinds(self, asked: Tensor, positions: Tensor) -> Tensor:
+        """Of the keys at `positions`, for the queries at `asked`."""
+        blocks = positions // (self.period // 2)
+        return blocks % 2 + 2 * (asked // (self.period // 2) - blocks > 1)
+
+    def turns(self, asked: Tensor, kind: int | Tensor) -> Tensor:
+        """How far the queries at `asked` are turned to meet the keys of a `kind`."""
+        half, phase = self.period // 2, asked % self.period
+        stopped = (kind % 2 * half + self.period - 1 - phase) * (kind >= 2)
+        return stopped + self.period * ((phase < half) & (kind == 1))
+
+    def products(self, queries: Tensor, asked: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """fp32 `[..., m, n]`, of `queries` `[..., m, D]` at `asked` `[..., m]` and `keys` `[..., n, D]`."""
+        products = queries.float() @ keys.float().mT
+        if (asked >= self.period).any():
+            kinds = self.kinds(asked[..., None], positions[..., None, :])
+            for kind in range(1, KINDS):
+                turned = self.turned(queries, self.turns(asked, kind))
+                products = products.where(kinds != kind, turned @ keys.float().mT)
+        return products
