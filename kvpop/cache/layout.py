@@ -28,7 +28,7 @@ class Store(NamedTuple):
     def slot_bytes(self) -> int:
         """What one more slot of a head takes."""
         fields = slot_fields(self.head_dim, self.dtype, None if self.bits == PLAIN else Packing(self.bits, 0))
-        return sum(field.count(1, self.bits == PLAIN) * field.nbytes for field in fields.values())
+        return sum(field.entries(1, self.bits == PLAIN) * field.nbytes for field in fields.values())
 
     def encode(self, vectors: Tensor) -> Tensor:
         """Autocast may have been switched since the pages were made."""
@@ -66,7 +66,7 @@ class Layout:
             for sizes, window, packing in zip(self.sizes, self.windows, self.packings, strict=True)
         ]
         self.counts = {
-            name: [list(map(field.count, *layer)) for layer in zip(self.sizes, plain, strict=True)]
+            name: [list(map(field.entries, *layer)) for layer in zip(self.sizes, plain, strict=True)]
             for name, field in self.slot_fields.items()
         }
         """For each of the `slot_fields`, its entries in each head of each layer."""

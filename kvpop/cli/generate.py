@@ -100,7 +100,7 @@ def generate(
     encoded = [encode(tokenizer, each) for each in prompts]
     limits.protected(max(map(len, encoded), default=0))
     network = open_model(name, device, dtype)
-    settings = limits.arguments() | {"budget": budget, "memory": memory, "seed": seed}
+    settings: dict[str, Any] = limits.arguments() | {"budget": budget, "memory": memory, "seed": seed}
     with attach(network, loaded, allow_other_weights=allow_other_weights, **settings) as cache:
         session = _Session(network, tokenizer, cache, sampling, seed)
         if batch:

@@ -92,9 +92,8 @@ class Entrants:
         sizes: dict[int, Room | None] = {
             null.budget(None, sinks, window, False, room=room).slots: room for room in rooms
         }
-        sizes = sizes or {
-            defaults.budget(slots, sinks, window, False).slots: None for slots in budgets or [None]
-        }
+        asked: Sequence[int | None] = budgets or [None]
+        sizes = sizes or {defaults.budget(slots, sinks, window, False).slots: None for slots in asked}
         arms: list[Arm] = []
         for label, sources in self.sources.items():
             before = len(arms)

@@ -19,6 +19,14 @@ def new_vectors(count: int, dim: int) -> np.ndarray:
     return new_tiles(count, pieces_of(dim)).reshape(count, -1)
 
 
+@inlined
+def widen_row(tile: np.ndarray, row: int, rows: np.ndarray, index: int) -> None:
+    """Copy one of `rows` to a row of `new_vectors`, which is given as a `tile` `[-1, LANES]`."""
+    pieces = pieces_of(rows.shape[1])
+    for piece in range(pieces):
+        store(tile, row * pieces + piece, load_piece(rows, index, piece, None))
+
+
 @compiled
 def dot_rows(
     out: np.ndarray, at: int, vectors: np.ndarray, rows: np.ndarray, chosen: np.ndarray, mask: int | None
@@ -56,7 +64,7 @@ def add_rows(
     tile, pieces, last = sums.reshape(-1, LANES), pieces_of(rows.shape[1]), len(sums) - 1
     for start in range(0, len(chosen), _ROWS_AT_ONCE):
         for first in range(0, len(sums), 4):
-            # The last vector stands in for those that a four lacks.
+            # The last vector stands in for those that a four lacks, and its own sum is stored last.
             a, b = np.uintp(first), np.uintp(min(first + 1, last))
             c, d = np.uintp(min(first + 2, last)), np.uintp(min(first + 3, last))
             for piece in range(pieces):
@@ -71,18 +79,20 @@ def add_rows(
                 for index in range(start, min(start + _ROWS_AT_ONCE, len(chosen))):
                     row, column = load_piece(rows, chosen[np.uintp(index)], piece, mask), np.uintp(at + index)
                     sum_a = multiply_add(weights[a, column], row, sum_a)
-                    sum_b = multiply_add(weights[b, column], row, sum_b)
-                    sum_c = multiply_add(weights[c, column], row, sum_c)
-                    sum_d = multiply_add(weights[d, column], row, sum_d)
-                store(tile, at_a, sum_a)
-                store(tile, at_b, sum_b)
-                store(tile, at_c, sum_c)
+                    if b > a:
+                        sum_b = multiply_add(weights[b, column], row, sum_b)
+                        sum_c = multiply_add(weights[c, column], row, sum_c)
+                    if d > c:
+                        sum_d = multiply_add(weights[d, column], row, sum_d)
                 store(tile, at_d, sum_d)
+                store(tile, at_c, sum_c)
+                store(tile, at_b, sum_b)
+                store(tile, at_a, sum_a)
 
 
 @compiled
 def times_matrix(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Both `vectors` and the result are as from `new_vectors`; `matrix` is `[D, D]`."""
     out = new_vectors(len(vectors), len(matrix))
-    add_rows(out, vectors, np.int64(0), matrix, np.arange(len(matrix)).astype(np.uint32), None)
+    add_rows(out, vectors, np.int64(0), matrix, np.arange(len(matrix), dtype=np.uint32), None)
     return out

@@ -1,6 +1,7 @@
 """The model that vLLM runs: its Transformers backend, with each layer's attention sent to the pages."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from kvpop.hf.models import layer_attention, rope_period
 from kvpop.hf.routing import pass_hidden
 from kvpop.serving.pages import LAYER, Pages
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import Service
 from kvpop.serving.startup import ATTENTION_OPERATOR
 from kvpop.serving.weights import Checkpoint
 
@@ -27,25 +29,27 @@ class KvpopForCausalLM(TransformersForCausalLM):
     is_attention_free = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        model = vllm_config.model_config
+        model, device = vllm_config.model_config, vllm_config.device_config.device
         # vLLM builds a model under its dtype and device, and scorers stay in fp32.
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-            service = Service(
-                Settings.of(model.hf_overrides), model.hf_config, vllm_config.device_config.device
-            )
+            service = Service.of(model, device)
             checkpoint = Checkpoint(service)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         attention = [layer.self_attn for layer in self.model.layers]
         with set_default_torch_dtype(torch.float32):
-            self.pages = Pages(vllm_config, service, [module.scaling for module in attention])
+            self.pages = Pages(vllm_config, service, layer_attention(self.model, [device] * len(attention)))
         self._checkpoint = checkpoint
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         self.text_config._attn_implementation = _IMPLEMENTATION
         for module in attention:
             module.register_forward_pre_hook(pass_hidden, with_kwargs=True)
-        message = "kvpop: %s in %d slots a head, %d bytes a request on each rank."
+        if period := rope_period(model.hf_config):
+            self.model.rotary_emb.register_forward_pre_hook(
+                partial(_wrap_positions, period), with_kwargs=True
+            )
+        message = "kvpop: %s in %d slots a head at %d bits, %d bytes a request on each rank."
         init_logger("vllm.kvpop").info(
-            message, service.settings.policy, service.budget.slots, self.pages.nbytes
+            message, service.settings.policy, service.budget.slots, service.budget.bits, self.pages.nbytes
         )
 
     def _get_attn_cls(self) -> type[nn.Module]:
@@ -58,6 +62,15 @@ class KvpopForCausalLM(TransformersForCausalLM):
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: Iterable[Any]) -> dict[Any, tuple[Any, ...]]:
         return dict.fromkeys(mamba_types, (get_temporal_copy_spec,))
+
+
+def _wrap_positions(
+    period: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """As `Rope` expects. It happens here, inside the compiled model, whose inputs a CUDA graph holds by address."""
+    if "position_ids" in kwargs:
+        return args, {**kwargs, "position_ids": kwargs["position_ids"] % period}
+    return (args[0], args[1] % period, *args[2:]), kwargs
 
 
 def _attention(

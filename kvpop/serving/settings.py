@@ -49,7 +49,12 @@ class Settings(BaseModel):
             ) from None
 
     def overrides(self) -> dict[str, Any]:
-        return {"architectures": [ARCHITECTURE], NAME: self.model_dump(exclude_defaults=True)}
+        # Without the last, vLLM would refuse a --max-model-len above the trained length.
+        return {
+            "architectures": [ARCHITECTURE],
+            NAME: self.model_dump(exclude_defaults=True),
+            "model_max_length": 2**30,
+        }
 
 
 class Service:

@@ -8,6 +8,8 @@ from kvpop.serving import ARCHITECTURE, NAME, check_vllm
 ATTENTION_OPERATOR = "kvpop::serve"
 # With prefix caching, a page is copied each time its request has grown by so many tokens.
 _SNAPSHOT_INTERVAL = 256
+# A page suits any length, but vLLM wants a limit, and keeps room for that many token ids of each request.
+_DEFAULT_LENGTH = 131_072
 # These hand the model each weight under its own name. Others copy vLLM's fused tensors into place.
 _NAMED_WEIGHTS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache")
 
@@ -18,11 +20,14 @@ class Startup:
     @staticmethod
     def verify_and_update_model_config(model: Any) -> None:
         check_vllm()
-        from kvpop.hf.models import rope_limit
+        from kvpop.hf.models import rope_limit, trained_length
         from kvpop.serving.settings import Service
 
         service = Service.of(model)
-        if (limit := rope_limit(model.hf_config)) is not None and model.max_model_len > limit:
+        limit = rope_limit(model.hf_config)
+        if model.original_max_model_len in (None, -1):
+            model.max_model_len = limit or max(_DEFAULT_LENGTH, trained_length(model.hf_config))
+        if limit is not None and model.max_model_len > limit:
             raise KvpopError(
                 f"This model changes its RoPE frequencies after {limit} tokens, and cached keys cannot follow. "
                 f"Pass --max-model-len {limit}."

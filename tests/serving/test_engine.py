@@ -20,7 +20,7 @@ from support import BUDGET, WINDOW, tokens, untrained_export
 from kvpop import KvpopError
 from kvpop.data import load_corpus
 from kvpop.export import Export, read_export, write_export
-from kvpop.export.hub import PRETRAINED_FOR
+from kvpop.export.shipped import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.policy import Allocation
@@ -81,6 +81,28 @@ def test_chunked_preempted_and_cached_requests_equal_attach(family, kind, tmp_pa
             later, more_cached = served_replies(llm, turns, 5)
             assert_same(later, attached_replies(model, settings, turns, 5))
             assert more_cached > cached
+
+
+@pytest.mark.parametrize(("family", "arguments"), [("llama", {"enforce_eager": False}), ("gemma3_text", {})])
+def test_requests_past_the_trained_length_equal_attach(family, arguments, tmp_path):
+    model, folder = saved_model(family, tmp_path / "model", max_position_embeddings=64)
+    settings, prompts = settings_for("mlp", model, tmp_path), prompts_up_to(200)
+    with engine(folder, settings, **arguments or {"max_model_len": None}) as llm:
+        assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
+
+
+def test_packed_pages_of_a_given_memory_equal_attach(llama, tmp_path):
+    (model, folder), prompts = llama, prompts_up_to(200)
+    settings = {"policy": "streaming", "memory": "20kB", "bits": 4, "window": WINDOW}
+    with engine(folder, settings) as llm:
+        served = served_replies(llm, prompts, 1)[0]
+
+    def distance(**changes):
+        attached = attached_replies(model, settings | changes, prompts, 1)
+        return sum(abs(ours[1][0] - theirs[1][0]) for ours, theirs in zip(served, attached, strict=True))
+
+    # Now and then a number on the edge between two levels goes the other way.
+    assert distance() < distance(bits=8) / 5
 
 
 def test_too_few_pages_make_vllm_preempt_and_change_nothing(llama, tmp_path):
@@ -206,20 +228,20 @@ def test_an_untested_release_is_refused(llama, monkeypatch):
 
 def test_the_shipped_scorers_on_real_text():
     torch.set_num_threads(2)
-    model, settings = load_model(PRETRAINED_FOR), {"policy": "pretrained", "budget": 256}
-    documents = load_corpus(["builtin:docs"], load_tokenizer(PRETRAINED_FOR), length=3000, min_length=1)
+    model, settings = load_model(DEFAULT_MODEL), {"policy": "pretrained", "budget": 256}
+    documents = load_corpus(["builtin:docs"], load_tokenizer(DEFAULT_MODEL), length=3000, min_length=1)
     text = torch.cat([document.tokens for document in documents]).tolist()
     prompts = [text[500 * index :][: round(3000 ** (index / 31))] for index in range(32)]
     assert (len(prompts[0]), len(prompts[-1])) == (1, 3000)
     expected = attached_replies(model, settings, prompts, 24)
     roomy = {"kv_cache_memory_bytes": 2**31, "max_model_len": 4096, "max_num_batched_tokens": 1024}
-    with engine(PRETRAINED_FOR, settings, enable_prefix_caching=True, **roomy) as llm:
+    with engine(DEFAULT_MODEL, settings, enable_prefix_caching=True, **roomy) as llm:
         assert_same(served_replies(llm, prompts, 24)[0], expected)
         again, cached = served_replies(llm, prompts, 24)
         assert_same(again, expected)
         assert_same(served_replies(llm, prompts, 24, preempt_at=(10,))[0], expected)
         preempted = metric(llm, "num_preemptions")
-    with engine(PRETRAINED_FOR, None, **roomy) as llm:
+    with engine(DEFAULT_MODEL, None, **roomy) as llm:
         dense = served_replies(llm, prompts, 24)[0]
     same = [ours[0] == theirs[0] for ours, theirs in zip(expected, dense, strict=True)]
     print(

@@ -15,7 +15,7 @@ import pytest
 from serving.harness import attached_replies, needs_vllm
 from support import tokens
 
-from kvpop.export.hub import PRETRAINED_FOR
+from kvpop.export.shipped import DEFAULT_MODEL
 
 pytestmark = needs_vllm
 TINY = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "4096", "--max-num-seqs", "32"]
@@ -78,10 +78,10 @@ def test_a_client_chats_with_the_shipped_scorers(tmp_path):
         "200M",
         "--enforce-eager",
     ]
-    with server(PRETRAINED_FOR, *options, log=tmp_path / "log") as (address, _):
+    with server(DEFAULT_MODEL, *options, log=tmp_path / "log") as (address, _):
         chat = OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions
         asking = {
-            "model": PRETRAINED_FOR,
+            "model": DEFAULT_MODEL,
             "messages": [{"role": "user", "content": "What is the capital of France?"}],
         }
         whole = chat.create(**asking, temperature=0, max_tokens=20).choices[0].message.content

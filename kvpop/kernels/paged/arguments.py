@@ -56,7 +56,7 @@ class SlotField(NamedTuple):
         """Of one entry."""
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
-    def count(self, slots: int, plain: int) -> int:
+    def entries(self, slots: int, plain: int) -> int:
         return {"plain": plain, "packed": slots - plain, "all": slots}[self.slots]
 
 
@@ -111,7 +111,7 @@ class PagedLayer(NamedTuple):
         fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
         counts = sum(self.sizes), sum(self.plain_sizes)
         return [
-            typed_view(self.memory, offset, [field.count(*counts), *field.shape], field.dtype)
+            typed_view(self.memory, offset, [field.entries(*counts), *field.shape], field.dtype)
             for offset, field in zip(self.offsets, fields, strict=True)
         ]
 
@@ -119,7 +119,7 @@ class PagedLayer(NamedTuple):
         """One head's part of each of the `views`."""
         fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
         return [
-            view.split(list(map(field.count, self.sizes, self.plain_sizes)), 1)[head]
+            view.split(list(map(field.entries, self.sizes, self.plain_sizes)), 1)[head]
             for view, field in zip(self.views(like), fields, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from kvpop.kernels.paged.packing import hadamard, hadamard_order
 # numba has no 16-bit floats, so it gets their bits, and `widen` tells the two apart by these types.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_STREAMS, _NO_FLOATS, _NO_DOUBLES = (np.empty(0, dtype) for dtype in (np.int64, np.float32, np.float64))
-_NO_CODES = {4: np.empty(0, np.uint8), 8: np.empty(0, np.uint16)}
+_NO_CODES: dict[int, np.ndarray] = {4: np.empty(0, np.uint8), 8: np.empty(0, np.uint16)}
 
 
 def paged_step(

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
+from kvpop.kernels.cpu_rows import new_vectors, widen_row
 from kvpop.kernels.cpu_threads import next_task
 from kvpop.kernels.cpu_tiles import (
     NO_PEAK,
@@ -20,7 +21,7 @@ from kvpop.kernels.cpu_tiles import (
     scale_rows,
     to_lanes,
 )
-from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less, widen
+from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less
 from kvpop.kernels.paged.cpu_admit import admit_tokens
 from kvpop.kernels.paged.cpu_packing import Packer, pack, unpack
 from kvpop.kernels.paged.cpu_pages import (
@@ -65,7 +66,7 @@ class Softmax(NamedTuple):
     sums: np.ndarray  # [group, D, LANES]
     peaks: np.ndarray  # [group, LANES]
     totals: np.ndarray
-    keys: np.ndarray  # [ROWS, D]: the next to be folded in.
+    keys: np.ndarray  # `ROWS` of `new_vectors`: the next to be folded in.
     values: np.ndarray
     room: np.ndarray  # Two tiles to work in.
 
@@ -136,7 +137,7 @@ def _attend_block(
 ) -> None:
     group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
     stop, largest = min(first + LANES, head.tokens), lives.largest
-    work = np.empty((ROWS, dim), np.float32), np.empty((ROWS, dim), np.float32), new_tiles(2, ROWS)
+    work = new_vectors(ROWS, dim), new_vectors(ROWS, dim), new_tiles(2, ROWS)
     softmax = Softmax(new_tiles(group, dim), new_tiles(1, group)[0], new_tiles(1, group)[0], *work)
     for member in range(group):
         sinks = len(call.sink_logits) > 0
@@ -173,6 +174,7 @@ def _attend_packed(
 ) -> None:
     """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
     codes, scales = packed_slots(packer, head)
+    keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(True))
         asking = _asking(call, head, block, kind)
@@ -182,17 +184,18 @@ def _attend_packed(
             for row in range(len(part)):
                 slot, query = part[row, 0] - call.plain, block.born[part[row, 0]] + call.window - head.seen
                 if query < 0:
-                    unpack(packer, codes[slot], scales[slot], softmax.keys[row], softmax.values[row])
+                    unpack(packer, codes, scales, slot, keys, values, row)
                 else:
-                    unpack(
-                        packer, new_codes[query], new_scales[query], softmax.keys[row], softmax.values[row]
-                    )
+                    unpack(packer, new_codes, new_scales, query, keys, values, row)
             _fold(softmax, asking, part, call.softcap)
     _spread(packer, softmax.sums)
 
 
 @compiled
 def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, largest: int) -> None:
+    heads, dim = call.keys.shape[1:]
+    keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
+    new_keys, new_values = call.keys.reshape(-1, dim), call.values.reshape(-1, dim)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(False))
         asking = _asking(call, head, block, kind)
@@ -201,11 +204,12 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
             for row in range(len(part)):
                 index = part[row, 0]
                 if index < largest:
-                    _widen_into(softmax.keys[row], head.keys[index])
-                    _widen_into(softmax.values[row], head.values[index])
+                    widen_row(keys, row, head.keys, index)
+                    widen_row(values, row, head.values, index)
                 else:
-                    _widen_into(softmax.keys[row], call.keys[head.first + index - largest, head.number])
-                    _widen_into(softmax.values[row], call.values[head.first + index - largest, head.number])
+                    token = (head.first + index - largest) * heads + head.number
+                    widen_row(keys, row, new_keys, token)
+                    widen_row(values, row, new_values, token)
             _fold(softmax, asking, part, call.softcap)
 
 
@@ -220,8 +224,8 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
     for index in range(len(ends)):
         if ends[index] <= first:
             continue
-        position = np.int64(born[index])
-        begin, end = position - seen, np.int64(ends[index])
+        position = int(born[index])
+        begin, end = position - seen, int(ends[index])
         packs = call.plain > 0 and position >= call.plain - call.window
         leaves = begin + call.window if packs else end
         begin, end = (leaves, end) if packed else (begin, min(end, leaves))
@@ -259,19 +263,13 @@ def _spread(packer: Packer, tiles: np.ndarray) -> None:
 def _fold(softmax: Softmax, asking: np.ndarray, alive: np.ndarray, softcap: float) -> None:
     """Attend to as many of the next keys and values as `alive` has rows."""
     sums, peaks, totals, keys, values, room = softmax
-    bias, logits, count = room[0], room[1], len(alive)
+    bias, logits, count, dim = room[0], room[1], len(alive), sums.shape[1]
     for row in range(count):
         begun = where_less(lane_numbers(), alive[row, 1], -np.inf, 0)
         store(bias, row, where_less(lane_numbers(), alive[row, 2], begun, -np.inf))
     for member in range(len(sums)):
-        add_products(logits, bias, keys[:count], asking[member])
+        add_products(logits, bias, keys[:count, :dim], asking[member])
         for row in range(count if softcap else 0):
             store(logits, row, where_less(load(bias, row), 0, -np.inf, capped(load(logits, row), softcap)))
         scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
-        add_products(sums[member], sums[member], values[:count].T, logits)
-
-
-@compiled
-def _widen_into(target: np.ndarray, source: np.ndarray) -> None:
-    for index in range(len(target)):
-        target[index] = widen(source[index])
+        add_products(sums[member], sums[member], values[:count, :dim].T, logits)

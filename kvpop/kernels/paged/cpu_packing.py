@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpop.kernels.cpu_compile import compiled
+from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.cpu_rows import new_vectors, times_matrix
-from kvpop.kernels.cpu_vectors import widen
+from kvpop.kernels.cpu_tiles import pieces_of
+from kvpop.kernels.cpu_vectors import load_piece, multiply, store, subtract, widen
 from kvpop.kernels.paged.packing import TINY
 
 
@@ -44,13 +45,28 @@ def pack(packer: Packer, key: np.ndarray, value: np.ndarray, codes: np.ndarray, 
         scales[which] = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16
 
 
-@compiled
-def unpack(packer: Packer, codes: np.ndarray, scales: np.ndarray, key: np.ndarray, value: np.ndarray) -> None:
-    """Into fp32 `key` and `value` `[D]`, which still lack their product with the Hadamard matrix."""
-    shift, mask = np.uint32(packer.value_bits), np.uint32((1 << packer.value_bits) - 1)
-    key_centre, value_centre = np.float32(((1 << packer.key_bits) - 1) / 2), np.float32(mask / 2)
-    key_scale, value_scale = widen(scales[0]), widen(scales[1])
-    for dim in range(len(codes)):
-        key[dim] = (np.float32(np.int32(np.uint32(codes[dim]) >> shift)) - key_centre) * key_scale
-    for dim in range(len(codes)):
-        value[dim] = (np.float32(np.int32(np.uint32(codes[dim]) & mask)) - value_centre) * value_scale
+@inlined
+def unpack(
+    packer: Packer,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    slot: int,
+    keys: np.ndarray,
+    values: np.ndarray,
+    row: int,
+) -> None:
+    """As `widen_row`, into both `keys` and `values`. They still lack their product with the Hadamard matrix."""
+    key_mask, value_mask = masks(packer)
+    key_scale = widen(scales[np.uintp(slot), 0]) / np.float32(value_mask + 1)
+    value_scale, pieces = widen(scales[np.uintp(slot), 1]), pieces_of(codes.shape[1])
+    for piece in range(pieces):
+        key = subtract(load_piece(codes, slot, piece, key_mask), np.float32(key_mask) / np.float32(2))
+        value = subtract(load_piece(codes, slot, piece, value_mask), np.float32(value_mask) / np.float32(2))
+        store(keys, row * pieces + piece, multiply(key, key_scale))
+        store(values, row * pieces + piece, multiply(value, value_scale))
+
+
+@inlined
+def masks(packer: Packer) -> tuple[int, int]:
+    """The key's and the value's bits in a code. A key is read where it stands, so it comes too large by a factor."""
+    return (1 << packer.key_bits) - 1 << packer.value_bits, (1 << packer.value_bits) - 1

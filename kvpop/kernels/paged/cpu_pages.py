@@ -71,7 +71,7 @@ def head_of(call: Call, request: int, number: int) -> Head:
         memory[call.priorities_at :][start * priority_size : stop * priority_size].view(call.priority.dtype),
         memory[call.positions_at :][start * 4 : stop * 4].view(np.int32),
         memory,
-        start - low,
+        int(start - low),
     )
 
 

@@ -9,10 +9,20 @@ from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_rows import add_rows, dot_rows, new_vectors, times_matrix
 from kvpop.kernels.cpu_threads import next_task
-from kvpop.kernels.cpu_tiles import capped, exp2, new_tiles, peak_of, scale_rows
-from kvpop.kernels.cpu_vectors import LANES, add, load, multiply, store, subtract, sum_lanes, widen
+from kvpop.kernels.cpu_tiles import capped, exp2, new_tiles, peak_of, pieces_of, scale_rows
+from kvpop.kernels.cpu_vectors import (
+    LANES,
+    add,
+    load,
+    load_piece,
+    multiply,
+    store,
+    subtract,
+    sum_lanes,
+    widen,
+)
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_packing import Packer
+from kvpop.kernels.paged.cpu_packing import Packer, masks
 from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, packed_slots, rule_of, write_vectors
 from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
 from kvpop.kernels.paged.rope import KINDS
@@ -92,11 +102,11 @@ def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, n
 def _packed_logits(
     packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
 ) -> None:
-    """A key's bits are read where they stand; their centre and their weight come off the sums."""
-    (codes, scales), mask = packed_slots(packer, head), (1 << packer.key_bits) - 1 << packer.value_bits
-    spread, factors = times_matrix(asking, packer.hadamard), _scales(scales, 0, slots)
+    """The codes' centre and scale come off the sums."""
+    (codes, scales), (mask, value_mask) = packed_slots(packer, head), masks(packer)
+    spread, shrink = times_matrix(asking, packer.hadamard), np.float32(1 / (value_mask + 1))
     dot_rows(logits, at, spread, codes, slots, mask)
-    shrink = np.float32(1 / (1 << packer.value_bits))
+    factors = _scales(scales, np.uintp(0), slots)
     for member in range(len(spread)):
         row, centre = logits[member, at:], np.float32(mask / 2) * _total(spread[member])
         for index in range(len(slots)):
@@ -105,32 +115,33 @@ def _packed_logits(
 
 @compiled
 def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray) -> np.ndarray:
-    (codes, scales), mask = packed_slots(packer, head), (1 << packer.value_bits) - 1
-    sums, factors = new_vectors(len(weights), codes.shape[1]), _scales(scales, 1, slots)
-    scaled = new_vectors(len(weights), len(slots))
+    """It scales the `weights` from `at` on, in place. Those after them are zero."""
+    (codes, scales), (_, mask) = packed_slots(packer, head), masks(packer)
+    sums, factors = new_vectors(len(weights), codes.shape[1]), _scales(scales, np.uintp(1), slots)
     for member in range(len(weights)):
-        row, own = weights[member, at:], scaled[member]
+        row = weights[member, at:]
         for index in range(len(slots)):
-            own[index] = row[index] * factors[index]
-        sums[member] = np.float32(-mask / 2) * _total(own)
-    add_rows(sums, scaled, np.int64(0), codes, slots, mask)
+            row[index] *= factors[index]
+        centre = np.float32(mask / 2) * _total(row)
+        for index in range(sums.shape[1]):
+            sums[member, index] = -centre
+    add_rows(sums, weights, at, codes, slots, mask)
     return times_matrix(sums, packer.hadamard)
 
 
 @compiled
-def _scales(scales: np.ndarray, which: int, slots: np.ndarray) -> np.ndarray:
+def _scales(scales: np.ndarray, which: np.uintp, slots: np.ndarray) -> np.ndarray:
     factors = np.empty(len(slots), np.float32)
     for index in range(len(slots)):
-        factors[index] = widen(scales[slots[index], np.uintp(which)])
+        factors[index] = widen(scales[slots[index], which])
     return factors
 
 
 @compiled
 def _total(vector: np.ndarray) -> float:
-    """Of a row of `new_vectors`."""
-    tile, total = vector.reshape(-1, LANES), multiply(0, 0)
-    for row in range(len(tile)):
-        total = add(total, load(tile, row))
+    rows, total = vector.reshape(1, -1), multiply(0, 0)
+    for piece in range(pieces_of(len(vector))):
+        total = add(total, load_piece(rows, 0, piece, None))
     return sum_lanes(total)
 
 

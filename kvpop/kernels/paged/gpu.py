@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -115,7 +114,7 @@ class _Launch:
         self.arguments: dict[str, Any] = {
             "memory_ptr": layer.memory,
             "stride": layer.memory.stride(0),
-            **dict(zip_longest(_OFFSETS, layer.offsets, fillvalue=0)),
+            **dict(zip(_OFFSETS, [*layer.offsets, 0, 0], strict=False)),
             "bounds_ptr": layer.bounds,
             "requests_ptr": requests.table,
             "streams_ptr": layer.streams,

@@ -21,7 +21,7 @@ def dirty_layer(
     bounds = like.new_tensor([*accumulate(sizes, initial=0)], dtype=torch.int32)
     layer = PagedLayer(like, [], bounds, sizes, window, None, "ranked", attention, packing)
     widths = [
-        field.count(sum(sizes), sum(layer.plain_sizes)) * field.nbytes
+        field.entries(sum(sizes), sum(layer.plain_sizes)) * field.nbytes
         for field in slot_fields(like.shape[-1], like.dtype, packing).values()
     ]
     *offsets, nbytes = accumulate((width + -width % 64 for width in widths), initial=0)

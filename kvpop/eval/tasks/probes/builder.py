@@ -43,7 +43,7 @@ class Builder:
             return list(islice(cycle(filler), offset, offset + self._length))
 
         script = self._script(random, cache(lambda: self._tokenizer.decode(stretch())))
-        text, statements, closing = stretch(), self._statements(script), self._closing(script)
+        text, statements, closing = stretch(), self._statements(script), self.closing(script)
         last = min(self._length * self._probe.reach // 100, self._length - len(closing) - _DISTANCE)
         spread = max(_SPREAD, last - self._first - sum(map(len, statements)))
         cuts = sorted(self._first - len(self._opening) + int(random.random() * spread) for _ in statements)
@@ -68,13 +68,13 @@ class Builder:
 
     def _least(self, scripts: Iterable[Script]) -> int:
         """The tokens that any of `scripts` fits in, with its question right after its last statement."""
-        sizes = [(sum(map(len, self._statements(each))), len(self._closing(each))) for each in scripts]
+        sizes = [(sum(map(len, self._statements(each))), len(self.closing(each))) for each in scripts]
         return self._first + _SPREAD + sum(map(max, zip(*sizes, strict=True)))
 
     def _statements(self, script: Script) -> list[list[int]]:
         return [self._encode(f"\n{statement}\n") for statement in script.statements]
 
-    def _closing(self, script: Script) -> list[int]:
+    def closing(self, script: Script) -> list[int]:
         return self._encode(f"\n\n{script.question}{self._after}{script.lead_in}")
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
