@@ -13,7 +13,7 @@ from kvpop.eval.arms import Arm, Entrants
 from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
 from kvpop.hf.tiny import tiny_model
-from kvpop.policy import Budget
+from kvpop.policy import Allocation, Budget
 
 SMALL = (
     "eval",
@@ -241,3 +241,28 @@ def test_every_shipped_grid_passes_its_checks(refused, path, monkeypatch):
     assert "Training in" in refused(
         "ablate", "--config", "grid.yaml", "--train", "text.txt", "--validation", "text.txt"
     )
+
+
+def test_policies_in_equal_memory_get_the_slots_that_fit(kvpop):
+    printed = kvpop(
+        *SMALL, "--policy", "streaming", "tova", "--memory", "20kB", "--bits", 16, 4, "--output", "out"
+    )
+    found = {row["policy"]: row for row in rows("out")}
+    assert set(found) == {"random", "streaming", "streaming, 4 bits", "tova"}
+    assert all(row["nbytes"] <= 20_000 and row["budget"] == 35 for row in found.values())
+    assert found["streaming, 4 bits"]["peak_slots"] == 96 and found["streaming"]["peak_slots"] == 35
+    assert found["streaming, 4 bits"]["score"] < found["streaming"]["score"] / 5
+    assert "streaming, 4 bits" in printed.out and "Memory differs" not in printed.out
+
+
+def test_sizes_that_cannot_be_met_are_refused(refused):
+    assert "Give one of them" in refused(*SMALL, "--policy", "streaming", "--memory", "20kB", "--budget", 40)
+    assert "work only at 16" in refused(*SMALL, "--policy", "tova", "--budget", 40, "--bits", 4)
+    assert "Raise memory" in refused(*SMALL, "--policy", "streaming", "--memory", 900)
+
+
+def test_the_keys_of_stored_rows_do_not_change_with_settings_that_came_later():
+    budget = Budget(40, allocation=Allocation.of([1, 2]))
+    released = {"slots": 40, "sinks": 4, "window": 32, "protect_prompt": False}
+    assert budget.record() == released | {"allocation": {"shares": ((1.0,), (2.0,))}}
+    assert Budget(40, bits=4).record() == released | {"allocation": None, "bits": 4}

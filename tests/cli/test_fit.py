@@ -219,3 +219,24 @@ def test_a_config_as_windows_saves_it(kvpop, refused):
     Path("run.yaml").write_text("seed_everything: 1", encoding="utf-16")
     for command in ("fit", "eval"):
         assert "not UTF-8" in refused(command, "--config", "run.yaml")
+
+
+def test_a_released_checkpoint_exports_and_resumes(kvpop):
+    """`kvpop fit --config debug --model.scorer_width 4` wrote it, at commit 98a0778."""
+    released = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1" / "last.ckpt"
+    kvpop("export", released, "scorers")
+    config = read_export(Path("scorers")).config
+    assert (config.budget.bits, config.budget.allocation.by_budget, config.training["steps"]) == (16, (), 20)
+    kvpop(
+        "fit",
+        "--ckpt_path",
+        released,
+        "--trainer.max_steps",
+        21,
+        "--data.train",
+        "builtin:code",
+        "--trainer.default_root_dir",
+        "more",
+    )
+    kvpop("export", "more", "scorers")
+    assert read_export(Path("scorers")).config.training["steps"] == 21

@@ -80,3 +80,8 @@ def test_chat_keeps_one_history(kvpop, prompts, monkeypatch):
 )
 def test_bad_input(refused, options, message):
     assert message in refused(*BASE, *options)
+
+
+def test_memory_and_bits(kvpop):
+    options = "--model tiny:llama --policy streaming --memory 50kB --bits 4 --max_new_tokens 3 --prompt Hello"
+    assert re.search(r"Cache: (49.9|50.0) kB", kvpop("generate", *options.split()).err)

@@ -182,3 +182,14 @@ def test_the_command_runs_a_local_task(model, tmp_path, monkeypatch):
     assert [float(total) for total, _ in sample["filtered_resps"]] == pytest.approx(expected, abs=2e-3)
     assert results["results"]["local"]["acc,none"] == (expected[1] > expected[0])
     assert results["config"]["kvpop"]["budget"] == BUDGET
+
+
+def test_memory_and_bits_reach_the_cache(model):
+    sized = adapter(model, "streaming", None, memory="20kB", bits=4)
+    settings = sized.get_model_info()["kvpop"]
+    assert (settings["budget"], settings["bits"]) == (131, 4)
+    scores = [
+        ask(lm, "loglikelihood", PAIRS[:1])
+        for lm in (sized, *(adapter(model, "streaming", 131, bits=bits) for bits in (4, 16)))
+    ]
+    assert scores[0] == scores[1] != scores[2]

@@ -3,20 +3,58 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import untrained_export
+from support import assert_close, feed, tokens, untrained_export
 
 import kvpop
-from kvpop.export.hub import locate_export
+from kvpop.export import read_export, shipped
+from kvpop.export.shipped import Shipped
 from kvpop.hf.tiny import tiny_model
 from kvpop.loading import load_policy
+from kvpop.policy import Allocation
 from kvpop.train.recipe import Recipe
 
+ROOT = Path(kvpop.__file__).parent / "pretrained"
+CONFIGS = Path(__file__).parents[2] / "configs" / "pretrained"
 
-def test_the_shipped_scorers_are_small_and_come_from_the_default_recipe():
-    config = load_policy("pretrained").export.config
-    settings = yaml.safe_load((Path(__file__).parents[2] / "configs" / "smollm2-pretrained.yaml").read_text())
-    assert config.training["config"]["model"] == asdict(Recipe(**settings["model"]))
-    assert sum(file.stat().st_size for file in locate_export("pretrained").iterdir()) < 10_000_000
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)
+def test_each_model_finds_the_scorers_that_its_config_trained(path):
+    config = read_export(ROOT / path.stem).config
+    assert config.training["config"]["model"] == asdict(Recipe(**yaml.safe_load(path.read_text())["model"]))
+    assert Shipped(config.backbone.shape).folder() == ROOT / path.stem
+
+
+def test_they_leave_the_wheel_under_30_megabytes():
+    assert sum(file.stat().st_size for file in ROOT.rglob("*")) < 28_000_000
+
+
+def test_the_released_scorers_stay_for_the_caches_that_they_filled():
+    assert load_policy("pretrained", Shipped(retired=True)).identity == "mlp scorers e69a4db248f6"
+
+
+@pytest.mark.parametrize("policy", ["pretrained", "random@pretrained"])
+def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(policy, tmp_path, monkeypatch):
+    model, text, root = tiny_model(), tokens(120), tmp_path / "shipped"
+    monkeypatch.setattr(shipped, "_FOLDER", root)
+    untrained_export(model, "mlstm", root / "tiny", Allocation.of([[1, 4], [3, 2]]))
+    with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
+        cache.prefill(text[:, :80])
+        cache.save(tmp_path / "cache")
+        expected = feed(model, cache, text[:, 80:], 7)
+    (root / "retired").mkdir()
+    (root / "tiny").rename(root / "retired" / "tiny")
+    untrained_export(model, "mlp", root / "tiny", Allocation.of([[4, 1], [1, 2]]))
+    with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
+        assert (feed(model, cache, text, 40)[:, 80:] - expected).abs().max() > 0.01
+        for _ in range(2):
+            cache.load(tmp_path / "cache")
+            cache.save(tmp_path / "cache")
+            assert_close(feed(model, cache, text[:, 80:], 7), expected)
+    with (
+        kvpop.attach(model, policy, 41, window=8) as cache,
+        pytest.raises(kvpop.KvpopError, match="budget 40"),
+    ):
+        cache.load(tmp_path / "cache")
 
 
 @pytest.mark.parametrize("slots", [37, 128, 256, 5000])

@@ -64,7 +64,7 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
         ({"policy": "streaming", "buget": 64}, "buget: Extra"),
         ({"policy": "streaming", "budget": True}, "budget: Input should be a valid integer"),
         ({"policy": "streaming"}, "no budget"),
-        ({"policy": "pretrained"}, "trained for HuggingFaceTB"),
+        ({"policy": "pretrained"}, "has scorers for HuggingFaceTB"),
         ({"policy": "oracle", "budget": 64}, "reads the future"),
         ({"policy": str(Path(__file__).parents[1] / "fixtures/cache-v1/dms")}, "no fixed size"),
         ({"policy": "streaming", "budget": 64, "longest_prompt": 9}, "protect_prompt"),

@@ -102,3 +102,17 @@ def test_stages(settings, stages, calibration):
 def test_each_stage_has_a_cosine_of_its_own():
     schedule = Schedule(Recipe("tiny:llama", scorer_lr=1, warmup_steps=0, kl_stage=0.5, kl_lr_factor=0.1), 4)
     assert [schedule.rates(step)["scorer_lr"] for step in range(4)] == pytest.approx([1, 0.5, 0.1, 0.05])
+
+
+def test_each_budget_gets_shares_of_its_own():
+    """One head needs little, and the other gains nothing until it has much."""
+    shape, rungs = ModelShape(2, 2, 8, 16, horizons=(None,)), ladder(Budget(256), 8192)
+    slots = torch.tensor(rungs)
+    damage = torch.stack([100 * (1 - slots / 300).clamp(min=0) ** 2, (1 - slots / 8192) ** 2])[None]
+    allocation = share_slots(damage, shape, rungs, 8192, 128, False)
+    assert [budget for budget, _ in allocation.by_budget] == [64, 128, 256, 512, 1024, 2048]
+    heads = {
+        mean: Budget(mean, allocation=allocation).head_slots(shape)[0].tolist() for mean in (128, 700, 2048)
+    }
+    assert heads[128][0] > 200 and heads[700][0] < 600 and heads[2048][0] < 700
+    assert all(2 * mean - 2 <= sum(own) <= 2 * mean for mean, own in heads.items())
