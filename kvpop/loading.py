@@ -62,9 +62,8 @@ class LoadedPolicy:
         policy = self.policy
         sinks, window = policy.sinks if sinks is None else sinks, policy.window if window is None else window
         protect_prompt = policy.protect_prompt if protect_prompt is None else protect_prompt
+        check_one_size(slots, room)
         if room is not None:
-            if slots is not None:
-                raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
             slots = room.slots(policy, Budget(MOST_SLOTS, sinks, window, protect_prompt, bits=bits))
         slots = policy.budget if slots is None else slots
         if slots is None:
@@ -107,6 +106,11 @@ class LoadedPolicy:
             self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
         for export in self.exports:
             _check_made_for(export.config.backbone, actual, allow_other_weights)
+
+
+def check_one_size(budget: object, memory: object) -> None:
+    if budget is not None and memory is not None:
+        raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
 
 
 def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:

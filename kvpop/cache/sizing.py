@@ -12,6 +12,8 @@ from kvpop.errors import KvpopError
 from kvpop.policy import Budget, ModelShape, Policy
 
 _COUNTERS = 8 * len(Rows._fields)
+# The budget where every layer has a sliding window, and they all fit.
+_NEVER_FULL = 2**30
 
 
 class Room(NamedTuple):
@@ -26,6 +28,7 @@ class Room(NamedTuple):
         """The largest budget that fits, with the other `settings`. No allocation takes more than even heads do."""
         if policy.eviction == "gated":
             raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
+        settings = replace(settings, allocation=None)
         count = 0 if settings.protect_prompt is True else settings.protect_prompt
         least = max(settings.sinks + 1, count) + settings.window
         policy.bind(self.shape, replace(settings, slots=least), 0, torch.device("cpu"))
@@ -38,9 +41,7 @@ class Room(NamedTuple):
             # Each device's part of a page pads its own fields.
             return layout.nbytes + _COUNTERS + (self.devices - 1) * len(layout.fields) * CACHE_LINE
 
-        # Slots past every layer's sliding window would stay empty.
-        most = min(max(horizon or self.memory for horizon in self.shape.horizons), 2**30)
-        fitting = bisect(range(least, max(least, most) + 1), self.memory, key=nbytes)
+        fitting = bisect(range(least, max(least, _NEVER_FULL) + 1), self.memory, key=nbytes)
         if not fitting:
             raise KvpopError(
                 f"{self.memory:,} bytes do not hold the smallest cache of these settings, whose {least} slots take "

@@ -3,6 +3,7 @@
 The file has each head's slots in no order, but the plain before the packed, so that it outlives a change of layout.
 """
 
+import warnings
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
@@ -46,6 +47,9 @@ def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> 
             check_format(path, saved, FORMAT, FORMAT_VERSION)
             if not _has_policy(saved, plan) and _has_policy(saved, earlier := earlier_plan()):
                 plan = earlier
+                warnings.warn(
+                    f"{path} goes on with the earlier pretrained scorers that filled it.", stacklevel=3
+                )
             _check_origin(path, _UNSTATED | saved, plan.origin)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if not len(tensors["rows.lengths"]):
@@ -53,7 +57,7 @@ def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> 
         tensors = _from_version_1(tensors) if saved["format_version"] == "1" else tensors
         held = _restore(plan, tensors, int(saved["room"]))
         if int(saved["format_version"]) < 3:
-            _wrap_positions(held)
+            _wrap_stored_vectors(held)
         return held
     except KvpopError:
         raise
@@ -74,7 +78,7 @@ def _check_origin(path: Path, saved: dict[str, str], origin: dict[str, str]) -> 
         )
 
 
-def _wrap_positions(held: Sequences) -> None:
+def _wrap_stored_vectors(held: Sequences) -> None:
     """Before version 3, keys and a baseline's queries were turned by their whole positions."""
     for layer, attention in enumerate(held.plan.attention):
         if (rope := attention.rope) is None or held.rows.lengths.max() <= rope.period:

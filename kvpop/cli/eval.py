@@ -30,7 +30,7 @@ from kvpop.eval.shards import run_sharded
 from kvpop.eval.tasks import TASKS, load_task
 from kvpop.eval.worker import Worker
 from kvpop.hf.completion import Sampling
-from kvpop.hf.models import describe, load_tokenizer, numerics
+from kvpop.hf.models import describe, load_config, load_tokenizer, numerics, rope_period, trained_length
 
 _TASKS = ("kl", *TASKS)
 
@@ -124,13 +124,18 @@ def evaluate(
     devices, precision = placement(device, dtype)
     results = Results(Path(output) if output else None)
     name = model_name(model, policies)
-    tokenizer, sections = load_tokenizer(name), []
+    config, tokenizer, sections = load_config(name), load_tokenizer(name), []
     for each in dict.fromkeys(task):
         sources, count = _for_task(each, data, task), _limit(_for_task(each, limit, task))
         if each == "kl":
             documents = _documents(
                 sources, tokenizer, length, last, count, max(arm.budget or 0 for arm in arms)
             )
+            if max(len(document.tokens) for document in documents) > trained_length(config):
+                raise KvpopError(
+                    f"kl compares with the dense model, which is sound only for {trained_length(config)} tokens. "
+                    "Lower --length to that."
+                )
             if prompt_length is not None:
                 documents = [document._replace(prompt_length=prompt_length) for document in documents]
             sections.append(Section.of_documents(documents, length, last))
@@ -159,7 +164,14 @@ def evaluate(
     for section in sections:
         section.check_protection(arms)
     settings = {"fingerprint": backbone.fingerprint, "dtype": numerics(network)}
-    plan = Plan(sections, entrants, arms, name, settings | (served.row_settings if served else {}))
+    plan = Plan(
+        sections,
+        entrants,
+        arms,
+        name,
+        settings | (served.row_settings if served else {}),
+        rope_period(config),
+    )
     jobs = plan.jobs(results.rows, batch_size)
     if served:
         outcomes = served.run(jobs, weights)

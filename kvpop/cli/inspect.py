@@ -74,6 +74,8 @@ def inspect(
     name = model_name(model, list(policies.values()))
     room = None if memory is None else room_for(memory, name, [device], dtype)
     limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt, bits, room)
+    if room is not None:
+        limits = replace(limits, slots=min(room.slots(each.policy, limits) for each in policies.values()))
     if not limits.slots < length <= LONGEST:
         raise KvpopError(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."

@@ -18,7 +18,7 @@ from kvpop.eval.rows import DENSE, NULL
 from kvpop.export import Backbone
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
-from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
+from kvpop.loading import LoadedPolicy, check_one_size, leader, load_policy, open_policy
 from kvpop.policy import Budget
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
@@ -68,6 +68,9 @@ class Entrants:
                 controls = self.sources.setdefault(f"{NULL}@{label}", [f"{NULL}@{each}" for each in sources])
                 self.loaded |= {source: open_policy(source, shipped) for source in controls}
                 break
+        for loaded in self.loaded.values():
+            # Stand-ins, so that the controls can be sized and checked. Workers load their own.
+            inform(loaded, targets=[], fact=(0, 0))
 
     def arms(
         self,
@@ -83,8 +86,7 @@ class Entrants:
 
         In one of `rooms`, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
         """
-        if budgets and rooms:
-            raise KvpopError("--budget and --memory both say how large the cache is. Give one of them.")
+        check_one_size(budgets or None, rooms or None)
         null = self.loaded[NULL]
         defaults = leader([null, *self.loaded.values()])
         sinks = defaults.policy.sinks if sinks is None else sinks
@@ -103,7 +105,9 @@ class Entrants:
                     limits = self.loaded[source].budget(own, sinks, window, protect_prompt, bits, room)
                     arms.append(Arm(_with_bits(label, bits), source, seed, slots, limits))
             if len(arms) == before:
-                raise KvpopError(f"{label} runs only at the budget it was trained for. Add that to --budget.")
+                raise KvpopError(
+                    f"{label} runs only at the budget it was trained for. Give that as --budget."
+                )
         return arms
 
     def _widths(self, label: str, widths: Sequence[int]) -> list[int]:
@@ -121,7 +125,6 @@ class Entrants:
         loaded, shape, limits = load_policy(self.loaded[arm.source]), backbone.shape, arm.limits
         loaded.check_backbone(backbone, allow_other_weights)
         limits.rules(shape)
-        inform(loaded, targets=[], fact=(0, 0))
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         if charge_state and loaded.policy.eviction != "gated":
             state = sum(tensor.nbytes for tensor in loaded.policy.new_state(1).values())

@@ -18,7 +18,7 @@ from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
 from kvpop.hf.models import room_in, shape_of
-from kvpop.loading import PolicyLike, load_policy
+from kvpop.loading import PolicyLike, check_one_size, load_policy
 from kvpop.policy import Budget, parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
 
@@ -63,7 +63,8 @@ class KvpopLM(HFLM):
             raise KvpopError(f"batch_size must be a number, 1 or more; got {batch_size}.")
         # The shipped scorers and the slots in `memory` depend on the model. All else is checked before it loads.
         room = None if memory is None else parse_bytes(memory, "memory")
-        slots = MOST_SLOTS if room is not None and budget is None else budget
+        check_one_size(budget, room)
+        slots = budget if room is None else MOST_SLOTS
         if load_policy(policy).budget(slots, sinks, window, protect_prompt, bits).sized_by_prompt:
             options["batch_size"] = 1
         super().__init__(pretrained, **options)

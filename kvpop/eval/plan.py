@@ -72,8 +72,10 @@ class Plan:
         arms: Sequence[Arm],
         model: str,
         settings: dict[str, Any],
+        period: int | None,
     ) -> None:
         self._entrants, self._model, self._settings = entrants, model, settings
+        self._period = period
         self._versions = {"kvpop": __version__, **{name: version(name) for name in ("torch", "transformers")}}
         dense = [Arm(DENSE, DENSE, seed) for seed in dict.fromkeys(arm.seed for arm in arms)]
         self._wanted = [
@@ -144,6 +146,9 @@ class Plan:
         sampled = section.sampling is not None and section.sampling.temperature != 0
         for case in section.cases:
             common = _digest(__version__, self._settings, section.name, section.settings, vars(case))
+            if self._period and len(case.tokens) + section.settings.get("max_new_tokens", 0) > self._period:
+                # Earlier releases did not wrap positions, so their rows of such a case are not ours.
+                common = _digest(common, self._period)
             for arm, sample in product(arms, range(section.samples)):
                 if self._entrants.suits(arm, section.name, case.fact is not None):
                     # Every policy draws the same noise for a sample, which keeps the comparison paired.

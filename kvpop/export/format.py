@@ -19,7 +19,7 @@ from kvpop.files import atomic_path, check_format
 from kvpop.policy import Budget, ModelShape
 from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 
-FORMAT, FORMAT_VERSION = "kvpop-export", 1
+FORMAT, FORMAT_VERSION = "kvpop-export", 2
 CONFIG_FILE, SCORERS_FILE, CARD_FILE = "config.json", "scorers.safetensors", "README.md"
 BACKBONE_FILE = "backbone.safetensors"
 Tuning = Literal["frozen", "lora", "full"]
@@ -68,7 +68,8 @@ def write_export(export: Export, folder: Path) -> None:
     check_replaceable(folder)
     with atomic_path(folder) as draft:
         draft.mkdir()
-        (draft / CONFIG_FILE).write_text(export.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        config = export.config.model_copy(update={"format_version": FORMAT_VERSION})
+        (draft / CONFIG_FILE).write_text(config.model_dump_json(indent=2) + "\n", encoding="utf-8")
         (draft / CARD_FILE).write_text(model_card(export.config.model_dump()), encoding="utf-8")
         save_file(export.scorer.state_dict(), draft / SCORERS_FILE)
         if export.config.tuning != "frozen":

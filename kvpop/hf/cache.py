@@ -148,7 +148,9 @@ class FixedCache(Cache):
             if (held := self._session.held) and len(held) == len(beam_idx):
                 held.reorder(beam_idx)
             elif held:
-                self._session.held = held.select(beam_idx)
+                held = self._session.held = held.select(beam_idx)
+                if (snapshot := self._session.snapshot) and not self._attachment.affords(held, snapshot):
+                    self._session.snapshot = None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.reorder_cache(torch.arange(len(self._session.held or ()))[torch.as_tensor(indices).cpu()])

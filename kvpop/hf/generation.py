@@ -86,7 +86,7 @@ def _generate(
             seen = int(((real & ~unseen).any(0).cpu() * torch.arange(1, real.shape[1] + 1)).max())
             # Only a conversation that has gone back once pays for a snapshot.
             snapshots, left = went_back or session.snapshot is not None, real.shape[1] - seen
-            snapshots &= session.attachment.affords_snapshot(session.held)
+            snapshots &= session.attachment.affords(session.held, session.held)
             early = max(0, left - REWRITTEN) if snapshots else (left - 1) // chunk_size * chunk_size
             start = int(unseen.any(0).byte().argmax())
             stop = seen + (0 if setting("output_hidden_states") else early)

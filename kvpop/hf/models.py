@@ -100,10 +100,10 @@ def rope_limit(config: PretrainedConfig) -> int | None:
 
 
 def trained_length(config: PretrainedConfig) -> int:
-    """The longest text that the model is meant for. YaRN is often switched on without raising the stated one."""
+    """The longest text that the model is meant for. Scaling is often switched on without raising the stated length."""
     text = config.get_text_config()
     rope, stated = text.rope_parameters, text.max_position_embeddings
-    if rope.get("rope_type") != "yarn":
+    if rope.get("rope_type") not in ("yarn", "linear"):
         return stated
     return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))
 

@@ -31,8 +31,8 @@ class Attachment:
     """The most bytes that a sequence may take."""
     open: bool = True
 
-    def affords_snapshot(self, held: Sequences) -> bool:
-        return self.memory is None or 2 * held.nbytes <= self.memory * len(held)
+    def affords(self, held: Sequences, snapshot: Sequences) -> bool:
+        return self.memory is None or held.nbytes + snapshot.nbytes <= self.memory * len(held)
 
     def check_length(self, length: int) -> None:
         if self.rope_limit is not None and length > self.rope_limit:

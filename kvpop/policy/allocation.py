@@ -5,7 +5,7 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 
 import torch
@@ -63,7 +63,8 @@ class Allocation:
 
     @property
     def unit(self) -> str:
-        return "head" if any(len(set(row)) > 1 for row in self.shares) else "layer"
+        rows = chain(self.shares, *(shares for _, shares in self.by_budget))
+        return "head" if any(len(set(row)) > 1 for row in rows) else "layer"
 
     def by_layer(self) -> "Allocation":
         def means(rows: Rows) -> Rows:

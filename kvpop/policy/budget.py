@@ -111,7 +111,7 @@ class Budget:
         if count > self.slots - self.window:
             raise KvpopError(
                 f"A protected prompt of {count} tokens does not fit a budget of {self.slots} with a window of "
-                f"{self.window}. Raise budget to at least {count + self.window}, or set protect_prompt to "
-                f"false or to a count of at most {self.slots - self.window} leading tokens."
+                f"{self.window}. Raise budget to at least {count + self.window}, or memory to match, or set "
+                f"protect_prompt to false or to a count of at most {self.slots - self.window} leading tokens."
             )
         return max(self.sinks, count)

@@ -11,7 +11,7 @@ from kvpop.export import Export, ExportConfig
 from kvpop.files import check_format
 from kvpop.scorers import build_scorer
 
-FORMAT, FORMAT_VERSION = "kvpop-checkpoint", 1
+FORMAT, FORMAT_VERSION = "kvpop-checkpoint", 2
 LAST = "last.ckpt"
 
 

@@ -54,15 +54,13 @@ class FeatureStore:
         """Choose the `documents` that fit under the limit, say what they take, and refuse if the disk is too full."""
         sizes = {self._path(tokens): self._bytes(len(tokens)) for tokens in documents}
         self.folder.mkdir(parents=True, exist_ok=True)
-        # Counted so that ranks choose alike, even while one of them is writing.
-        others = sum(path.stat().st_size for path in self.folder.glob("*.safetensors") if path not in sizes)
-        room = parse_bytes(self._limit, "model.keep_features_limit") - others
-        self._planned = set()
+        taken = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        room = parse_bytes(self._limit, "model.keep_features_limit") - taken
+        self._planned, needed = {path for path in sizes if path.exists()}, 0
         for path, size in sizes.items():
-            if size <= room:
+            if path not in self._planned and needed + size <= room:
                 self._planned.add(path)
-                room -= size
-        needed = sum(sizes[path] for path in self._planned if not path.exists())
+                needed += size
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise KvpopError(
@@ -75,7 +73,7 @@ class FeatureStore:
         if left_out := len(sizes) - len(self._planned):
             said += (
                 f" {left_out} more would take the folder past model.keep_features_limit ({self._limit}), "
-                "and are computed each time that they are used."
+                "and are computed at each use. Raise it, or delete what other runs have left there."
             )
         return said
 

@@ -255,6 +255,11 @@ def test_policies_in_equal_memory_get_the_slots_that_fit(kvpop):
     assert "streaming, 4 bits" in printed.out and "Memory differs" not in printed.out
 
 
+def test_the_oracle_is_sized_like_any_policy(kvpop):
+    kvpop(*SMALL, "--policy", "oracle", "--memory", "20kB", "--output", "out")
+    assert {(row["policy"], row["peak_slots"]) for row in rows("out")} == {("oracle", 35), ("random", 35)}
+
+
 def test_sizes_that_cannot_be_met_are_refused(refused):
     assert "Give one of them" in refused(*SMALL, "--policy", "streaming", "--memory", "20kB", "--budget", 40)
     assert "work only at 16" in refused(*SMALL, "--policy", "tova", "--budget", 40, "--bits", 4)

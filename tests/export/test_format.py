@@ -48,7 +48,7 @@ def test_a_truncated_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, r"config.json has format version 2.*Upgrade"),
+        ({"format_version": 3}, r"config.json has format version 3.*Upgrade"),
         ({"format": None}, "config.json is not a kvpop export"),
         ({"scorer": {"kind": "gru"}}, "bad field scorer.kind"),
         ({"scorer": {"kind": "mlp"}}, "does not hold the scorers"),

@@ -32,6 +32,7 @@ def test_the_released_scorers_stay_for_the_caches_that_they_filled():
     assert load_policy("pretrained", Shipped(retired=True)).identity == "mlp scorers e69a4db248f6"
 
 
+@pytest.mark.filterwarnings("ignore:.*earlier pretrained")
 @pytest.mark.parametrize("policy", ["pretrained", "random@pretrained"])
 def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(policy, tmp_path, monkeypatch):
     model, text, root = tiny_model(), tokens(120), tmp_path / "shipped"
@@ -47,7 +48,8 @@ def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(po
     with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
         assert (feed(model, cache, text, 40)[:, 80:] - expected).abs().max() > 0.01
         for _ in range(2):
-            cache.load(tmp_path / "cache")
+            with pytest.warns(UserWarning, match="earlier pretrained scorers"):
+                cache.load(tmp_path / "cache")
             cache.save(tmp_path / "cache")
             assert_close(feed(model, cache, text[:, 80:], 7), expected)
     with (

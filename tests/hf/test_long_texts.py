@@ -82,9 +82,12 @@ def test_a_billion_tokens_in_the_logits_are_those_of_the_third_period():
     assert_close(*logits)
 
 
-def test_yarn_lengthens_a_model_whose_config_does_not_say_so():
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
-    assert trained_length(tiny_config("qwen2", max_position_embeddings=32, rope_parameters=yarn)) == 128
+@pytest.mark.parametrize(
+    "kind", [{"rope_type": "yarn", "original_max_position_embeddings": 32}, {"rope_type": "linear"}]
+)
+def test_scaling_lengthens_a_model_whose_config_does_not_say_so(kind):
+    rope = kind | {"factor": 4.0, "rope_theta": 1e4}
+    assert trained_length(tiny_config("qwen2", max_position_embeddings=32, rope_parameters=rope)) == 128
 
 
 @pytest.mark.parametrize("case", ["random", "snapkv"])

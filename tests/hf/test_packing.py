@@ -19,12 +19,12 @@ def distance(first, second):
 @pytest.mark.parametrize(("bits", "errors"), [(4, (0.055, 0.21)), (8, (0.004, 0.014))])
 def test_rounding_error_is_small_even_beside_one_huge_number(dim, bits, errors):
     vectors = torch.randn(2, 500, dim, generator=torch.Generator().manual_seed(0))
-    vectors[..., 3] *= 4 if dim == 80 else 30
+    vectors[..., 3] *= 4 if dim > 64 else 30
     packing = Packing(bits, 0)
     codes, scales = packing.pack(*vectors)
     assert codes.nbytes == 2 * 500 * dim * bits // 8
     for given, back, most in zip(vectors, packing.unpack(codes, scales), errors, strict=True):
-        assert (back - given).norm() / given.norm() < most * (1.2 if dim == 80 else 1)
+        assert (back - given).norm() / given.norm() < most * (1.25 if dim > 64 else 1)
         assert (back * given).sum() / given.square().sum() == pytest.approx(1, abs=1e-3)
     assert not torch.stack(packing.unpack(*packing.pack(*0 * vectors))).any()
 
@@ -101,6 +101,16 @@ def test_memory_counts_a_policys_state_and_keeps_no_snapshot(model, trained):
             assert 69_000 < cache.nbytes <= 70_000
             cache.reset()
             assert_close(edited, greedy(model, cache, text)[1])
+
+
+def test_where_every_sliding_window_fits_the_rest_of_the_memory_is_room_for_a_prompt_and_a_snapshot():
+    model, text = tiny_model("mistral"), tokens(160, rows=4)
+    with attach(model, "recency", None, memory="110kB", protect_prompt=True) as cache:
+        greedy(model, cache, text[:, :120])
+        greedy(model, cache, text)
+        assert 4 * 100_000 < cache.nbytes <= 4 * 110_000
+        cache.batch_select_indices([0])
+        assert cache.nbytes <= 110_000
 
 
 @pytest.mark.parametrize(

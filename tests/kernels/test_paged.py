@@ -151,6 +151,11 @@ def test_head_dims_that_fill_the_cpus_vectors_or_do_not(dim, dtype):
     )
 
 
+@pytest.mark.parametrize("dim", [80, 128])
+def test_packed_vectors_of_several_hadamard_blocks(path, dim):
+    check(path, [(3, 14), (1, 1)], dim=dim, group=1, packing=Packing(4, 2))
+
+
 def first_call(sizes, length, priorities, attention=None, protected=0, **settings):
     """The ends `[H, length]` and the output of one request's first tokens, whose values are their positions."""
     values = torch.arange(float(length))[:, None, None].expand(-1, len(sizes), 2)

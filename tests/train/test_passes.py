@@ -157,3 +157,5 @@ def test_kept_features_stay_under_their_limit_which_changes_no_result(tmp_path):
         torch.testing.assert_close(results[-1], results[0], atol=0, rtol=0)
     network = distiller("tiny:qwen3", kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
     assert "3 more would take" in network.store.plan(documents)
+    network = distiller(kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
+    assert "1 more would take" in network.store.plan([documents[0][:80], *documents])

@@ -21,6 +21,7 @@ from kvpop.kernels.paged.rope import KINDS
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
 _PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
+_PACKED_STEP_TILINGS = _STEP_TILINGS._replace(up_to_64=_STEP_TILINGS.up_to_128)
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
 _PROGRAMS = 2048
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
@@ -53,7 +54,8 @@ def paged_step(
             split_kernel,
             (rows, heads, splits),
             **shared,
-            **_STEP_TILINGS.options(query) | {"BLOCK_Q": members},
+            **(_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
+            | {"BLOCK_Q": members},
         )
         launch(join_kernel, (rows, query.shape[1]), **shared, splits=splits, BLOCK_S=_MOST_SPLITS)
 

@@ -5,18 +5,20 @@ import triton.language as tl
 
 from kvpop.kernels.gpu_tiles import dot
 from kvpop.kernels.paged.gpu_pages import load_rows, store_rows
-from kvpop.kernels.paged.packing import TINY
+from kvpop.kernels.paged.packing import LARGEST_ORDER, TINY
 
-_TINY = tl.constexpr(TINY)
+_TINY, _LARGEST_ORDER = tl.constexpr(TINY), tl.constexpr(LARGEST_ORDER)
 
 
 @triton.jit
 def spread(
     vectors: tl.tensor, hadamard_ptr: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
-    """`[n, BLOCK_D]` times the Hadamard matrix, as fp32."""
-    dims = tl.arange(0, BLOCK_D)
-    return dot(vectors, load_rows(hadamard_ptr, dims, dims < DIM, DIM, BLOCK_D))
+    """`[n, BLOCK_D]` times the Hadamard matrix, as fp32. The matrix repeats its first corner."""
+    WIDTH: tl.constexpr = min(BLOCK_D, _LARGEST_ORDER)
+    dims = tl.arange(0, WIDTH)
+    parts = tl.reshape(vectors, [vectors.shape[0] * BLOCK_D // WIDTH, WIDTH])
+    return tl.reshape(dot(parts, load_rows(hadamard_ptr, dims, dims < DIM, DIM, WIDTH)), vectors.shape)
 
 
 @triton.jit
@@ -67,7 +69,9 @@ def _rounded(vectors: tl.tensor, BITS: tl.constexpr, DIM: tl.constexpr) -> tuple
     step = tl.div_rn(tl.maximum(tl.max(tl.abs(vectors), 1), _TINY), half + 0.5)
     levels = tl.minimum(tl.maximum(tl.floor(tl.div_rn(vectors, step[:, None])), -half), half - 1)
     overlap = tl.maximum(tl.sum(vectors * (levels + 0.5), 1), _TINY)
-    wide = (tl.div_rn(tl.sum(vectors * vectors, 1), overlap) / (DIM & -DIM)).to(tl.int32, bitcast=True)
+    wide = (tl.div_rn(tl.sum(vectors * vectors, 1), overlap) / min(DIM & -DIM, _LARGEST_ORDER)).to(
+        tl.int32, bitcast=True
+    )
     # A card's NaN has all of its low bits set, and would round to zero.
     wide = tl.minimum(wide & 0x7FFFFFFF, 0x7FC00000)
     return (levels + half).to(tl.int32), ((wide + 0x7FFF + ((wide >> 16) & 1)) >> 16).to(tl.int16)

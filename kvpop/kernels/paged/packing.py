@@ -14,6 +14,8 @@ from torch import Tensor
 PLAIN = 16
 """The `bits` of slots that hold vectors as the model computes them, in any dtype."""
 SCALE_DTYPE = torch.bfloat16
+LARGEST_ORDER = 64
+"""Of a Hadamard matrix's blocks. A larger one would not fit a GPU's shared memory beside the vectors."""
 TINY = 1e-30
 """Stands for 0 in a divisor."""
 
@@ -59,8 +61,8 @@ class Packing(NamedTuple):
 
 
 def hadamard_order(dim: int) -> int:
-    """The largest power of two that divides `dim`."""
-    return dim & -dim
+    """The largest power of two that divides `dim`, up to `LARGEST_ORDER`."""
+    return min(dim & -dim, LARGEST_ORDER)
 
 
 @functools.cache
