@@ -33,7 +33,7 @@ class GrowingEngine(Engine):
         if slots == was.rules[0].slots:
             return
         rule = replace(was.rules[0], slots=slots)
-        layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state)
+        layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state, was.ranks)
         self.use(Pool.blank(layout, len(old.memory), old.memory.device))
         self.pool.view("peak").copy_(old.view("peak"))
         for name in was.slot_fields:

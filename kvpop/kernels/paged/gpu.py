@@ -21,7 +21,7 @@ from kvpop.kernels.paged.rope import KINDS
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
 _PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
-_PACKED_STEP_TILINGS = _STEP_TILINGS._replace(up_to_64=_STEP_TILINGS.up_to_128)
+_PACKED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
 _PROGRAMS = 2048
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
