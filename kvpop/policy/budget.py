@@ -96,12 +96,13 @@ class Budget:
         rules = replace(self, protect_prompt=False).rules(shape)
         return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in rules])
 
-    def decay_spans(self, slots: Tensor) -> Tensor:
+    def decay_spans(self, slots: Tensor, mean: int | None = None) -> Tensor:
         """Over how many tokens heads of `slots` apply their decay once.
 
-        A head above the mean is one that looks far back, where age says little, so its span grows faster.
+        A head above the mean is one that looks far back, where age says little, so its span grows faster. Give the
+        `mean` of training, and a head of a given size behaves as it did when the slots were shared out.
         """
-        return slots * (slots / self.slots).clamp(min=1)
+        return slots * (slots / (mean or self.slots)).clamp(min=1)
 
     def protected(self, prompt_length: int | None) -> int:
         """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""

@@ -1,7 +1,7 @@
 """What all scorers share. Weights are stacked over layers and heads, so one matmul serves many."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -25,6 +25,8 @@ class ScorerConfig:
     decay_step: int = 1
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
+    decay_budget: int | None = field(default=None, repr=False, compare=False)
+    """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force."""
 
     def __post_init__(self) -> None:
         if min(self.width, self.memory_width, self.decay_step, self.delay + 1) < 1 or not 0 < self.decay < 1:

@@ -21,7 +21,7 @@ class ScorerPolicy(Policy):
 
     @property
     def identity(self) -> str:
-        digest = hashlib.sha256(repr(self.scorer.config).encode())
+        digest = hashlib.sha256(f"{self.scorer.config!r}{self.scorer.config.decay_budget or ''}".encode())
         for weight in self.scorer.state_dict().values():
             digest.update(weight.cpu().numpy().tobytes())
         return f"{self.scorer.config.kind} scorers {digest.hexdigest()[:12]}"
@@ -32,7 +32,8 @@ class ScorerPolicy(Policy):
                 f"These scorers judge a token {self.delay} steps after it arrives, so a window of "
                 f"{budget.window} is too short. Use a window of at least {self.delay + 1}."
             )
-        self._device, self._spans = device, budget.decay_spans(budget.head_slots(shape)).to(device)
+        spans = budget.decay_spans(budget.head_slots(shape), self.scorer.config.decay_budget)
+        self._device, self._spans = device, spans.to(device)
         self.scorer.to(device)
 
     def new_state(self, batch: int) -> PolicyState:

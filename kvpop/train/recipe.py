@@ -166,7 +166,8 @@ class Recipe:
         delay = self.window - 1 if self.scorer == "mlstm" and self.delayed_readout else 0
         decay = self.decay or _DECAYS[self.decay_unit]
         sizes, hidden_state = (self.scorer_width, self.memory_width), self.hidden_state and self.ranks_tokens
-        return ScorerConfig(self.scorer, *sizes, delay, decay, self.decay_step, self.decay_unit, hidden_state)
+        decays = decay, self.decay_step, self.decay_unit
+        return ScorerConfig(self.scorer, *sizes, delay, *decays, hidden_state, self.budget)
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

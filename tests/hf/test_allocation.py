@@ -20,8 +20,11 @@ from support import (
 )
 
 from kvpop import KvpopError
+from kvpop.hf.models import shape_of
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation, Budget, ModelShape
+from kvpop.scorers import ScorerPolicy, build_scorer
+from kvpop.train.recipe import Recipe
 
 BY_HEAD, BY_LAYER = [[0, 5], [2, 1]], [1, 3]
 
@@ -157,3 +160,15 @@ def test_an_export_brings_its_allocation_to_any_budget(model, tmp_path):
 def test_a_bad_allocation_is_refused(model, allocation, message):
     with pytest.raises(KvpopError, match=message), attach(model, "random", allocation=allocation):
         pass
+
+
+def test_a_head_of_a_given_size_keeps_the_same_tokens_at_any_mean_budget(model):
+    """So a head behaves as it did when calibration measured it."""
+    config = Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16).scorer_config()
+    torch.manual_seed(0)
+    policy, kept = ScorerPolicy(build_scorer(config, shape_of(model.config)), Budget(BUDGET)), []
+    for budget, allocation in ((73, "even"), (33, [[1, 0], [0, 1 / 3]])):
+        with attach(model, policy, budget, allocation=allocation) as cache:
+            cache.prefill(tokens(400))
+            kept.append(held(cache)[0][0][0])
+    assert len(kept[0]) == 73 and kept[0] == kept[1]
