@@ -164,10 +164,17 @@ class Recipe:
 
     def scorer_config(self) -> ScorerConfig:
         delay = self.window - 1 if self.scorer == "mlstm" and self.delayed_readout else 0
-        decay = self.decay or _DECAYS[self.decay_unit]
-        sizes, hidden_state = (self.scorer_width, self.memory_width), self.hidden_state and self.ranks_tokens
-        decays = decay, self.decay_step, self.decay_unit
-        return ScorerConfig(self.scorer, *sizes, delay, *decays, hidden_state, self.budget)
+        return ScorerConfig(
+            self.scorer,
+            self.scorer_width,
+            self.memory_width,
+            delay,
+            self.decay or _DECAYS[self.decay_unit],
+            self.decay_step,
+            self.decay_unit,
+            hidden_state=self.hidden_state and self.ranks_tokens,
+            decay_budget=self.budget,
+        )
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
