@@ -164,9 +164,10 @@ def test_a_bad_allocation_is_refused(model, allocation, message):
 
 def test_a_head_of_a_given_size_keeps_the_same_tokens_at_any_mean_budget(model):
     """So a head behaves as it did when calibration measured it."""
-    config = Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16).scorer_config()
+    recipe = Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16)
     torch.manual_seed(0)
-    policy, kept = ScorerPolicy(build_scorer(config, shape_of(model.config)), Budget(BUDGET)), []
+    scorer = build_scorer(recipe.scorer_config(), shape_of(model.config))
+    policy, kept = ScorerPolicy(scorer, recipe.limits()), []
     for budget, allocation in ((73, "even"), (33, [[1, 0], [0, 1 / 3]])):
         with attach(model, policy, budget, allocation=allocation) as cache:
             cache.prefill(tokens(400))
