@@ -4,16 +4,22 @@ set -euo pipefail
 
 usage="Usage: eval/pretrained.sh TRACES.jsonl BOOK.txt CHATS.jsonl"
 traces=${1:?$usage} book=${2:?$usage} chats=${3:?$usage}
+here=$(dirname "$0") out=runs/pretrained
 
 measure() {
-    kvpop eval --policy pretrained --protect_prompt own --output "runs/pretrained/$1" "${@:2}"
+    python "$here/widened.py" -m kvpop eval --policy pretrained --protect_prompt own --output "$out/$1" "${@:2}"
+}
+packed() {
+    measure "$1" --dtype bfloat16 --bits 4 --data "$traces" --last 1024 "${@:2}"
 }
 
-measure facts-10 --task passcode planted-fact multi-key --data "$book" --length 3200 --limit 12
-measure facts-3 --task passcode planted-fact multi-key --data "$book" --limit 16
-measure traces --data "$traces"
-# The same positions as at 256 slots. Some whole prompts do not fit 128.
-measure traces-128 --data "$traces" --budget 128 --last 768 --prompt_length 64 --limit 20
-measure book --data "$book" --limit 16
-measure chats --data "$chats" --prompt_length 64 --limit 16
-measure traces-long --data "$traces" --length 4096 --last 1024
+mkdir -p $out
+python "$here/widened.py" "$here/facts.py" --book "$book" --output $out/facts --texts 12
+packed 135m-4096 --memory 5898240 --length 4096
+packed 135m-8192 --memory 5898240 --length 8192
+measure passcode --task passcode --data "$book" --length 3200 --limit 6
+python "$here/long_text.py" --book "$book" > $out/long-text.jsonl
+measure traces --data "$traces" --limit 16
+measure book --data "$book" --limit 8
+measure chats --data "$chats" --prompt_length 64 --limit 8
+packed 360m-4096 --model HuggingFaceTB/SmolLM2-360M-Instruct --memory 10485760 --length 4096 --limit 4
