@@ -5,12 +5,14 @@ set -euo pipefail
 usage="Usage: eval/pretrained.sh TRACES.jsonl BOOK.txt CHATS.jsonl"
 traces=${1:?$usage} book=${2:?$usage} chats=${3:?$usage}
 here=$(dirname "$0") out=runs/pretrained
+shipped=(eval --policy pretrained --protect_prompt own)
 
 measure() {
-    python "$here/widened.py" -m kvpop eval --policy pretrained --protect_prompt own --output "$out/$1" "${@:2}"
+    kvpop "${shipped[@]}" --output "$out/$1" "${@:2}"
 }
 packed() {
-    measure "$1" --dtype bfloat16 --bits 4 --data "$traces" --last 1024 "${@:2}"
+    python "$here/widened.py" -m kvpop "${shipped[@]}" --output "$out/$1" \
+        --dtype bfloat16 --bits 4 --data "$traces" --last 1024 "${@:2}"
 }
 
 mkdir -p $out

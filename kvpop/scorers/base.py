@@ -26,7 +26,11 @@ class ScorerConfig:
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
     decay_budget: int | None = field(default=None, repr=False, compare=False)
-    """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force."""
+    """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force.
+
+    Exports of version 1 lack it, and must keep their ageing, their identity (from the repr) and their use as
+    `init_from` (by equality). So it is stored, not taken from the export's budget.
+    """
 
     def __post_init__(self) -> None:
         if min(self.width, self.memory_width, self.decay_step, self.delay + 1) < 1 or not 0 < self.decay < 1:
