@@ -57,9 +57,8 @@ def main(
     def served(width):
         from vllm import SamplingParams
 
-        with running_vllm(
-            model, Settings(policy="pretrained", budget=256, bits=width), {"dtype": "float32"}
-        ) as llm:
+        arguments = {"dtype": "float32", "kv_cache_memory_bytes": 2**28}
+        with running_vllm(model, Settings(policy="pretrained", budget=256, bits=width), arguments) as llm:
             text = tokens[0, : positions[-1]].tolist()
             (reply,) = llm.generate(
                 {"prompt_token_ids": text}, SamplingParams(max_tokens=1, prompt_logprobs=0)

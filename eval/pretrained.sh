@@ -16,7 +16,7 @@ packed() {
 }
 
 mkdir -p $out
-python "$here/widened.py" "$here/facts.py" --book "$book" --output $out/facts --texts 12
+python "$here/widened.py" "$here/recall.py" --book "$book" --output $out/facts --texts 12
 packed 135m-4096 --memory 5898240 --length 4096
 packed 135m-8192 --memory 5898240 --length 8192
 measure passcode --task passcode --data "$book" --length 3200 --limit 6

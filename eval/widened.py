@@ -24,9 +24,12 @@ class Widened(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         inputs, weight, *bias = args
         if weight not in self.copies:
-            self.copies[weight] = weight.detach().float()
-        bias = [each.float() for each in bias if each is not None]
-        return func(inputs.float(), self.copies[weight], *bias).bfloat16()
+            # In oneDNN's own order, a few rows cost little more than one.
+            self.copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach().float(), 32)
+        bias = next((each.float() for each in bias if each is not None), None)
+        return torch.ops.mkldnn._linear_pointwise(
+            inputs.float(), self.copies[weight], bias, "none", [], ""
+        ).bfloat16()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Usage: python eval/by_bytes/measure.py --data TRACES.jsonl --peers PYTHON --outp
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import kvpop
@@ -51,14 +52,14 @@ def main(*, data: str, output: str, peers: str = "", texts: int = 6, ours: bool 
             job = json.dumps({"model": DEFAULT_MODEL, "tokens": tokens, "scored": SCORED, "sizes": sizes})
             printed = subprocess.check_output([peers, Path(__file__).with_name("peers.py"), job], text=True)
             rows += map(json.loads, printed.splitlines())
-        if ours and (number, "dense") not in done:
-            text = TeacherForcing(model, tokens)
+        if (number, "dense") not in done:
             rows.append({"cache": "dense", "setting": dense_bytes, "nbytes": dense_bytes, "kl": 0.0})
-            for name, settings in OURS.items():
-                for size in sizes:
-                    with kvpop.attach(model, memory=size, **settings) as cache:
-                        kl, _ = text.compare(cache, LENGTH - SCORED)
-                        rows.append({"cache": name, "setting": size, "nbytes": cache.nbytes, "kl": kl})
+        if ours and (missing := [name for name in OURS if (number, name) not in done]):
+            text = TeacherForcing(model, tokens)
+            for name, size in product(missing, sizes):
+                with kvpop.attach(model, memory=size, **OURS[name]) as cache:
+                    kl, _ = text.compare(cache, LENGTH - SCORED)
+                    rows.append({"cache": name, "setting": size, "nbytes": cache.nbytes, "kl": kl})
         journal.append([{"text": number, **row} for row in rows])
 
 

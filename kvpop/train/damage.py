@@ -32,14 +32,18 @@ def ladder(budget: Budget, length: int) -> list[int]:
 
 
 class DamagePass(DensePass):
-    """Dense attention over one document. The gradient that reaches `probe` `[layers, H, rungs]` is the damage."""
+    """Dense attention over one document. The gradient that reaches `probe` is the damage.
+
+    That is `[layers, H, rungs, lengths]`: the mean over the queries from the mean budget on, had the document ended
+    at twice each rung.
+    """
 
     def __init__(
         self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
     ) -> None:
         super().__init__(batch.spans, rules)
         self.scorer, self.budget, self.rungs = scorer, budget, rungs
-        size = (len(rules), scorer.shape.kv_heads, len(rungs))
+        size = (len(rules), scorer.shape.kv_heads, len(rungs), len(rungs))
         self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
 
     def _attend(self, document: LayerDocument) -> Tensor:
@@ -52,10 +56,11 @@ class DamagePass(DensePass):
     def _damage(
         self, rule: LayerRule, scale: float, scores: Tensor, gradient: Tensor, dense: Tensor, *vectors: Tensor
     ) -> Tensor:
-        """`[H, rungs]`, summed over the queries from the mean budget on."""
+        """`[H, rungs, lengths]`."""
         query, keys, values = vectors
         document = LayerDocument(0, rule, query, keys, values, scores, scale)
         damage = torch.zeros_like(self.probe[0])
+        counts = [max(1, min(2 * rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
         for index, slots in enumerate(self.rungs):
             if rule.ranks and slots < keys.shape[2]:
                 priorities = self.scorer.aged(
@@ -64,7 +69,8 @@ class DamagePass(DensePass):
                 top = replace(rule, slots=slots).top(priorities, document.positions, self.budget.protected(0))
                 change = (gradient.float() * (document.attend(top.ends)[0].float() - dense.float())).sum(-1)
                 by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)
-                damage[:, index] = by_head.square().sum(-1) / 2
+                costs = by_head.square() / 2
+                damage[:, index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
         return damage
 
 

@@ -117,7 +117,7 @@ class Distiller(nn.Module):
 
     @torch.enable_grad()
     def _damage(self, batch: Batch, rungs: list[int]) -> Tensor:
-        """Of a batch of one document: `[layers, H, rungs]`."""
+        """Of a batch of one document: `[layers, H, rungs, lengths]`."""
         attend = DamagePass(batch, self.rules, self.scorer, self.recipe.limits(), rungs)
         hidden = hidden_states(self.models.student, batch, attend)[0, self.recipe.budget :]
         likelihood = sampled_log_likelihood(hidden, Head.of(self.models.student), int(batch.input_ids.sum()))

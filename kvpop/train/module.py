@@ -143,9 +143,9 @@ class ScorerTraining(LightningModule):
         rungs, damages = ladder(recipe.limits(), length), []
         for batch, weight in OneByOne(documents, trainer):
             with trainer.precision_plugin.forward_context():
-                summed = self.distiller(trainer.strategy.batch_to_device(batch), job=rungs)["damage"]
-            # Long documents do more harm for each token as it is, and must not also count for having more tokens.
-            damages.append(weight * summed / (batch.input_ids.shape[1] - recipe.budget))
+                damages.append(
+                    weight * self.distiller(trainer.strategy.batch_to_device(batch), job=rungs)["damage"]
+                )
         damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")
         if not damage.isfinite().all():
             raise KvpopError(_NOT_FINITE.format("calibration", step))

@@ -1,5 +1,7 @@
 """From each head's damage at some budgets to the allocation with the least damage in all."""
 
+from bisect import bisect_left
+
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
@@ -10,27 +12,39 @@ from kvpop.policy.allocation import Rows, sharing_layers
 _CHOICES = 200
 _BISECTIONS = 60
 _DOUBLINGS = 4
+# A budget's shares are for texts of this many times its length, or up to twice that. In far longer ones a few heads
+# take nearly all slots, which shorter texts then leave empty.
+_REACH = 8
 
 
 def share_slots(
     damage: Tensor, shape: ModelShape, rungs: list[int], length: int, mean: int, by_layer: bool
 ) -> Allocation | None:
-    """`damage` is `[layers, H, rungs]`, and none at `length` slots. None if eviction does no damage anywhere."""
+    """`damage` is as `DamagePass` gives it, for documents of up to `length`. None if eviction does no damage."""
     measured = damage.double().cpu().numpy()
     if by_layer:
         measured = measured.mean(1, keepdims=True)
-    # More slots never hurt: what looks otherwise is noise.
-    measured = np.minimum.accumulate(np.pad(measured, ((0, 0), (0, 0), (0, 1))), axis=-1)
-    choices = np.geomspace(rungs[0], length, _CHOICES)
-    curves = PchipInterpolator(np.log([*rungs, length]), np.sqrt(measured), axis=-1)(np.log(choices)) ** 2
+
+    def shares_at(budget: int) -> Rows | None:
+        count = min(len(rungs), 1 + bisect_left(rungs, max(_REACH * budget // 2, mean)))
+        ends = [*rungs[:count], min(length, 2 * rungs[count - 1])]
+        curves, choices = _curves(measured[..., :count, count - 1], ends)
+        return _best_shares(curves, choices, sharing_layers(shape, budget), budget)
+
     # Past half of the length many heads would hold everything, which says nothing about longer texts.
     others = (round(mean * 2.0**power) for power in range(-_DOUBLINGS, _DOUBLINGS + 1))
     budgets = sorted({mean, *(other for other in others if 1.5 * rungs[0] < other <= length / 2)})
-    found = {
-        budget: _best_shares(curves, choices, sharing_layers(shape, budget), budget) for budget in budgets
-    }
+    found = {budget: shares_at(budget) for budget in budgets}
     by_budget = tuple((budget, shares) for budget, shares in found.items() if shares)
     return Allocation(shares, by_budget) if (shares := found[mean]) else None
+
+
+def _curves(damage: np.ndarray, slots: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The damage `[layers, H, choices]` at many choices of slots, from that at `slots`. The last has none."""
+    # More slots never hurt: what looks otherwise is noise.
+    falling = np.minimum.accumulate(np.pad(damage, ((0, 0), (0, 0), (0, 1))), axis=-1)
+    choices = np.geomspace(slots[0], slots[-1], _CHOICES)
+    return PchipInterpolator(np.log(slots), np.sqrt(falling), axis=-1)(np.log(choices)) ** 2, choices
 
 
 def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mean: int) -> Rows | None:

@@ -44,8 +44,8 @@ def test_damage_estimates_the_kl_of_evicting_in_one_head_alone():
     for seed in range(12):
         batch = collate([[Document("", tokens(56, seed)[0], None)]])
         damage = network(batch, job=[BUDGET, 56])["damage"]
-        assert not damage[..., 1].any()
-        estimated += damage[..., 0]
+        assert not damage[:, :, 1].any()
+        estimated += damage[:, :, 0, -1] * (56 - BUDGET)
         with torch.no_grad():
             dense = hidden_states(model, batch, DensePass(batch.spans, network.rules))[0]
             for layer, head in torch.ones(2, 2).nonzero().tolist():
@@ -55,11 +55,25 @@ def test_damage_estimates_the_kl_of_evicting_in_one_head_alone():
     assert all(weight.grad is None for weight in network.parameters())
 
 
+def test_damage_at_a_shorter_length_counts_only_the_queries_before_it():
+    torch.manual_seed(0)
+    network = Distiller(Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16))
+    batch = collate([[Document("", tokens(4 * BUDGET)[0], None)]])
+    damage = network(batch, job=[BUDGET, 2 * BUDGET])["damage"]
+    # The larger budget first evicts where the shorter length ends.
+    assert damage[:, :, 0].all() and damage[:, :, 1, 1].all()
+    assert damage[:, :, 1, 0].max() < 1e-6 * damage[:, :, 1, 1].min()
+
+
+def at_every_length(damage):
+    return damage[..., None].expand(*damage.shape, damage.shape[-1])
+
+
 def test_slots_go_where_they_remove_most_damage():
     """With a damage of `c / slots`, the best slots are in proportion to the root of `c`."""
     rungs, costs = ladder(Budget(256), 100_000), torch.tensor([[1.0, 4.0], [9.0, 100.0]])
     assert rungs[:3] == [37, 74, 148] and rungs[-1] < 100_000 <= 2 * rungs[-1]
-    damage = costs[..., None] / torch.tensor(rungs)
+    damage = at_every_length(costs[..., None] / torch.tensor(rungs))
 
     def slots(by_layer):
         allocation = share_slots(damage, SHAPE, rungs, 100_000, 256, by_layer)
@@ -74,7 +88,7 @@ def test_sliding_layers_that_fit_the_budget_do_not_lower_the_price_of_a_slot():
     shape, rungs = ModelShape(4, 2, 8, 16, horizons=(256,) * 5 + (None,)), ladder(Budget(256), 1024)
     damage = torch.zeros(6, 2, len(rungs))
     damage[5] = torch.tensor([[1.0], [9.0]]) / torch.tensor(rungs)
-    allocation = share_slots(damage, shape, rungs, 1024, 256, False)
+    allocation = share_slots(at_every_length(damage), shape, rungs, 1024, 256, False)
     *sliding, full = Budget(256, allocation=allocation).head_slots(shape).tolist()
     assert sliding == [[256, 256]] * 5 and full == pytest.approx([128, 384], rel=0.1)
 
@@ -109,10 +123,20 @@ def test_each_budget_gets_shares_of_its_own():
     shape, rungs = ModelShape(2, 2, 8, 16, horizons=(None,)), ladder(Budget(256), 8192)
     slots = torch.tensor(rungs)
     damage = torch.stack([100 * (1 - slots / 300).clamp(min=0) ** 2, (1 - slots / 8192) ** 2])[None]
-    allocation = share_slots(damage, shape, rungs, 8192, 128, False)
+    allocation = share_slots(at_every_length(damage), shape, rungs, 8192, 128, False)
     assert [budget for budget, _ in allocation.by_budget] == [64, 128, 256, 512, 1024, 2048]
     heads = {
         mean: Budget(mean, allocation=allocation).head_slots(shape)[0].tolist() for mean in (128, 700, 2048)
     }
     assert heads[128][0] > 200 and heads[700][0] < 600 and heads[2048][0] < 700
     assert all(2 * mean - 2 <= sum(own) <= 2 * mean for mean, own in heads.items())
+
+
+def test_a_small_budget_is_not_shared_for_the_longest_texts():
+    """The second head matters only late in a long text, and would leave its slots empty in a short one."""
+    shape, rungs = ModelShape(2, 2, 8, 16, horizons=(None,)), ladder(Budget(256), 8192)
+    damage = at_every_length(torch.ones(1, 2, 1) / torch.tensor(rungs)).clone()
+    damage[0, 1, :, -1] *= 100
+    allocation = share_slots(damage, shape, rungs, 8192, 256, False)
+    small, large = (Budget(mean, allocation=allocation).head_slots(shape)[0].tolist() for mean in (256, 1024))
+    assert small == [256, 256] and large[1] > 5 * large[0]

@@ -1,15 +1,18 @@
-"""Recall of six kinds of fact. Each text states one of each, is read once, and is then asked all six questions.
+"""Several probes in one text: it holds the statements of all, is read once, and is then asked each one's question.
 
-That costs a sixth of `kvpop eval --task fact-name ...`, whose wordings and values these are.
+That costs a fraction of `kvpop eval --task ...`, whose wordings, values and grading these are.
 
-Usage: python eval/facts.py --book BOOK.txt --output FOLDER
+Usage: python eval/recall.py --book BOOK.txt --output FOLDER
 """
 
 import copy
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import astuple
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
 import torch
 from transformers import DynamicCache
@@ -17,7 +20,9 @@ from transformers import DynamicCache
 import kvpop
 from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
+from kvpop.eval.statistics import estimate
 from kvpop.eval.tasks.filler import read_filler
+from kvpop.eval.tasks.probes import PROBES
 from kvpop.eval.tasks.probes.builder import Builder
 from kvpop.eval.tasks.probes.facts import FACTS
 from kvpop.eval.tasks.probes.probe import Probe, Script
@@ -26,12 +31,21 @@ from kvpop.hf.cache import cache_argument
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
 
+ARMS = {
+    "dense": None,
+    "random": {"policy": "random", "protect_prompt": 34},
+    "pretrained": {"policy": "pretrained"},
+    "pretrained, 4 bits": {"policy": "pretrained", "bits": 4},
+}
 
-def questions(number, tokenizer, filler, length):
-    """The tokens that all six cases of a text share, and for each kind its further tokens and its answer."""
+
+def questions(number, tasks, tokenizer, filler, length):
+    """The tokens that all cases of a text share, and for each task its further tokens and its answer."""
     random = Random(f"facts/{number}")
-    scripts = {name: probe.write(random, str) for name, probe in FACTS.items()}
-    statements = random.sample([script.statements[0] for script in scripts.values()], len(scripts))
+    scripts = {name: PROBES[name].write(random, str) for name in tasks}
+    # Shuffled together, but each task's own statements keep their order.
+    turns = [own for script in scripts.values() for own in [iter(script.statements)] * len(script.statements)]
+    statements = [next(own) for own in random.sample(turns, len(turns))]
     values = [value for script in scripts.values() for value in script.values]
     together = Probe(lambda *_: Script(statements, "", "", None, values), bool, 0)
     builder = Builder("facts", together, tokenizer, length)
@@ -45,6 +59,8 @@ def main(
     *,
     book: str,
     output: str,
+    tasks: Sequence[str] = tuple(FACTS),
+    arms: Sequence[str] = tuple(ARMS),
     texts: int = 16,
     length: int = 4096,
     memory: int = 5_898_240,
@@ -56,34 +72,32 @@ def main(
     Args:
         book: The filler.
         output: A folder.
+        tasks: Probes of `kvpop eval`.
+        arms: The caches to compare. dense comes first.
         texts: How many.
         length: Tokens in a text.
         memory: Bytes a sequence.
         model: One that has shipped scorers.
         dtype: The model's.
     """
-    arms = {
-        "dense": None,
-        "random": {"policy": "random", "protect_prompt": 34},
-        "pretrained": {"policy": "pretrained"},
-        "pretrained, 4 bits": {"policy": "pretrained", "bits": 4},
-    }
     network, tokenizer = open_model(model, "cpu", dtype), load_tokenizer(model)
     filler, journal = read_filler([book], tokenizer, length), Journal(Path(output, "rows.jsonl"), "facts", 1)
     done = {(row["text"], row["arm"]) for row in journal.read()}
     for number in range(texts):
-        text, asked = questions(number, tokenizer, filler, length)
-        for arm, settings in arms.items():
+        text, asked = questions(number, tasks, tokenizer, filler, length)
+        for arm in arms:
             if (number, arm) in done:
                 continue
             block = (
-                kvpop.attach(network, memory=memory, **settings) if settings else nullcontext(DynamicCache())
+                kvpop.attach(network, memory=memory, **ARMS[arm])
+                if ARMS[arm]
+                else nullcontext(DynamicCache())
             )
             with block as cache:
                 argument, rows = cache_argument(network), []
                 network(torch.tensor([text]), logits_to_keep=1, **{argument: cache})
                 for kind, (closing, answer) in asked.items():
-                    prompt, probe = torch.tensor([text + closing]), FACTS[kind]
+                    prompt, probe = torch.tensor([text + closing]), PROBES[kind]
                     options = {
                         "max_new_tokens": probe.new_tokens,
                         "do_sample": False,
@@ -95,23 +109,32 @@ def main(
                         {"kind": kind, "answer": answer, "reply": reply, "right": probe.judge(answer, reply)}
                     )
             journal.append([{"text": number, "arm": arm, **row} for row in rows])
-    Path(output, "table.md").write_text(table(list(journal.read()), arms), encoding="utf-8")
+    rows = [row for row in journal.read() if row["text"] < texts]
+    Path(output, "table.md").write_text(table(rows, tasks, arms), encoding="utf-8")
 
 
-def table(rows, arms):
+def table(rows, tasks, arms):
     right = {
         arm: {(row["text"], row["kind"]) for row in rows if row["arm"] == arm and row["right"]}
         for arm in arms
     }
-    lines = [["Kind", "Facts", *arms], ["---"] * (2 + len(arms))]
-    for kind in [*FACTS, ""]:
+    lines = [["Task", "Cases", *arms], ["---"] * (2 + len(arms))]
+    for kind in [*tasks, ""]:
         asked = {(row["text"], row["kind"]) for row in rows if row["kind"].startswith(kind)}
         known = asked & right["dense"]
         cells = [f"{len(asked & right[arm])} ({len(known & right[arm])})" for arm in list(arms)[1:]]
         lines.append([kind or "all", str(len(asked)), str(len(known)), *cells])
-    note = "\nCells count right answers; in brackets, those that the dense model also gave.\n"
+    texts, shares = {row["text"] for row in rows}, []
+    for arm in arms:
+        scores = {text: fmean((text, kind) in right[arm] for kind in tasks) for text in texts}
+        shares.append("{:.0%} [{:.0%}, {:.0%}]".format(*astuple(estimate(scores, accuracy=True))))
+    lines.append(["share right", "", *shares])
+    note = (
+        "\nCells count right answers; in round brackets, those that the dense model also gave.\n"
+        "Square brackets hold 95% intervals over texts.\n"
+    )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + note
 
 
 if __name__ == "__main__":
-    run(main, "facts", sys.argv[1:])
+    run(main, "recall", sys.argv[1:])
