@@ -122,7 +122,7 @@ def table(rows, tasks, arms):
     for kind in [*tasks, ""]:
         asked = {(row["text"], row["kind"]) for row in rows if row["kind"].startswith(kind)}
         known = asked & right["dense"]
-        cells = [f"{len(asked & right[arm])} ({len(known & right[arm])})" for arm in list(arms)[1:]]
+        cells = [f"{len(asked & right[arm])} ({len(known & right[arm])})" for arm in arms[1:]]
         lines.append([kind or "all", str(len(asked)), str(len(known)), *cells])
     texts, shares = {row["text"] for row in rows}, []
     for arm in arms:

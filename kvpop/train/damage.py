@@ -70,6 +70,7 @@ class DamagePass(DensePass):
                 change = (gradient.float() * (document.attend(top.ends)[0].float() - dense.float())).sum(-1)
                 by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)
                 costs = by_head.square() / 2
+                # Long documents do more harm for each token as it is, and must not also count for having more.
                 damage[:, index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
         return damage
 
