@@ -10,7 +10,7 @@ import kvpop
 
 # The most that one block may use. Code for sm_80 must also fit sm_86 and sm_89, which have less than an A100.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-KERNELS = 14
+KERNELS = 15
 
 
 def run_python(*arguments):

@@ -67,8 +67,13 @@ def _future_kernel(
         query = load_vectors(query_ptr, head, later, length, DIM, BLOCK_D)
         lse = load_scalars(lse_ptr, head, later, length, 0.0)
         terms = dot(keys, tl.trans(query)) * (scale * LOG2_E) - (lse * LOG2_E)[None, :]
-        counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
-        _weights, _shrink, peak, total = advance_softmax(tl.where(counted, terms, float("-inf")), peak, total)
+        # Only the tiles at the two ends of the range need a mask.
+        if (first < first_key + BLOCK_K + window) | (
+            first + BLOCK_Q > tl.minimum(first_key + horizon, length)
+        ):
+            counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
+            terms = tl.where(counted, terms, float("-inf"))
+        _weights, _shrink, peak, total = advance_softmax(terms, peak, total)
     # A total is at least 1, its peak's own weight, wherever it is stored.
     result = (peak + tl.log2(tl.maximum(total, 1.0))) * LN_2
     tl.store(totals_ptr + head.to(tl.int64) * length + tokens, result, mask=tokens + window < length)

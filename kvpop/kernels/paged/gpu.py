@@ -1,6 +1,7 @@
 """The paged kernels on CUDA: launches Triton's, whose grids the host knows without reading anything back."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Req
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
 from kvpop.kernels.paged.gpu_rope import turn_kernel
-from kvpop.kernels.paged.gpu_write import note_kernel, write_kernel
+from kvpop.kernels.paged.gpu_write import enter_kernel, note_kernel, write_kernel
 from kvpop.kernels.paged.packing import hadamard
 from kvpop.kernels.paged.rope import KINDS
 
@@ -23,8 +24,7 @@ _PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32,
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 _PACKED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
-_PROGRAMS = 2048
-_FEWEST_SPLITS, _MOST_SPLITS = 4, 32
+_PROGRAMS, _MOST_SPLITS = 2048, 32
 _SCANNED, _RANKED, _WRITTEN = 512, 32, 16
 _OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
 
@@ -35,8 +35,7 @@ def paged_step(
     """The CUDA path of `kvpop.kernels.paged_step`."""
     launch = _Launch(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
-        launch(walk_kernel, launch.heads, arriving_ptr=None, ends_ptr=None, delay=0, BLOCK=_SCANNED)
-        _write(launch, layer)
+        launch(enter_kernel, launch.heads, BLOCK=_SCANNED)
         if flash := _flash_kernel_for(layer, query):
             # It cannot turn a query, and leaves the requests past the period to our kernel.
             early, rest = requests.table.clone(), requests.table.clone()
@@ -46,18 +45,20 @@ def paged_step(
             _flash_step(flash, layer, early, query, out)
             launch.arguments["requests_ptr"] = rest
         rows, heads = launch.heads
-        splits = min(max(_PROGRAMS // (rows * heads), _FEWEST_SPLITS), _MOST_SPLITS)
+        options = (_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
+        options["BLOCK_Q"] = max(16, triton.next_power_of_2(query.shape[1] // heads))
+        share = _share(rows, layer.sizes, options["BLOCK_K"])
+        splits = -(-max(layer.sizes) // share)
         parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
-        shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3])}
-        members = max(16, triton.next_power_of_2(query.shape[1] // heads))
-        launch(
-            split_kernel,
-            (rows, heads, splits),
-            **shared,
-            **(_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
-            | {"BLOCK_Q": members},
-        )
+        shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3]), "share": share}
+        launch(split_kernel, (rows, heads, splits), **shared, **options)
         launch(join_kernel, (rows, query.shape[1]), **shared, splits=splits, BLOCK_S=_MOST_SPLITS)
+
+
+def _share(rows: int, sizes: list[int], tile: int) -> int:
+    """Slots for each program of a step. All get as many, so that the largest head does not finish last."""
+    least = max(rows * sum(sizes) / _PROGRAMS, max(sizes) / _MOST_SPLITS)
+    return math.ceil(least / tile) * tile
 
 
 def paged_chunk(
@@ -101,7 +102,9 @@ def paged_chunk(
         options = (_PACKED_TILINGS if layer.packing else _CHUNK_TILINGS).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
         launch(chunk_kernel, (blocks, query.shape[1], len(ends)), turned_ptr=turned, **options)
-        _write(launch, layer)
+        for ring, slots in ((False, largest - layer.window), (True, layer.window)):
+            if slots:
+                launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
     return ends[..., largest:]
 
 
@@ -147,12 +150,6 @@ class _Launch:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], **more: Any) -> None:
         kernel[grid](**{name: self.arguments[name] for name in kernel.arg_names if name not in more}, **more)
-
-
-def _write(launch: _Launch, layer: PagedLayer) -> None:
-    for ring, slots in ((False, max(layer.sizes) - layer.window), (True, layer.window)):
-        if slots:
-            launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
 
 
 def _flash_kernel_for(layer: PagedLayer, query: Tensor) -> Callable[..., Tensor] | None:

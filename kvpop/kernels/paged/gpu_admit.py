@@ -35,7 +35,7 @@ def walk_kernel(
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program lets one head's tokens in, one at a time. A decoding step has neither `arriving` nor `ends`."""
+    """A program lets one head's tokens in, one at a time."""
     request, head = tl.program_id(0), tl.program_id(1)
     page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
@@ -43,43 +43,61 @@ def walk_kernel(
     row = request.to(tl.int64) * tl.num_programs(1) + head
     if count == 0:
         return
-    _blank(positions, seen, size, BLOCK)
-    if ends_ptr is not None:
-        ends = ends_ptr + row * (largest + longest)
-        for offset in range(0, largest + count, BLOCK):
-            index = offset + tl.arange(0, BLOCK)
-            held = tl.load(positions + index, mask=index < size, other=-1)
-            age = tl.where(index < largest, seen - held, largest - index).to(tl.int64)
-            end = tl.where((index < largest) & (held < 0), 0, tl.maximum(tl.minimum(horizon - age, count), 0))
-            tl.store(ends + index, end.to(tl.int32), mask=index < largest + count)
+    blank(positions, seen, size, BLOCK)
+    ends = ends_ptr + row * (largest + longest)
+    for offset in range(0, largest + count, BLOCK):
+        index = offset + tl.arange(0, BLOCK)
+        held = tl.load(positions + index, mask=index < size, other=-1)
+        age = tl.where(index < largest, seen - held, largest - index).to(tl.int64)
+        end = tl.where((index < largest) & (held < 0), 0, tl.maximum(tl.minimum(horizon - age, count), 0))
+        tl.store(ends + index, end.to(tl.int32), mask=index < largest + count)
 
     for arrived in range(count):
         tl.debug_barrier()
         now = seen + arrived
-        ring = now % window
-        joiner, priority = tl.load(positions + ring), tl.load(priorities + ring)
-        slot = _contest(
+        slot, loser = admit(
             priorities, positions, streams_ptr, head, size, window, horizon, now, protected, GATED, BLOCK
         )  # fmt: skip
-        loser = tl.load(positions + slot)
-        if ends_ptr is not None:
-            source = tl.where(loser >= seen - window, tl.maximum(loser, 0) % window, slot)
-            source = tl.where(loser >= seen, largest + loser - seen, source)
-            # One that is out of sight has its end already.
-            tl.store(ends + source, arrived, mask=(loser >= 0) & (now - loser < horizon))
+        source = tl.where(loser >= seen - window, tl.maximum(loser, 0) % window, slot)
+        source = tl.where(loser >= seen, largest + loser - seen, source)
+        # One that is out of sight has its end already.
+        tl.store(ends + source, arrived, mask=(loser >= 0) & (now - loser < horizon))
         tl.debug_barrier()
-        tl.store(positions + slot, joiner, mask=slot != ring)
-        tl.store(priorities + slot, priority, mask=slot != ring)
-        tl.store(positions + ring, now)
-        tl.store(priorities + ring, 0.0)
-        if arriving_ptr is not None:
-            tl.debug_barrier()
-            judged = priorities + tl.maximum(now - delay, 0) % window
-            tl.store(judged, tl.load(arriving_ptr + row * longest + arrived), mask=now >= delay)
+        judged = priorities + tl.maximum(now - delay, 0) % window
+        tl.store(judged, tl.load(arriving_ptr + row * longest + arrived), mask=now >= delay)
 
 
 @triton.jit
-def _blank(positions: tl.tensor, seen: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+def admit(
+    priorities: tl.tensor,
+    positions: tl.tensor,
+    streams_ptr: tl.tensor,
+    head: tl.tensor,
+    size: tl.tensor,
+    window: tl.tensor,
+    horizon: tl.tensor,
+    now: tl.tensor,
+    protected: tl.tensor,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Enter the token at `now` in the ring's positions and priorities. Returns the loser's slot and position."""
+    ring = now % window
+    joiner, priority = tl.load(positions + ring), tl.load(priorities + ring)
+    slot = _contest(
+        priorities, positions, streams_ptr, head, size, window, horizon, now, protected, GATED, BLOCK
+    )  # fmt: skip
+    loser = tl.load(positions + slot)
+    tl.debug_barrier()
+    tl.store(positions + slot, joiner, mask=slot != ring)
+    tl.store(priorities + slot, priority, mask=slot != ring)
+    tl.store(positions + ring, now)
+    tl.store(priorities + ring, 0.0)
+    return slot, loser
+
+
+@triton.jit
+def blank(positions: tl.tensor, seen: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     for offset in range(0, tl.where(seen == 0, size, 0), BLOCK):
         slots = offset + tl.arange(0, BLOCK)
         tl.store(positions + slots, -1, mask=slots < size)
@@ -215,7 +233,7 @@ def place_kernel(
     free, kept, lanes = free_ptr + row * largest, size - window, tl.arange(0, BLOCK)
     if count == 0:
         return
-    _blank(positions, seen, size, BLOCK)
+    blank(positions, seen, size, BLOCK)
     listed = count * 0
     for offset in range(window, size, BLOCK):
         vacant = tl.load(ends + offset + lanes, mask=offset + lanes < size, other=count) < count

@@ -145,6 +145,7 @@ def split_kernel(
     period: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
+    share: tl.tensor,
     SOFTCAP: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
@@ -154,15 +155,13 @@ def split_kernel(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """A decoding step: a program owns a share of one KV head's slots, and serves its whole group from one load."""
+    """A decoding step: a program owns `share` of one KV head's slots, and serves its whole group from one load."""
     request, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    if count == 0:
+    low, high = split * share, tl.minimum(tl.minimum(size, seen + 1), (split + 1) * share)
+    if (count == 0) | (low >= high):
         return
     plain_start, plain_size = plain_of(head, start, size, plain)
-    filled = tl.minimum(size, seen + 1)
-    share = tl.cdiv(filled, tl.num_programs(2) * BLOCK_K) * BLOCK_K
-    low, high = split * share, tl.minimum(filled, (split + 1) * share)
     members = tl.arange(0, BLOCK_Q)
     rows, asked = (first * tl.num_programs(1) + head) * group + members, seen + 0 * members
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
@@ -204,13 +203,16 @@ def split_kernel(
     tl.store(lse_ptr + parts, peak + tl.log2(total), mask=members < group)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=SIZES)
 def join_kernel(
+    bounds_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    group: tl.tensor,
+    share: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -218,18 +220,20 @@ def join_kernel(
 ) -> None:
     """A program weighs one query head's parts by their LSEs."""
     request, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    first, count = tl.load(requests_ptr + request * 5 + 1), tl.load(requests_ptr + request * 5 + 2)
+    _page, first, count, seen, _protected, _start, size = request_of(
+        requests_ptr, bounds_ptr, request, head // group
+    )
     if count == 0:
         return
     split, dims = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    parts = (request * heads + head) * splits + split
-    lse = tl.load(lse_ptr + parts, mask=split < splits, other=LOWEST_PEAK)
+    parts, written = (request * heads + head) * splits + split, split * share < tl.minimum(size, seen + 1)
+    lse = tl.load(lse_ptr + parts, mask=written, other=LOWEST_PEAK)
     peak = tl.max(lse, 0)
     weights = tl.exp2(lse - peak)
     total = tl.sum(weights, 0)
     if sinks_ptr is not None:
         total += tl.exp2(tl.load(sinks_ptr + head) * LOG2_E - peak)
-    out = tl.sum(load_rows(parts_ptr, parts, split < splits, DIM, BLOCK_D) * weights[:, None], 0) / total
+    out = tl.sum(load_rows(parts_ptr, parts, written, DIM, BLOCK_D) * weights[:, None], 0) / total
     pointers = out_ptr + (first.to(tl.int64) * heads + head) * DIM + dims
     tl.store(pointers, out.to(out_ptr.dtype.element_ty), mask=dims < DIM)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 # These change from call to call or layer to layer, and must not cause a recompilation.
 SIZES = ["window", "horizon", "delay", "largest", "longest", "heads", "group", "plain", "period"]
-SIZES += ["priorities_at", "positions_at", "scales_at"]
+SIZES += ["priorities_at", "positions_at", "scales_at", "share", "splits"]
 
 
 @triton.jit

@@ -3,8 +3,72 @@
 import triton
 import triton.language as tl
 
+from kvpop.kernels.paged.gpu_admit import admit, blank
 from kvpop.kernels.paged.gpu_packing import store_packed
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
+
+
+@triton.jit(do_not_specialize=SIZES)
+def enter_kernel(
+    memory_ptr: tl.tensor,
+    stride: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    priorities_at: tl.tensor,
+    positions_at: tl.tensor,
+    codes_at: tl.tensor,
+    scales_at: tl.tensor,
+    bounds_ptr: tl.tensor,
+    requests_ptr: tl.tensor,
+    window: tl.tensor,
+    plain: tl.tensor,
+    horizon: tl.tensor,
+    streams_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    PRIORITY: tl.constexpr,
+    GATED: tl.constexpr,
+    BITS: tl.constexpr,
+    CODE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A decoding step: a program evicts one head's loser, moves the ring's oldest to its slot, and writes the new."""
+    request, head = tl.program_id(0), tl.program_id(1)
+    page, first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
+    plain_start, plain_size = plain_of(head, start, size, plain)
+    if count == 0:
+        return
+    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
+    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    held_keys = field_of(memory_ptr, stride, page, keys_at, keys_ptr.dtype.element_ty)
+    held_values = field_of(memory_ptr, stride, page, values_at, keys_ptr.dtype.element_ty)
+    # Only the first row is real. Packing multiplies by a matrix, which takes 16.
+    rows = tl.arange(0, 1 if hadamard_ptr is None else 16)
+    ring, token = plain_start + seen % window + rows, first * tl.num_programs(1) + head + rows
+    keys = load_rows(held_keys, ring, rows == 0, DIM, BLOCK_D)
+    values = load_rows(held_values, ring, rows == 0, DIM, BLOCK_D)
+    new_keys = load_rows(keys_ptr, token, rows == 0, DIM, BLOCK_D)
+    new_values = load_rows(values_ptr, token, rows == 0, DIM, BLOCK_D)
+    blank(positions, seen, size, BLOCK)
+    slot, _loser = admit(
+        priorities, positions, streams_ptr, head, size, window, horizon, seen, protected, GATED, BLOCK
+    )  # fmt: skip
+    store_rows(held_keys, ring, rows == 0, new_keys, DIM, BLOCK_D)
+    store_rows(held_values, ring, rows == 0, new_values, DIM, BLOCK_D)
+    slots = slot + rows
+    stays_plain = (rows == 0) & (slots >= window) & (slots < plain_size)
+    store_rows(held_keys, plain_start + slots, stays_plain, keys, DIM, BLOCK_D)
+    store_rows(held_values, plain_start + slots, stays_plain, values, DIM, BLOCK_D)
+    if hadamard_ptr is not None:
+        store_packed(
+            field_of(memory_ptr, stride, page, codes_at, CODE),
+            field_of(memory_ptr, stride, page, scales_at, tl.int16),
+            start - plain_start + slots - plain_size, (rows == 0) & (slots >= plain_size), keys, values,
+            hadamard_ptr, BITS, DIM, BLOCK_D,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -90,7 +154,6 @@ def write_kernel(
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     position = tl.load(positions + slots, mask=slots < (window if RING else size), other=-1)
     changed = position >= (seen if RING else tl.maximum(seen - window, 0))
-    # In a step, all but one of a head's blocks.
     if tl.max(changed.to(tl.int32), 0) == 0:
         return
     keys, values = _plain_pairs(
