@@ -62,18 +62,21 @@ def _future_kernel(
     stops = tl.minimum(tokens + horizon, length)
     peak = tl.full([BLOCK_K], LOWEST_PEAK, tl.float32)
     total = tl.zeros([BLOCK_K], tl.float32)
-    for first in range(first_key + window, tl.minimum(first_key + BLOCK_K - 1 + horizon, length), BLOCK_Q):
-        later = first + tl.arange(0, BLOCK_Q)
-        query = load_vectors(query_ptr, head, later, length, DIM, BLOCK_D)
-        lse = load_scalars(lse_ptr, head, later, length, 0.0)
-        terms = dot(keys, tl.trans(query)) * (scale * LOG2_E) - (lse * LOG2_E)[None, :]
-        # Only the tiles at the two ends of the range need a mask.
-        if (first < first_key + BLOCK_K + window) | (
-            first + BLOCK_Q > tl.minimum(first_key + horizon, length)
-        ):
-            counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
-            terms = tl.where(counted, terms, float("-inf"))
-        _weights, _shrink, peak, total = advance_softmax(terms, peak, total)
+    # The queries of whole tiles that every key here counts need no mask. They lie between two edges that do.
+    begin, stop = first_key + window, tl.minimum(first_key + BLOCK_K - 1 + horizon, length)
+    EDGE: tl.constexpr = max(BLOCK_Q, BLOCK_K)
+    middle = tl.maximum(tl.minimum(first_key + horizon, length) - begin - EDGE, 0) // BLOCK_Q * BLOCK_Q
+    for masked in tl.static_range(2):
+        for offset in range(0, stop - begin - middle if masked else middle, BLOCK_Q):
+            later = begin + offset + (tl.where(offset < EDGE, 0, middle) if masked else EDGE)
+            later += tl.arange(0, BLOCK_Q)
+            query = load_vectors(query_ptr, head, later, length, DIM, BLOCK_D)
+            lse = load_scalars(lse_ptr, head, later, length, 0.0)
+            terms = dot(keys, tl.trans(query)) * (scale * LOG2_E) - (lse * LOG2_E)[None, :]
+            if masked:
+                counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
+                terms = tl.where(counted, terms, float("-inf"))
+            _weights, _shrink, peak, total = advance_softmax(terms, peak, total)
     # A total is at least 1, its peak's own weight, wherever it is stored.
     result = (peak + tl.log2(tl.maximum(total, 1.0))) * LN_2
     tl.store(totals_ptr + head.to(tl.int64) * length + tokens, result, mask=tokens + window < length)

@@ -39,14 +39,14 @@ def paged_step(
         if flash := _flash_kernel_for(layer, query):
             # It cannot turn a query, and leaves the requests past the period to our kernel.
             early, rest = requests.table.clone(), requests.table.clone()
-            wrapped = requests.table[:, 3] >= launch.arguments["period"]
+            wrapped = requests.table[:, 3] >= launch.arguments["PERIOD"]
             early[:, 2] *= ~wrapped
             rest[:, 2] *= wrapped
             _flash_step(flash, layer, early, query, out)
             launch.arguments["requests_ptr"] = rest
         rows, heads = launch.heads
         options = (_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
-        options["BLOCK_Q"] = max(16, triton.next_power_of_2(query.shape[1] // heads))
+        options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))
         share = _share(rows, layer.sizes, options["BLOCK_K"])
         splits = -(-max(layer.sizes) // share)
         parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
@@ -137,7 +137,7 @@ class _Launch:
             "plain": int(layer.window + packing.sinks) if packing else 0,
             "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if packing else None,
             "frequencies_ptr": rope.frequencies if rope else None,
-            "period": rope.period if rope else NO_PERIOD,
+            "PERIOD": rope.period if rope else NO_PERIOD,
             "PAIRS": len(rope.frequencies) if rope else 0,
             "BITS": packing.bits if packing else 0,
             "CODE": tl.int16 if packing and packing.code_dtype == torch.int16 else tl.uint8,

@@ -197,9 +197,12 @@ def rank_kernel(
         rival = tl.where(born < protected, float("inf"), rival)[None, :]
         newer = born[None, :] > position[:, None]
         better = (born >= 0)[None, :] & ((rival > priority[:, None]) | ((rival == priority[:, None]) & newer))
-        so_far = outranked[:, None] + tl.cumsum(better.to(tl.int32), 1)
-        end = tl.minimum(end, tl.min(tl.where(so_far >= kept, (others - kept)[None, :], count), 1))
+        before = outranked
         outranked += tl.sum(better.to(tl.int32), 1)
+        # The running sum is dear, and a token needs it in only one tile.
+        if tl.max(((before < kept) & (outranked >= kept)).to(tl.int32), 0) > 0:
+            so_far = before[:, None] + tl.cumsum(better.to(tl.int32), 1)
+            end = tl.minimum(end, tl.min(tl.where(so_far >= kept, (others - kept)[None, :], count), 1))
     end = tl.where(position < 0, 0, tl.minimum(tl.maximum(end, own - kept), count))
     source = _source(own, kept, window, seen, largest)
     tl.store(ends_ptr + row * (largest + longest) + source, end, mask=(position >= 0) & (own < size + count))

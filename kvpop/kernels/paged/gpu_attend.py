@@ -6,7 +6,7 @@ import triton.language as tl
 from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot
 from kvpop.kernels.paged.gpu_packing import load_packed, spread
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
-from kvpop.kernels.paged.gpu_rope import KIND_COUNT, load_turned, of_kind
+from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_turned, while_of_kind
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -31,12 +31,12 @@ def chunk_kernel(
     new_scales_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
     turned_ptr: tl.tensor,
-    period: tl.tensor,
     sinks_ptr: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
+    PERIOD: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
@@ -62,7 +62,7 @@ def chunk_kernel(
     peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
     if sinks_ptr is not None:
         peak, total = total + tl.load(sinks_ptr + query_head) * LOG2_E, total + 1
-    kinds = tl.where(seen + stop > period, KIND_COUNT, 1)
+    kinds = tl.where(seen + stop > PERIOD, KIND_COUNT, 1)
     packed_from = tl.where(plain > 0, plain - window, seen + count)
 
     if hadamard_ptr is not None:
@@ -78,9 +78,7 @@ def chunk_kernel(
                     codes, scales, start - plain_start - plain + slots, end > block, query.dtype, BITS, DIM, BLOCK_D
                 )  # fmt: skip
                 position = tl.load(born + slots, mask=end > block, other=0)
-                visible = (asking[:, None] < end[None, :]) & of_kind(
-                    seen + asking, position, period, kind, kinds
-                )
+                visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
                 out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
             for offset in range(tl.maximum(plain - seen, 0), stop, BLOCK_K):
                 leaves = offset + tl.arange(0, BLOCK_K)
@@ -90,8 +88,7 @@ def chunk_kernel(
                 keys, values = load_packed(
                     new_codes_ptr, new_scales_ptr, row * longest + leaves, end > block, query.dtype, BITS, DIM, BLOCK_D
                 )  # fmt: skip
-                visible = (leaves[None, :] <= asking[:, None]) & (asking[:, None] < end[None, :])
-                visible &= of_kind(seen + asking, position, period, kind, kinds)
+                visible = _within(asking, *while_of_kind(leaves, end, position, seen, kind, kinds, PERIOD))
                 out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
         out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
 
@@ -109,7 +106,7 @@ def chunk_kernel(
             end = tl.where(position >= packed_from, tl.minimum(end, position + window - seen), end)
             keys = load_rows(held_keys, plain_start + slots, end > block, DIM, BLOCK_D)
             values = load_rows(held_values, plain_start + slots, end > block, DIM, BLOCK_D)
-            visible = (asking[:, None] < end[None, :]) & of_kind(seen + asking, position, period, kind, kinds)
+            visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
             out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
         for offset in range(0, stop - skipped, BLOCK_K):
             tokens = offset + tl.where(offset < gap, 0, skipped) + tl.arange(0, BLOCK_K)
@@ -117,8 +114,7 @@ def chunk_kernel(
             end = tl.where(seen + tokens >= packed_from, tl.minimum(end, tokens + window), end)
             keys = load_rows(keys_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
             values = load_rows(values_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
-            visible = (tokens[None, :] <= asking[:, None]) & (asking[:, None] < end[None, :])
-            visible &= of_kind(seen + asking, seen + tokens, period, kind, kinds)
+            visible = _within(asking, *while_of_kind(tokens, end, seen + tokens, seen, kind, kinds, PERIOD))
             out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
     # A query that sees anything has a total of at least 1, its peak's own weight.
     store_rows(out_ptr, rows, asking < count, out / tl.maximum(total, 1.0)[:, None], DIM, BLOCK_D)
@@ -142,62 +138,67 @@ def split_kernel(
     lse_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
     frequencies_ptr: tl.tensor,
-    period: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     share: tl.tensor,
     SOFTCAP: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
+    PERIOD: tl.constexpr,
     PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """A decoding step: a program owns `share` of one KV head's slots, and serves its whole group from one load."""
+    """A decoding step: a program owns `share` of one KV head's slots, and serves its whole group from one load.
+
+    A tile has a row for each member of the group and each kind of key, so one pass serves all the kinds.
+    """
     request, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     low, high = split * share, tl.minimum(tl.minimum(size, seen + 1), (split + 1) * share)
     if (count == 0) | (low >= high):
         return
     plain_start, plain_size = plain_of(head, start, size, plain)
-    members = tl.arange(0, BLOCK_Q)
-    rows, asked = (first * tl.num_programs(1) + head) * group + members, seen + 0 * members
+    MEMBERS: tl.constexpr = BLOCK_Q // KIND_COUNT
+    kinds, members = tl.arange(0, BLOCK_Q) // MEMBERS, tl.arange(0, BLOCK_Q) % MEMBERS
+    rows = (first * tl.num_programs(1) + head) * group + members
+    query = load_turned(
+        query_ptr, rows, members < group, seen + 0 * rows, kinds, seen >= PERIOD, frequencies_ptr, PERIOD, PAIRS,
+        DIM, BLOCK_D,
+    )  # fmt: skip
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
-    kinds = tl.where(seen >= period, KIND_COUNT, 1)
     for packed in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
         begin, end = (tl.maximum(low, plain_size), high) if packed else (low, tl.minimum(high, plain_size))
-        for kind in range(tl.where(begin < end, kinds, 0)):
-            query = load_turned(
-                query_ptr, rows, members < group, asked, kind, frequencies_ptr, period, PAIRS, DIM, BLOCK_D
-            )  # fmt: skip
+        asking = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype) if packed else query
+        for offset in range(begin, end, BLOCK_K):
+            slots = offset + tl.arange(0, BLOCK_K)
+            position = tl.load(positions + slots, mask=slots < end, other=-1)
+            alive = position > tl.maximum(seen - horizon, -1)
             if packed:
-                query = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
-            for offset in range(begin, end, BLOCK_K):
-                slots = offset + tl.arange(0, BLOCK_K)
-                position = tl.load(positions + slots, mask=slots < end, other=-1)
-                met = tl.reshape(of_kind(seen + tl.arange(0, 1), position, period, kind, kinds), [BLOCK_K])
-                alive = (position >= 0) & (seen - position < horizon) & met
-                if packed:
-                    keys, values = load_packed(
-                        field_of(memory_ptr, stride, page, codes_at, CODE),
-                        field_of(memory_ptr, stride, page, scales_at, tl.int16),
-                        start - plain_start - plain + slots, alive, query.dtype, BITS, DIM, BLOCK_D,
-                    )  # fmt: skip
-                else:
-                    held_keys = field_of(memory_ptr, stride, page, keys_at, query.dtype)
-                    held_values = field_of(memory_ptr, stride, page, values_at, query.dtype)
-                    keys = load_rows(held_keys, plain_start + slots, alive, DIM, BLOCK_D)
-                    values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
-                out, peak, total = _fold(
-                    query, keys, values, alive[None, :], out, peak, total, scale, SOFTCAP
-                )
+                keys, values = load_packed(
+                    field_of(memory_ptr, stride, page, codes_at, CODE),
+                    field_of(memory_ptr, stride, page, scales_at, tl.int16),
+                    start - plain_start - plain + slots, alive, query.dtype, BITS, DIM, BLOCK_D,
+                )  # fmt: skip
+            else:
+                held_keys = field_of(memory_ptr, stride, page, keys_at, query.dtype)
+                held_values = field_of(memory_ptr, stride, page, values_at, query.dtype)
+                keys = load_rows(held_keys, plain_start + slots, alive, DIM, BLOCK_D)
+                values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
+            visible = tl.where(alive, kind_of(position, seen, PERIOD), -1)[None, :] == kinds[:, None]
+            out, peak, total = _fold(asking, keys, values, visible, out, peak, total, scale, SOFTCAP)
         if packed:
             out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
-    total = tl.maximum(total, 1.0)
+    peaks = tl.reshape(peak, [KIND_COUNT, MEMBERS])
+    peak = tl.max(peaks, 0)
+    weights = tl.exp2(peaks - peak[None, :])
+    total = tl.maximum(tl.sum(tl.reshape(total, [KIND_COUNT, MEMBERS]) * weights, 0), 1.0)
+    out = tl.sum(tl.reshape(out, [KIND_COUNT, MEMBERS, BLOCK_D]) * weights[:, :, None], 0)
+    members = tl.arange(0, MEMBERS)
     parts = ((request * tl.num_programs(1) + head) * group + members) * tl.num_programs(2) + split
     store_rows(parts_ptr, parts, members < group, out / total[:, None], DIM, BLOCK_D)
     tl.store(lse_ptr + parts, peak + tl.log2(total), mask=members < group)
@@ -239,6 +240,12 @@ def join_kernel(
 
 
 @triton.jit
+def _within(asking: tl.tensor, since: tl.tensor, until: tl.tensor) -> tl.tensor:
+    """`[queries, keys]`: whether each query is in each key's range."""
+    return (since[None, :] <= asking[:, None]) & (asking[:, None] < until[None, :])
+
+
+@triton.jit
 def _load_query(
     query_ptr: tl.tensor,
     turned_ptr: tl.tensor,
@@ -277,10 +284,10 @@ def _fold(
     SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add a tile of keys and values to the running `out`, `peak` and `total`."""
-    logits = dot(query, tl.trans(keys)) * scale
-    if SOFTCAP is not None:
-        logits = (2 * tl.sigmoid(logits * (2 / SOFTCAP)) - 1) * SOFTCAP
-    weights, shrink, peak, total = advance_softmax(
-        tl.where(visible, logits * LOG2_E, float("-inf")), peak, total
-    )
+    products = dot(query, tl.trans(keys))
+    if SOFTCAP is None:
+        logits = products * (scale * LOG2_E)
+    else:
+        logits = (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+    weights, shrink, peak, total = advance_softmax(tl.where(visible, logits, float("-inf")), peak, total)
     return out * shrink[:, None] + dot(weights, values), peak, total

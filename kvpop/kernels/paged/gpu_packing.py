@@ -54,12 +54,19 @@ def load_packed(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Keys and values that still lack their product with the Hadamard matrix; zero where not `wanted`."""
     codes = load_rows(codes_ptr, rows, wanted, DIM, BLOCK_D).to(tl.int32)
-    keys = ((codes >> (BITS - 1)) & (2 ** (BITS + 1) - 1)).to(tl.float32) - (2**BITS - 0.5)
-    values = (codes & (2 ** (BITS - 1) - 1)).to(tl.float32) - (2 ** (BITS - 2) - 0.5)
     scales = scales_ptr + 2 * rows.to(tl.int64)
-    keys *= _widened(tl.load(scales, mask=wanted, other=0))[:, None]
-    values *= _widened(tl.load(scales + 1, mask=wanted, other=0))[:, None]
+    key_scales = _widened(tl.load(scales, mask=wanted, other=0))[:, None]
+    value_scales = _widened(tl.load(scales + 1, mask=wanted, other=0))[:, None]
+    UNIT: tl.constexpr = 2 ** (BITS - 1)
+    keys = _as_float(codes & (4**BITS - UNIT)) * (key_scales / UNIT) - (2**BITS - 0.5) * key_scales
+    values = _as_float(codes & (UNIT - 1)) * value_scales - (UNIT / 2 - 0.5) * value_scales
     return keys.to(DTYPE), values.to(DTYPE)
+
+
+@triton.jit
+def _as_float(counts: tl.tensor) -> tl.tensor:
+    """Of integers below 2**23, by way of a float's last bits: a card converts at an eighth of the rate that it adds."""
+    return (counts | 0x4B000000).to(tl.float32, bitcast=True) - 2**23
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def turn_kernel(
     query_ptr: tl.tensor,
     turned_ptr: tl.tensor,
     frequencies_ptr: tl.tensor,
-    period: tl.tensor,
+    PERIOD: tl.constexpr,
     PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -28,24 +28,40 @@ def turn_kernel(
     row, asking = requests_ptr + tl.program_id(2) * 5, tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     first, count, seen = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
     rows = (first + asking) * tl.num_programs(1) + tl.program_id(1)
-    for kind in range(1, tl.where(seen + count > period, KIND_COUNT, 1)):
+    for kind in range(1, tl.where(seen + count > PERIOD, KIND_COUNT, 1)):
         query = load_turned(
-            query_ptr, rows, asking < count, seen + asking, kind, frequencies_ptr, period, PAIRS, DIM, BLOCK_D
+            query_ptr, rows, asking < count, seen + asking, kind + 0 * rows, True, frequencies_ptr, PERIOD, PAIRS,
+            DIM, BLOCK_D,
         )  # fmt: skip
         store_rows(turned_ptr, rows * (KIND_COUNT - 1) + kind - 1, asking < count, query, DIM, BLOCK_D)
 
 
 @triton.jit
-def of_kind(
-    asked: tl.tensor, positions: tl.tensor, period: tl.tensor, kind: tl.tensor, kinds: tl.tensor
-) -> tl.tensor:
-    """`[queries, keys]`: whether the keys at `positions` are of a `kind` for the queries at `asked`.
+def kind_of(positions: tl.tensor, asked: tl.tensor, PERIOD: tl.constexpr) -> tl.tensor:
+    """As `Rope.kinds` for one query, but 0 for all keys until the positions have wrapped round."""
+    blocks = (positions.to(tl.uint32) // (PERIOD // 2)).to(tl.int32)
+    return (blocks & (asked >= PERIOD).to(tl.int32)) + tl.where(blocks < asked // (PERIOD // 2) - 1, 2, 0)
+
+
+@triton.jit
+def while_of_kind(
+    since: tl.tensor,
+    until: tl.tensor,
+    positions: tl.tensor,
+    seen: tl.tensor,
+    kind: tl.tensor,
+    kinds: tl.tensor,
+    PERIOD: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Narrow each key's range of queries, counted from `seen`, to those for which it is of a `kind`.
 
     Until the positions have wrapped round, the caller tells only one of the `kinds` apart.
     """
-    half = period // 2
-    stopped = asked[:, None] - (positions - positions % half)[None, :] >= period
-    return (2 * stopped.to(tl.int32) + (positions // half % 2)[None, :]) & (kinds - 1) == kind
+    blocks = (positions.to(tl.uint32) // (PERIOD // 2)).to(tl.int32)
+    stopped = blocks * (PERIOD // 2) + PERIOD - seen
+    since = tl.where(kind >= 2, tl.maximum(since, stopped), since)
+    until = tl.where(kind >= 2, until, tl.minimum(until, stopped))
+    return since, tl.where(((blocks ^ kind) & (kinds - 1) & 1) == 0, until, 0)
 
 
 @triton.jit
@@ -54,22 +70,23 @@ def load_turned(
     rows: tl.tensor,
     wanted: tl.tensor,
     asked: tl.tensor,
-    kind: tl.tensor,
+    kinds: tl.tensor,
+    wrapped: tl.tensor,
     frequencies_ptr: tl.tensor,
-    period: tl.tensor,
+    PERIOD: tl.constexpr,
     PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_rows`, for the queries at `asked`, turned to meet the keys of a `kind`."""
+    """As `load_rows`, for the queries at `asked`, each turned to meet its own of the `kinds` of key."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     vectors, exists = query_ptr + rows[:, None].to(tl.int64) * DIM, wanted[:, None] & (dims < DIM)
     query = tl.load(vectors + dims, mask=exists, other=0.0)
     if frequencies_ptr is not None:  # noqa: SIM102
-        if kind > 0:
-            half, phase = period // 2, asked % period
+        if wrapped:
+            half, phase = PERIOD // 2, asked % PERIOD
             turns = tl.where(
-                kind >= 2, kind % 2 * half + period - 1 - phase, tl.where(phase < half, period, 0)
+                kinds >= 2, kinds % 2 * half + PERIOD - 1 - phase, tl.where(phase < half, kinds * PERIOD, 0)
             )
             frequencies = tl.load(frequencies_ptr + dims % PAIRS, mask=dims < 2 * PAIRS, other=0.0)
             cos, sin = _cos_sin(turns[:, None].to(tl.float32) * (frequencies / _TURN))
