@@ -20,6 +20,7 @@ from transformers import DynamicCache
 import kvpop
 from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
+from kvpop.errors import KvpopError
 from kvpop.eval.statistics import estimate
 from kvpop.eval.tasks.filler import read_filler
 from kvpop.eval.tasks.probes import PROBES
@@ -71,17 +72,23 @@ def main(
 
     Args:
         book: The filler.
-        output: A folder.
+        output: A folder, which holds the replies under one choice of tasks, length, memory, model and dtype.
         tasks: Probes of `kvpop eval`.
-        arms: The caches to compare. dense comes first.
+        arms: The caches to compare with dense, which always runs.
         texts: How many.
         length: Tokens in a text.
         memory: Bytes a sequence.
         model: One that has shipped scorers.
         dtype: The model's.
     """
+    arms, journal = list(dict.fromkeys(["dense", *arms])), Journal(Path(output, "rows.jsonl"), "facts", 1)
+    settings = f"{model} in {dtype}, {memory} bytes, {length} tokens of {Path(book).name}: {', '.join(tasks)}"
+    if others := {row.get("settings", settings) for row in journal.read()} - {settings}:
+        raise KvpopError(
+            f"{output} holds replies under other settings ({others.pop()}). Give another --output."
+        )
     network, tokenizer = open_model(model, "cpu", dtype), load_tokenizer(model)
-    filler, journal = read_filler([book], tokenizer, length), Journal(Path(output, "rows.jsonl"), "facts", 1)
+    filler = read_filler([book], tokenizer, length)
     done = {(row["text"], row["arm"]) for row in journal.read()}
     for number in range(texts):
         text, asked = questions(number, tasks, tokenizer, filler, length)
@@ -108,7 +115,7 @@ def main(
                     rows.append(
                         {"kind": kind, "answer": answer, "reply": reply, "right": probe.judge(answer, reply)}
                     )
-            journal.append([{"text": number, "arm": arm, **row} for row in rows])
+            journal.append([{"settings": settings, "text": number, "arm": arm, **row} for row in rows])
     rows = [row for row in journal.read() if row["text"] < texts]
     Path(output, "table.md").write_text(table(rows, tasks, arms), encoding="utf-8")
 

@@ -31,11 +31,16 @@ def ladder(budget: Budget, length: int) -> list[int]:
     return rungs
 
 
+def judged_length(rung: int, length: int) -> int:
+    """How much of a document of `length` goes with a rung of the `ladder`."""
+    return min(2 * rung, length)
+
+
 class DamagePass(DensePass):
     """Dense attention over one document. The gradient that reaches `probe` is the damage.
 
     That is `[layers, H, rungs, lengths]`: the mean over the queries from the mean budget on, had the document ended
-    at twice each rung.
+    at each rung's `judged_length`.
     """
 
     def __init__(
@@ -60,7 +65,7 @@ class DamagePass(DensePass):
         query, keys, values = vectors
         document = LayerDocument(0, rule, query, keys, values, scores, scale)
         damage = torch.zeros_like(self.probe[0])
-        counts = [max(1, min(2 * rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
+        counts = [max(1, judged_length(rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
         for index, slots in enumerate(self.rungs):
             if rule.ranks and slots < keys.shape[2]:
                 priorities = self.scorer.aged(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvpop.policy import Allocation, ModelShape
 from kvpop.policy.allocation import Rows, sharing_layers
+from kvpop.train.damage import judged_length
 
 _CHOICES = 200
 _BISECTIONS = 60
@@ -27,7 +28,7 @@ def share_slots(
 
     def shares_at(budget: int) -> Rows | None:
         count = min(len(rungs), 1 + bisect_left(rungs, max(_REACH * budget // 2, mean)))
-        ends = [*rungs[:count], min(length, 2 * rungs[count - 1])]
+        ends = [*rungs[:count], judged_length(rungs[count - 1], length)]
         curves, choices = _curves(measured[..., :count, count - 1], ends)
         return _best_shares(curves, choices, sharing_layers(shape, budget), budget)
 

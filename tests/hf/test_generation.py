@@ -196,3 +196,22 @@ def test_a_conversation_appends_what_the_template_would_write(truncated):
     turns = zip(["system", "user", "assistant", "user"], ["Be brief.", "One?", "Yes.", "Two?"], strict=True)
     messages = [{"role": role, "content": content} for role, content in turns]
     assert conversation.ask("Two?") == encode(tokenizer, Prompt("", messages, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [16, 4])
+def test_on_a_card_generate_compiles_once_for_a_cache_its_forks_and_its_next_conversation(
+    model, trained, bits
+):
+    model, prompt = model.cuda(), tokens(50, rows=2, device="cuda")
+    torch._dynamo.reset()
+    with attach(model, trained["mlp"], bits=bits) as cache:
+        expected = greedy(model, cache, prompt, 40)[1]
+        cache.reset()
+        assert_close(greedy(model, cache, prompt, 40, disable_compile=False)[1], expected)
+        assert hasattr(model, "_compiled_call")
+        cache.reset()
+        cache.prefill(prompt[:, :30])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for each in (cache.fork(), cache.fork(), cache):
+                assert_close(greedy(model, each, prompt, 40, disable_compile=False)[1], expected)
