@@ -95,10 +95,10 @@ def paged_chunk(
                 place_kernel, launch.heads, free_ptr=ends.new_empty(*launch.heads, largest), BLOCK=_SCANNED
             )
         else:
-            launch(walk_kernel, launch.heads, BLOCK=_SCANNED)
+            launch(walk_kernel, launch.heads, BLOCK=_SCANNED, num_warps=8)
         turned = query.new_empty(*query.shape[:2], KINDS - 1, query.shape[2])
         grid = triton.cdiv(requests.longest, _WRITTEN), query.shape[1], len(ends)
-        launch(turn_kernel, grid, turned_ptr=turned, BLOCK=_WRITTEN)
+        launch(turn_kernel, grid, turned_ptr=turned, BLOCK=_WRITTEN, num_warps=8)
         options = (_PACKED_TILINGS if layer.packing else _CHUNK_TILINGS).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
         launch(chunk_kernel, (blocks, query.shape[1], len(ends)), turned_ptr=turned, **options)
