@@ -19,3 +19,7 @@ def attention_dtype(query: Tensor) -> torch.dtype:
 def as_fp32_array(tensor: Tensor) -> np.ndarray:
     """For compiled code. It shares the memory of a tensor that is fp32 and contiguous already."""
     return tensor.detach().to(torch.float32, memory_format=torch.contiguous_format).contiguous().numpy()
+
+
+def soft_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return (logits / softcap).tanh() * softcap if softcap else logits

@@ -40,7 +40,13 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
 
 
 def sparse_attention(
-    query: Tensor, keys: Tensor, values: Tensor, ends: Tensor, scale: float, gates: Gates | None = None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    ends: Tensor,
+    scale: float,
+    gates: Gates | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention of the last T of N tokens over the tokens alive at each. A query must see itself.
 
@@ -50,6 +56,7 @@ def sparse_attention(
         query: `[b, Hq, T, D]`, with `T <= N` and `Hq` a multiple of `H`.
         keys, values: `[b, H, N, D]`.
         ends: integer `[b, H, N]`; 0 marks an empty slot.
+        softcap: As in `Attention`. Gates are added after it.
 
     Returns:
         The output `[b, Hq, T, D]` in the query's dtype, and the logits' log-sum-exp, fp32 `[b, Hq, T]`.
@@ -57,20 +64,26 @@ def sparse_attention(
     if _on_cuda(query):
         from kvpop.kernels.sparse import gpu
 
-        return attend(gpu, query, keys, values, ends, scale, gates)
+        return attend(gpu, query, keys, values, ends, scale, gates, softcap)
     from kvpop.kernels.sparse import cpu
 
-    return attend(cpu, query, keys, values, ends, scale, gates)
+    return attend(cpu, query, keys, values, ends, scale, gates, softcap)
 
 
 @torch.no_grad()
 def future_attention(
-    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+    query: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+    horizon: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The log of the attention that each token gets from later queries: fp32 `[b, Hq, N]`, no gradient.
 
     For token `t`, that is the log-sum-exp of `scale * query[d] . keys[t] - lse[d]` over `d` in
-    `[t + window, min(N, t + horizon))`, and -inf where the range is empty.
+    `[t + window, min(N, t + horizon))`, and -inf where the range is empty. A `softcap` bounds the first term.
 
     Args:
         query: `[b, Hq, N, D]`.
@@ -83,10 +96,10 @@ def future_attention(
     if on_cuda:
         from kvpop.kernels.future import gpu
 
-        return gpu.future_attention(query, keys, lse, scale, window, horizon)
+        return gpu.future_attention(query, keys, lse, scale, window, horizon, softcap)
     from kvpop.kernels.future import cpu
 
-    return cpu.future_attention(query, keys, lse, scale, window, horizon)
+    return cpu.future_attention(query, keys, lse, scale, window, horizon, softcap)
 
 
 def paged_step(

@@ -95,6 +95,16 @@ def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logits_of(products: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """In base 2."""
+    if SOFTCAP is None:
+        logits = products * (scale * LOG2_E)
+    else:
+        logits = (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+    return logits
+
+
+@triton.jit
 def advance_softmax(
     logits: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:

@@ -7,8 +7,8 @@ from kvpop.kernels.future import reference
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-4, torch.bfloat16: 3e-2}
 
 
-def check(path, query, keys, lse, window, horizon):
-    arguments = (query, keys, lse, query.shape[-1] ** -0.5, window, horizon)
+def check(path, query, keys, lse, window, horizon, softcap=None):
+    arguments = (query, keys, lse, query.shape[-1] ** -0.5, window, horizon, softcap)
     found = path.kernel("future_attention")(*arguments)
     torch.testing.assert_close(
         found, reference.future_attention(*arguments), atol=TOLERANCES[query.dtype], rtol=0
@@ -22,6 +22,11 @@ def test_matches_the_twin(path, make_heads, horizon, dtype):
     batch, length, dim = path.pick(cpu=(2, 700, 32), interpreter=(1, 140, 16), cuda=(2, 1500, 128))
     query, keys = (make_heads(batch, heads, length, dim, dtype, path.device) for heads in (4, 2))
     check(path, query, keys, torch.randn(batch, length, 4, device=path.device).mT, 7, horizon)
+
+
+def test_a_soft_cap(path, make_heads):
+    query, keys = (make_heads(1, heads, 100, 16, device=path.device) for heads in (2, 1))
+    check(path, query, keys, torch.randn(1, 2, 100, device=path.device), 7, None, softcap=0.8)
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,10 @@ def make_problem(make_heads):
     return make
 
 
-def run(attention, leaves, ends):
+def run(attention, leaves, ends, softcap=None):
     """The output, the LSE, and the gradients of a loss on both."""
     gates = Gates(*leaves[3:], WINDOW) if leaves[3:] else None
-    out, lse = attention(*leaves[:3], ends, leaves[0].shape[-1] ** -0.5, gates)
+    out, lse = attention(*leaves[:3], ends, leaves[0].shape[-1] ** -0.5, gates, softcap)
     generator = torch.Generator().manual_seed(1)
     loss = sum(
         (part * torch.randn(part.shape, generator=generator).to(part.device)).sum() for part in (out, lse)
@@ -37,10 +37,10 @@ def run(attention, leaves, ends):
     return out, lse, *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
 
 
-def check(attention, leaves, ends, dtype=None):
+def check(attention, leaves, ends, dtype=None, softcap=None):
     tolerance = TOLERANCES[dtype or leaves[0].dtype]
-    twin = run(reference.sparse_attention, leaves, ends)
-    for found, expected in zip(run(attention, leaves, ends), twin, strict=True):
+    twin = run(reference.sparse_attention, leaves, ends, softcap)
+    for found, expected in zip(run(attention, leaves, ends, softcap), twin, strict=True):
         scale = max(1.0, expected.abs().max().item())
         torch.testing.assert_close(found, expected, atol=tolerance * scale, rtol=0)
 
@@ -56,6 +56,13 @@ def test_matches_the_twin(path, make_problem, dense, gated, dtype):
     slots = length if dense else slots
     problem = make_problem(path.device, batch, heads, group, length, length, dim, slots, dtype, gated)
     check(path.kernel("sparse_attention"), *problem)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_soft_cap(path, make_problem, gated):
+    length = path.pick(cpu=150, interpreter=40, cuda=300)
+    problem = make_problem(path.device, 1, 1, 2, length, length, 16, 20, gated=gated)
+    check(path.kernel("sparse_attention"), *problem, softcap=0.8)
 
 
 @pytest.mark.parametrize(

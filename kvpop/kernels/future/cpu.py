@@ -12,16 +12,23 @@ from kvpop.kernels.cpu_tiles import (
     ROWS,
     add_products,
     advance_softmax,
+    capped,
     lane_numbers,
     new_tiles,
     pieces_of,
     to_lanes,
 )
-from kvpop.kernels.cpu_vectors import LANES, store, where_less
+from kvpop.kernels.cpu_vectors import LANES, add, load, store, where_less
 
 
 def future_attention(
-    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+    query: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+    horizon: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.future_attention`."""
     length = keys.shape[2]
@@ -29,7 +36,8 @@ def future_attention(
     masses = torch.full(lse.shape, -torch.inf, dtype=torch.float32)
     if window < horizon:
         arrays = (as_fp32_array(tensor.flatten(0, 1)) for tensor in (query, keys, lse, masses))
-        share_tasks(_stream, *arrays, float(scale), window, horizon, logits=lse.numel() * (horizon - window))
+        settings = float(scale), (softcap or 0) / LN_2, window, horizon
+        share_tasks(_stream, *arrays, *settings, logits=lse.numel() * (horizon - window))
     return masses
 
 
@@ -41,13 +49,14 @@ def _stream(
     lse: np.ndarray,
     masses: np.ndarray,
     scale: float,
+    softcap: float,
     window: int,
     horizon: int,
 ) -> None:
     """`query` is `[b * Hq, N, D]` and `keys` `[b * H, N, D]`; `lse` and `masses` are `[b * Hq, N]`."""
     heads, length, dim = query.shape
     blocks, group, lanes = pieces_of(length - window), heads // len(keys), lane_numbers()
-    own_keys, terms = new_tiles(1, dim)[0], new_tiles(1, ROWS)[0]
+    own_keys, terms, logits = new_tiles(1, dim)[0], new_tiles(1, ROWS)[0], new_tiles(1, ROWS)[0]
     peak, total = new_tiles(1, 1)[0], new_tiles(1, 1)[0]
     while True:
         head, block = divmod(next_task(counter), blocks)
@@ -64,7 +73,14 @@ def _stream(
                 age, offset = first_query + row - first, lse[head, first_query + row] * (-1 / LN_2)
                 old_enough = where_less(age - window, lanes, -np.inf, offset)
                 store(terms, row, where_less(age - horizon, lanes, old_enough, -np.inf))
-            add_products(terms, terms, query[head, first_query : first_query + count], own_keys)
+            later = query[head, first_query : first_query + count]
+            if softcap:
+                logits[:] = 0
+                add_products(logits, logits, later, own_keys)
+                for row in range(count):
+                    store(terms, row, add(load(terms, row), capped(load(logits, row), softcap)))
+            else:
+                add_products(terms, terms, later, own_keys)
             advance_softmax(terms[:count], peak, total, 0)
         for lane in range(stop - first):
             masses[head, first + lane] = peak[0, lane] * LN_2 + np.log(total[0, lane])

@@ -15,13 +15,20 @@ from kvpop.kernels.gpu_tiles import (
     dot,
     load_scalars,
     load_vectors,
+    logits_of,
 )
 
 _TILINGS = Tilings(Tiling(64, 128, 4, 3), Tiling(64, 128, 8, 3), Tiling(32, 32, 8, 1))
 
 
 def future_attention(
-    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+    query: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+    horizon: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The CUDA path of `kvpop.kernels.future_attention`."""
     batch, heads, length, _ = query.shape
@@ -34,7 +41,7 @@ def future_attention(
     tensors = (query.contiguous(), keys.contiguous(), lse.contiguous(), totals)
     with torch.cuda.device_of(query):
         _future_kernel[grid](
-            *tensors, float(scale), length, heads // keys.shape[1], window, horizon, **options
+            *tensors, float(scale), length, heads // keys.shape[1], window, horizon, softcap, **options
         )
     return totals
 
@@ -50,6 +57,7 @@ def _future_kernel(
     group: tl.tensor,
     window: tl.tensor,
     horizon: tl.tensor,
+    SOFTCAP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -72,7 +80,7 @@ def _future_kernel(
             later += tl.arange(0, BLOCK_Q)
             query = load_vectors(query_ptr, head, later, length, DIM, BLOCK_D)
             lse = load_scalars(lse_ptr, head, later, length, 0.0)
-            terms = dot(keys, tl.trans(query)) * (scale * LOG2_E) - (lse * LOG2_E)[None, :]
+            terms = logits_of(dot(keys, tl.trans(query)), scale, SOFTCAP) - (lse * LOG2_E)[None, :]
             if masked:
                 counted = (later[None, :] >= (tokens + window)[:, None]) & (later[None, :] < stops[:, None])
                 terms = tl.where(counted, terms, float("-inf"))

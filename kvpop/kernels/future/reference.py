@@ -3,14 +3,22 @@
 import torch
 from torch import Tensor
 
+from kvpop.kernels.arithmetic import soft_capped
+
 
 @torch.no_grad()
 def future_attention(
-    query: Tensor, keys: Tensor, lse: Tensor, scale: float, window: int, horizon: int | None = None
+    query: Tensor,
+    keys: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+    horizon: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The twin of `kvpop.kernels.future_attention`."""
     keys = keys.float().repeat_interleave(query.shape[1] // keys.shape[1], dim=1)
-    terms = scale * query.float() @ keys.mT - lse[..., None]
+    terms = soft_capped(scale * query.float() @ keys.mT, softcap) - lse[..., None]
     tokens = torch.arange(keys.shape[2], device=keys.device)
     distance = tokens[:, None] - tokens
     counted = (distance >= window) & (distance < (len(tokens) if horizon is None else horizon))

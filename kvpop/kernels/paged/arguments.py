@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from kvpop.kernels.arithmetic import soft_capped
 from kvpop.kernels.paged.packing import SCALE_DTYPE, Packing
 from kvpop.kernels.paged.rope import Rope
 
@@ -34,14 +35,18 @@ class Attention(NamedTuple):
 
     def weights(self, products: Tensor, visible: Tensor) -> Tensor:
         """From queries times keys `[..., Hq, queries, keys]`, in plain PyTorch. A query that sees nothing gets 0."""
-        logits = products * self.scale
-        if self.softcap:
-            logits = (logits / self.softcap).tanh() * self.softcap
-        logits = logits.masked_fill(~visible, -torch.inf)
+        logits = soft_capped(products * self.scale, self.softcap).masked_fill(~visible, -torch.inf)
         total = logits.logsumexp(-1, keepdim=True)
         if self.sink_logits is not None:
             total = total.logaddexp(self.sink_logits[:, None, None])
         return (logits - total).exp_().masked_fill_(~visible, 0)
+
+    def with_sinks(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        """The output `[b, Hq, T, D]` and the LSE `[b, Hq, T]`, from those that leave out any learned sinks."""
+        if self.sink_logits is None:
+            return out, lse
+        total = lse.logaddexp(self.sink_logits[:, None])
+        return (out * (lse - total).exp()[..., None]).to(out.dtype), total
 
 
 class SlotField(NamedTuple):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot
+from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot, logits_of
 from kvpop.kernels.paged.gpu_packing import load_packed, spread
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
 from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_turned, while_of_kind
@@ -284,10 +284,6 @@ def _fold(
     SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add a tile of keys and values to the running `out`, `peak` and `total`."""
-    products = dot(query, tl.trans(keys))
-    if SOFTCAP is None:
-        logits = products * (scale * LOG2_E)
-    else:
-        logits = (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+    logits = logits_of(dot(query, tl.trans(keys)), scale, SOFTCAP)
     weights, shrink, peak, total = advance_softmax(tl.where(visible, logits, float("-inf")), peak, total)
     return out * shrink[:, None] + dot(weights, values), peak, total

@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     ends: Tensor
     scale: float
     gates: Gates | None
+    softcap: float | None = None
 
 
 class Wanted(NamedTuple):
@@ -59,12 +60,22 @@ def attend(
     ends: Tensor,
     scale: float,
     gates: Gates | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`kvpop.kernels.sparse_attention` on the given path."""
     dtype = attention_dtype(query)
     priorities, cutoffs, window = (None, None, 0) if gates is None else gates
     out, lse = _SparseAttention.apply(
-        query.to(dtype), keys.to(dtype), values.to(dtype), priorities, cutoffs, ends, scale, window, path
+        query.to(dtype),
+        keys.to(dtype),
+        values.to(dtype),
+        priorities,
+        cutoffs,
+        ends,
+        scale,
+        softcap,
+        window,
+        path,
     )
     return out.to(query.dtype), lse
 
@@ -80,15 +91,16 @@ class _SparseAttention(torch.autograd.Function):
         cutoffs: Tensor | None,
         ends: Tensor,
         scale: float,
+        softcap: float | None,
         window: int,
         path: DevicePath,
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast(query.device.type, enabled=False):
             out, lse = path.forward(
-                Inputs(query, keys, values, ends, scale, _gates(priorities, cutoffs, window))
+                Inputs(query, keys, values, ends, scale, _gates(priorities, cutoffs, window), softcap)
             )
         ctx.save_for_backward(query, keys, values, priorities, cutoffs, ends, out, lse)
-        ctx.scale, ctx.window, ctx.path = scale, window, path
+        ctx.scale, ctx.softcap, ctx.window, ctx.path = scale, softcap, window, path
         return out, lse
 
     @staticmethod
@@ -96,7 +108,9 @@ class _SparseAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         *sources, ends, out, lse = ctx.saved_tensors
         query, keys, values, priorities, cutoffs = sources
-        inputs = Inputs(query, keys, values, ends, ctx.scale, _gates(priorities, cutoffs, ctx.window))
+        inputs = Inputs(
+            query, keys, values, ends, ctx.scale, _gates(priorities, cutoffs, ctx.window), ctx.softcap
+        )
         wanted = Wanted(*ctx.needs_input_grad[: len(sources)])
         with torch.autocast(query.device.type, enabled=False):
             # The LSE's derivative by a logit is that logit's probability, so it only shifts the baseline.
@@ -106,7 +120,7 @@ class _SparseAttention(torch.autograd.Function):
             None if grad is None else grad.reshape(source.shape).to(source.dtype)
             for grad, source in zip(grads, sources, strict=True)
         )
-        return (*shaped, None, None, None, None)
+        return (*shaped, None, None, None, None, None)
 
 
 def _gates(priorities: Tensor | None, cutoffs: Tensor | None, window: int) -> Gates | None:

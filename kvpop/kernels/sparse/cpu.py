@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvpop.kernels.arithmetic import as_fp32_array
+from kvpop.kernels.arithmetic import LN_2, as_fp32_array
 from kvpop.kernels.cpu_threads import share_tasks
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 from kvpop.kernels.sparse.cpu_backward import Sums, Upstream, differentiate
@@ -17,7 +17,7 @@ _MOST_PARTS = 8
 def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The output `[b, Hq, T, D]` and the LSE `[b, Hq, T]`."""
     shape = inputs.query.shape
-    if shape[2] == 1 and inputs.gates is None:
+    if shape[2] == 1 and inputs.gates is None and not inputs.softcap:
         return _one_query(inputs)
     out, lse = torch.empty(shape, dtype=torch.float32), torch.empty(shape[:-1], dtype=torch.float32)
     results = (tensor.flatten(0, 1).numpy() for tensor in (out, lse))
@@ -46,7 +46,7 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
 
 def _one_query(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """A decoding step of the baselines that have no `Step`. The kernel would fill one lane and pay for all."""
-    query, keys, values, ends, scale, _ = inputs
+    query, keys, values, ends, scale, *_ = inputs
     grouped = scale * query.float().reshape(*keys.shape[:2], -1, query.shape[3])
     logits = (grouped @ keys.float().mT).masked_fill_(ends[:, :, None] < keys.shape[2], -torch.inf)
     out = logits.softmax(-1) @ values.float()
@@ -54,10 +54,11 @@ def _one_query(inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def _arrays(inputs: Inputs) -> Arrays:
-    query, keys, values, ends, scale, gates = inputs
+    query, keys, values, ends, scale, gates, softcap = inputs
     priorities, cutoffs, window = (ends[:0], ends[:0], 0) if gates is None else gates
     floats = [as_fp32_array(tensor.flatten(0, 1)) for tensor in (query, keys, values, priorities, cutoffs)]
-    return Arrays._make([*floats, ends.flatten(0, 1).long().contiguous().numpy(), float(scale), int(window)])
+    settings = float(scale), (softcap or 0) / LN_2, int(window)
+    return Arrays._make([*floats, ends.flatten(0, 1).long().contiguous().numpy(), *settings])
 
 
 def _most_logits(inputs: Inputs) -> int:

@@ -23,7 +23,7 @@ from kvpop.kernels.cpu_tiles import (
     to_lanes,
 )
 from kvpop.kernels.cpu_vectors import LANES, add, load, multiply, store, subtract
-from kvpop.kernels.sparse.cpu_blocks import Arrays, Block, gather_tile, margins, new_block
+from kvpop.kernels.sparse.cpu_blocks import Arrays, Block, fill_logits, gather_tile, margins, new_block
 
 
 class Upstream(NamedTuple):
@@ -72,6 +72,7 @@ def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums:
     query_dims = _dims_in_lanes(arrays.query[heads], block, arrays.scale)
     grad_out_dims = _dims_in_lanes(upstream.grad_out[heads], block, 1.0)
     probabilities, grad_logits = new_tiles(group, ROWS), new_tiles(group, ROWS)
+    grad_products = new_tiles(group, ROWS) if arrays.softcap else grad_logits
 
     count = gather_tile(arrays, block, np.int64(0))
     while count:
@@ -80,14 +81,18 @@ def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums:
             for row in range(count):
                 store(grads, row, subtract(0, load(baseline, member)))
             add_products(grads, grads, block.values[:count], grad_out[member])
-            add_products(weights, block.bias, block.keys[:count], asking[member])
+            fill_logits(weights, arrays, block, count, asking[member])
             for row in range(count):
                 store(weights, row, exp2(subtract(load(weights, row), load(lse, member))))
                 store(grads, row, multiply(load(grads, row), load(weights, row)))
+            for row in range(count if arrays.softcap else 0):
+                store(grad_products[member], row, multiply(load(grads, row), load(block.slopes, row)))
             if len(sums.query):
-                add_products(grad_query[member], grad_query[member], block.keys[:count].T, grads)
+                add_products(
+                    grad_query[member], grad_query[member], block.keys[:count].T, grad_products[member]
+                )
         if len(sums.keys):
-            _add_to_tokens(sums.keys[part, block.head], block.tokens[:count], grad_logits, query_dims)
+            _add_to_tokens(sums.keys[part, block.head], block.tokens[:count], grad_products, query_dims)
         if len(sums.values):
             _add_to_tokens(sums.values[part, block.head], block.tokens[:count], probabilities, grad_out_dims)
         if len(sums.priorities):

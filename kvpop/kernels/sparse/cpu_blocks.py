@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpop.kernels.cpu_compile import compiled, inlined
-from kvpop.kernels.cpu_tiles import ROWS, lane_numbers, log2_sigmoid, new_tiles
-from kvpop.kernels.cpu_vectors import LANES, Vector, load, multiply, store, subtract, where_less
+from kvpop.kernels.cpu_tiles import ROWS, add_products, capped, lane_numbers, log2_sigmoid, new_tiles
+from kvpop.kernels.cpu_vectors import LANES, Vector, add, load, multiply, store, subtract, where_less
 
 
 class Arrays(NamedTuple):
@@ -19,6 +19,7 @@ class Arrays(NamedTuple):
     cutoffs: np.ndarray
     ends: np.ndarray
     scale: float
+    softcap: float  # in base 2; 0 for none
     window: int
 
 
@@ -35,6 +36,7 @@ class Block(NamedTuple):
     keys: np.ndarray  # [ROWS, D]
     values: np.ndarray  # [ROWS, D]
     bias: np.ndarray  # [ROWS, LANES]: the gates, and -inf where a query does not see a key
+    slopes: np.ndarray  # [ROWS, LANES]: the soft cap's, at the logits that were filled in last
 
 
 @compiled
@@ -46,7 +48,8 @@ def new_block(arrays: Arrays, head: int, first: int) -> Block:
             cutoffs[0, lane] = arrays.cutoffs[head, first + lane]
     tokens, vectors = np.empty(ROWS, np.int64), np.empty((2, ROWS, dim), np.float32)
     now = length - queries + first
-    return Block(head, first, stop, now, cutoffs, tokens, vectors[0], vectors[1], new_tiles(1, ROWS)[0])
+    tiles = new_tiles(2, ROWS)
+    return Block(head, first, stop, now, cutoffs, tokens, vectors[0], vectors[1], tiles[0], tiles[1])
 
 
 @compiled
@@ -69,6 +72,20 @@ def gather_tile(arrays: Arrays, block: Block, start: int) -> int:
         if count == ROWS:
             break
     return count
+
+
+@compiled
+def fill_logits(logits: np.ndarray, arrays: Arrays, block: Block, count: int, asking: np.ndarray) -> None:
+    """Of the tile's first `count` keys, for one head's scaled queries."""
+    if not arrays.softcap:
+        add_products(logits, block.bias, block.keys[:count], asking)
+        return
+    logits[:count] = 0
+    add_products(logits, logits, block.keys[:count], asking)
+    for row in range(count):
+        bounded = capped(load(logits, row), arrays.softcap)
+        store(block.slopes, row, subtract(1, multiply(multiply(bounded, bounded), arrays.softcap**-2.0)))
+        store(logits, row, add(bounded, load(block.bias, row)))
 
 
 @inlined

@@ -17,7 +17,7 @@ from kvpop.kernels.cpu_tiles import (
     to_lanes,
 )
 from kvpop.kernels.cpu_vectors import LANES, divide, load
-from kvpop.kernels.sparse.cpu_blocks import Arrays, Block, gather_tile, new_block
+from kvpop.kernels.sparse.cpu_blocks import Arrays, Block, fill_logits, gather_tile, new_block
 
 
 @compiled
@@ -45,7 +45,7 @@ def _attend_block(arrays: Arrays, block: Block, out: np.ndarray, lse: np.ndarray
     count = gather_tile(arrays, block, np.int64(0))
     while count:
         for member in range(group):
-            add_products(logits, block.bias, block.keys[:count], asking[member])
+            fill_logits(logits, arrays, block, count, asking[member])
             scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
             add_products(sums[member], sums[member], block.values[:count].T, logits)
         count = gather_tile(arrays, block, block.tokens[count - 1] + 1)

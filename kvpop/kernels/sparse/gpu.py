@@ -76,7 +76,7 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
 
 def _shared_arguments(inputs: Inputs) -> dict[str, Any]:
     """What all three kernels take. A pointer that is None compiles its feature out."""
-    query, keys, values, ends, scale, gates = inputs
+    query, keys, values, ends, scale, gates, softcap = inputs
     queries, length = query.shape[2], keys.shape[2]
     alive = None if is_dense(ends, queries) else alive_keys(ends, queries, SPAN.value, _WIDTH_MULTIPLE)
     return {
@@ -94,6 +94,7 @@ def _shared_arguments(inputs: Inputs) -> dict[str, Any]:
         "width": length if alive is None else alive.tokens.shape[-1],
         "group": query.shape[1] // keys.shape[1],
         "window": 0 if gates is None else gates.window,
+        "SOFTCAP": softcap,
     }
 
 

@@ -16,6 +16,7 @@ from kvpop.kernels.gpu_tiles import (
     load_scalars,
     load_vectors,
     locate_vectors,
+    logits_of,
 )
 
 # The queries that share one list of alive keys: a multiple of every tiling's queries.
@@ -42,6 +43,7 @@ def forward_kernel(
     width: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
+    SOFTCAP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -60,9 +62,9 @@ def forward_kernel(
     for start in range(0, count, BLOCK_K):
         tokens = _listed_tokens(alive_ptr, listing, width, start, BLOCK_K)
         keys = load_vectors(keys_ptr, row, tokens, length, DIM, BLOCK_D)
-        logits, _slopes = _logits(
+        logits, _bends, _slopes = _logits(
             dot(query, tl.trans(keys)), asking[:, None], tokens[None, :],
-            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window,
+            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         weights, shrink, peak, total = advance_softmax(logits, peak, total)
         out = out * shrink[:, None] + dot(
@@ -98,6 +100,7 @@ def query_grad_kernel(
     width: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
+    SOFTCAP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -119,13 +122,13 @@ def query_grad_kernel(
         tokens = _listed_tokens(alive_ptr, listing, width, start, BLOCK_K)
         keys = load_vectors(keys_ptr, row, tokens, length, DIM, BLOCK_D)
         values = load_vectors(values_ptr, row, tokens, length, DIM, BLOCK_D)
-        logits, slopes = _logits(
+        logits, bends, slopes = _logits(
             dot(query, tl.trans(keys)), asking[:, None], tokens[None, :],
-            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window,
+            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         grad_logits = tl.exp2(logits - lse[:, None]) * (dot(grad_out, tl.trans(values)) - baseline[:, None])
         if grad_query_ptr is not None:
-            grad_query += dot(grad_logits, keys)
+            grad_query += dot(grad_logits * bends, keys)
         if grad_cutoffs_ptr is not None:
             grad_cutoffs -= tl.sum(grad_logits * slopes, 1)
 
@@ -158,6 +161,7 @@ def key_grad_kernel(
     width: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
+    SOFTCAP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -183,16 +187,16 @@ def key_grad_kernel(
         grad_out = load_vectors(grad_out_ptr, head, asking, queries, DIM, BLOCK_D)
         lse = load_scalars(lse_ptr, head, asking, queries, float("inf")) * LOG2_E
         baseline = load_scalars(baseline_ptr, head, asking, queries, 0.0)
-        logits, slopes = _logits(
+        logits, bends, slopes = _logits(
             dot(keys, tl.trans(query)), asking[None, :], tokens[:, None],
-            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window,
+            ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         probabilities = tl.exp2(logits - lse[None, :])
         if grad_values_ptr is not None:
             grad_values += dot(probabilities, grad_out)
         grad_logits = probabilities * (dot(values, tl.trans(grad_out)) - baseline[None, :])
         if grad_keys_ptr is not None:
-            grad_keys += dot(grad_logits, query)
+            grad_keys += dot(grad_logits * bends, query)
         if grad_priorities_ptr is not None:
             grad_priorities += tl.sum(grad_logits * slopes, 1)
 
@@ -243,13 +247,15 @@ def _logits(
     queries: tl.tensor,
     length: tl.tensor,
     window: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's base-2 logits, -inf where hidden, and each gate's derivative by its priority.
+    SOFTCAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's base-2 logits, -inf where hidden; the soft cap's derivative; and each gate's derivative by its priority.
 
     `asking` and `tokens` broadcast against `products`, so a tile may lie either way round.
     """
     now = asking + (length - queries)
-    logits = products * (scale * LOG2_E)
+    logits = logits_of(products, scale, SOFTCAP)
+    bends = 1.0 if SOFTCAP is None else 1 - logits * logits * (LN_2 / SOFTCAP) * (LN_2 / SOFTCAP)
     slopes = tl.zeros_like(products)
     if priorities_ptr is not None:
         priorities = load_scalars(priorities_ptr, row, tokens, length, 0.0)
@@ -261,4 +267,4 @@ def _logits(
     visible = tokens <= now
     if ends_ptr is not None:
         visible = visible & (now < load_scalars(ends_ptr, row, tokens, length, 0))
-    return tl.where(visible, logits, float("-inf")), slopes
+    return tl.where(visible, logits, float("-inf")), bends, slopes
