@@ -15,7 +15,7 @@ from kvpop.baselines import BASELINES, build_baseline
 from kvpop.baselines.triattention import TriAttention
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
-from kvpop.export import Backbone, Export, read_export
+from kvpop.export import Export, ModelIdentity, read_export
 from kvpop.export.hub import locate_export
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
@@ -101,7 +101,7 @@ class LoadedPolicy:
             raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
         return replace(self, policy=policy, lender=lender)
 
-    def check_backbone(self, actual: Backbone, allow_other_weights: bool) -> None:
+    def check_backbone(self, actual: ModelIdentity, allow_other_weights: bool) -> None:
         if isinstance(self.policy, TriAttention):
             self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
         for export in self.exports:
@@ -118,16 +118,16 @@ def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:
     return min(policies, key=lambda each: (each.export is None, each.policy.budget is None))
 
 
-def _check_made_for(trained: Backbone, actual: Backbone, allow_other_weights: bool) -> None:
+def _check_made_for(trained: ModelIdentity, actual: ModelIdentity, allow_other_weights: bool) -> None:
     if str(trained.shape) != str(actual.shape):
         raise KvpopError(
             f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
             f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
         )
-    if trained.fingerprint != actual.fingerprint and not allow_other_weights:
+    if not trained.has_weights_of(actual) and not allow_other_weights:
         raise KvpopError(
             f"These scorers were trained for {trained}, not for {actual}. Train scorers for this model with "
-            "`kvpop fit`, or set allow_other_weights if it is a fine-tune of that one."
+            "`kvpop fit`, or set allow_other_weights if it is a fine-tune or a quantized copy of that one."
         )
 
 

@@ -7,7 +7,9 @@ from transformers import AttentionInterface
 
 import kvpop
 from kvpop.export import Export, ExportConfig, write_export
-from kvpop.hf.models import describe, layer_attention, layer_devices, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.identity import describe
+from kvpop.hf.layers import layer_attention, layer_devices
 from kvpop.kernels import Packing
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig, build_scorer
@@ -68,9 +70,13 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
     """
     positions = torch.arange(input_ids.shape[1], device=input_ids.device)
     asked = positions[:, None]
+    indices = [index for index, layer in enumerate(model.get_decoder().layers) if hasattr(layer, "self_attn")]
 
     def attention(module, query, keys, values, attention_mask, scaling, **kwargs):
-        layer, group = module.layer_idx, query.shape[1] // keys.shape[1]
+        layer, group = indices.index(module.layer_idx), query.shape[1] // keys.shape[1]
+        if model.config.model_type == "glm4":
+            order = [*range(0, 8, 2), *range(1, 8, 2), *range(8, 16)]
+            query, keys = query[..., order], keys[..., order]
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
         mask = seen[layer].repeat_interleave(group, 0).to(query.device)
         rope = layer_attention(model.get_decoder(), layer_devices(model))[layer].rope
@@ -89,7 +95,14 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
             rounded_keys, rounded_values = Packing(bits, 0).unpack(*Packing(bits, 0).pack(keys, values))
         sinks = 0 if shape_of(model.config).horizons[layer] else 4
         plain = (asked - positions < WINDOW) | (positions < sinks)
-        weights = logits(keys).where(plain, logits(rounded_keys)).masked_fill(~mask, -torch.inf).softmax(-1)
+        scores = logits(keys).where(plain, logits(rounded_keys))
+        if cap := kwargs.get("softcap"):
+            scores = (scores / cap).tanh() * cap
+        nothing = (
+            torch.zeros_like(scores[..., :1])
+            + getattr(module, "sinks", scores.new_full([1], -torch.inf))[:, None, None]
+        )
+        weights = torch.cat([scores.masked_fill(~mask, -torch.inf), nothing], -1).softmax(-1)[..., :-1]
         return ((weights * plain) @ values + (weights * ~plain) @ rounded_values).transpose(1, 2), None
 
     AttentionInterface.register("masked", attention)

@@ -10,8 +10,9 @@ import yaml
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import shape_of
 from kvpop.hf.head import TOKENS_AT_ONCE
-from kvpop.hf.models import load_config, shape_of
+from kvpop.hf.models import load_config
 from kvpop.scorers import build_scorer
 from kvpop.train.recipe import Recipe
 

@@ -127,7 +127,9 @@ def measure(case: Case, folder: Path) -> int:
 
 def compare_lengths(folder: Path) -> None:
     print(
-        "| Backbone | Scorer | 2,048 tokens, MiB | 16,384 tokens, MiB | Ratio |", "|---" * 5 + "|", sep="\n"
+        "| ModelIdentity | Scorer | 2,048 tokens, MiB | 16,384 tokens, MiB | Ratio |",
+        "|---" * 5 + "|",
+        sep="\n",
     )
     for backbone, scorer in (("frozen", "mlp"), ("full", "mlstm")):
         short, long = (measure(Case("tiny:qwen3", backbone, scorer, n), folder) for n in (2048, 16384))

@@ -15,7 +15,8 @@ from kvpop.cli.options import run
 from kvpop.data import load_corpus
 from kvpop.eval.kl import TeacherForcing
 from kvpop.export.shipped import DEFAULT_MODEL
-from kvpop.hf.models import load_tokenizer, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
 
 LENGTH, SCORED = 4096, 256

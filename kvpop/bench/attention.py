@@ -117,7 +117,7 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
     )
     rivals: dict[str, Callable[[], object]] = {
         _DENSE: partial(_dense, *heads[:3]),
-        "target": partial(attention_target, heads.query, heads.keys, lse, _SCALE, rule, 1e-6),
+        "target": partial(attention_target, heads.query, heads.keys, lse, Attention(_SCALE), rule, 1e-6),
     }
     costs = {_DENSE: heads.cost(pairs(length), 2), "target": heads.cost(pairs(length - rule.window), 1)}
     times = _timed(rivals, costs, model.device, workload)

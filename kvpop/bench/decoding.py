@@ -20,12 +20,12 @@ from kvpop.bench.rivals import (
     full_decoder,
     in_both_dtypes,
     random_tokens,
-    twin_of,
 )
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.errors import KvpopError
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.wrappers import twin_of
 
 POSITIONS = (1_000, 8_000)
 DENSE_POSITION = 4_096

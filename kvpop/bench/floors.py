@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from kvpop.bench.results import Cost
 from kvpop.bench.timing import interleaved
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.kernels import PLAIN
 from kvpop.policy import Budget
 

@@ -24,7 +24,6 @@ from kvpop.bench.rivals import (
     dtype_ratios,
     in_both_dtypes,
     random_tokens,
-    twin_of,
     without_attention,
 )
 from kvpop.bench.timing import interleaved
@@ -32,6 +31,7 @@ from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import default_chunk_size
 from kvpop.hf.models import load_model
+from kvpop.hf.wrappers import twin_of
 
 LENGTH = 8_000
 MEMORY_LENGTHS = (1_000, 3_000, 8_000)

@@ -16,8 +16,9 @@ from kvpop.bench.workload import Workload
 from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.hf.routing import routed, routing_arguments
+from kvpop.hf.wrappers import twin_of
 from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, load_policy
 from kvpop.policy import Allocation, Budget
@@ -27,11 +28,6 @@ from kvpop.train.recipe import Recipe
 # The export under test, with its allocation.
 SCORERS, NO_ATTENTION = "scorers", "no attention"
 _KINDS: dict[str, ScorerKind] = {"mlp": "mlp", "mlstm": "mlstm", "dms": "dms", SCORERS: "mlp"}
-
-
-def twin_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The same weights under a config and hooks of their own: a model takes only one `attach` at a time."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def dense_twin(model: PreTrainedModel) -> PreTrainedModel:

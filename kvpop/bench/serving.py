@@ -19,7 +19,8 @@ from kvpop.bench.rivals import SCORERS, budget_of, policy_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.export import Export, ExportConfig, write_export
-from kvpop.hf.models import describe, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.identity import describe
 from kvpop.scorers import ScorerPolicy
 from kvpop.serving.offline import running_vllm
 from kvpop.serving.settings import Service, Settings

@@ -8,10 +8,11 @@ from transformers import PreTrainedModel
 from kvpop.bench import attention, decoding, eviction, peer, prefill, serving, training
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
-from kvpop.bench.rivals import SCORERS, attached, largest_head, twin_of
+from kvpop.bench.rivals import SCORERS, attached, largest_head
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
-from kvpop.hf.models import rope_limit
+from kvpop.hf.configs import rope_limit
+from kvpop.hf.wrappers import twin_of
 from kvpop.loading import load_policy
 from kvpop.serving import check_vllm
 

@@ -9,11 +9,12 @@ from transformers import PreTrainedModel
 
 from kvpop.bench.floors import forward_cost, pairs
 from kvpop.bench.results import Ratio, Result, Target
-from kvpop.bench.rivals import dense_twin, random_tokens, twin_of
+from kvpop.bench.rivals import dense_twin, random_tokens
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.data import Batch
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.wrappers import twin_of
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
 

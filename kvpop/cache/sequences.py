@@ -1,6 +1,7 @@
 """A batch of sequences that own their pages, as `generate` needs: row `i` has page `i`, and counters on the device."""
 
 import copy
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -48,13 +49,25 @@ class Sequences:
             self.engines.append(_ENGINES[policy.eviction](pool, policy))
         self._owners = [number for number, engine in enumerate(self.engines) for _ in engine.layers]
         self.rows = rows.select(torch.arange(len(rows.lengths)), plan.devices[0])
+        self.linear: dict[str, Tensor] = {}
+        """A hybrid's `LinearState`, each part `[batch, layers, ...]`."""
+        if linear := plan.shape.linear:
+            zeros = partial(torch.zeros, len(self), linear.layers, device=plan.devices[0])
+            self.linear = {
+                "recent": zeros(*linear.recent, dtype=dtype),
+                "memory": zeros(*linear.memory, dtype=torch.float32),
+            }
 
     def __len__(self) -> int:
         return len(self.rows.lengths)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.rows, *(engine.pool.memory for engine in self.engines)))
+        return sum(tensor.nbytes for tensor in self._tensors)
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [*self.rows, *self.linear.values(), *(engine.pool.memory for engine in self.engines)]
 
     def engine(self, layer: int) -> Engine:
         return self.engines[self._owners[layer]]
@@ -77,6 +90,7 @@ class Sequences:
         """A copy of the rows `index`, or of all."""
         index, twin = torch.arange(len(self)) if index is None else index, copy.copy(self)
         twin.rows = self.rows.select(index, self.plan.devices[0])
+        twin.linear = {name: state[index.to(state.device)] for name, state in self.linear.items()}
         twin.engines = list(map(copy.copy, self.engines))
         for engine in twin.engines:
             memory = engine.pool.memory
@@ -85,7 +99,7 @@ class Sequences:
 
     def reorder(self, index: Tensor) -> None:
         """In place, so that a CUDA graph of the step stays valid."""
-        for tensor in (*self.rows, *(engine.pool.memory for engine in self.engines)):
+        for tensor in self._tensors:
             tensor.copy_(tensor.index_select(0, index.to(tensor.device)))
 
     def peak_slots(self) -> Tensor:

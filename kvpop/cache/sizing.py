@@ -16,6 +16,17 @@ _COUNTERS = 8 * len(Rows._fields)
 _NEVER_FULL = 2**30
 
 
+def sequence_bytes(
+    policy: Policy, budget: Budget, shape: ModelShape, dtype: torch.dtype, devices: int = 1
+) -> int:
+    """What one sequence takes in a cache, under a `policy` that is bound. On several `devices`, the most it may."""
+    rules, store = budget.rules(shape, budget.protected(0)), Store.of(budget, shape, dtype)
+    layout = Layout(rules, [], shape.kv_heads, store, policy.new_state(1))
+    # Each device's part of a page pads its own fields.
+    padding = (devices - 1) * len(layout.fields) * CACHE_LINE
+    return layout.nbytes + padding + _COUNTERS + shape.linear_bytes(dtype.itemsize)
+
+
 class Room(NamedTuple):
     """`memory` bytes for one sequence, in a model whose layers lie on `devices` devices."""
 
@@ -32,14 +43,11 @@ class Room(NamedTuple):
         count = 0 if settings.protect_prompt is True else settings.protect_prompt
         least = max(settings.sinks + 1, count) + settings.window
         policy.bind(self.shape, replace(settings, slots=least), 0, torch.device("cpu"))
-        state, store = policy.new_state(1), Store.of(settings, self.shape, self.dtype)
 
         def nbytes(slots: int) -> int:
-            layout = Layout(
-                replace(settings, slots=slots).rules(self.shape), [], self.shape.kv_heads, store, state
+            return sequence_bytes(
+                policy, replace(settings, slots=slots), self.shape, self.dtype, self.devices
             )
-            # Each device's part of a page pads its own fields.
-            return layout.nbytes + _COUNTERS + (self.devices - 1) * len(layout.fields) * CACHE_LINE
 
         fitting = bisect(range(least, max(least, _NEVER_FULL) + 1), self.memory, key=nbytes)
         if not fitting:

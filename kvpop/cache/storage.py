@@ -34,6 +34,7 @@ def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
             tensors[f"layers.{at}.{name}"] = torch.cat(held.heads(name, at), 1)[:, None]
         for name in held.engines[0].pool.layout.state:
             tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
+        tensors |= {f"linear.{name}": state for name, state in held.linear.items()}
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(held.room if held else 0)}
     with atomic_path(path) as draft:
         save_file(tensors, draft, header | (held.plan if held else plan).origin)
@@ -106,6 +107,8 @@ def _from_version_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
     rows = Rows(*(tensors[f"rows.{name}"] for name in Rows._fields))
     held = Sequences(plan, rows, room, tensors["layers.0.keys"].dtype)
+    for name, state in held.linear.items():
+        state.copy_(tensors[f"linear.{name}"])
     for layer, rule in enumerate(held.rules):
         engine, device = held.engine(layer), plan.devices[layer]
         layout, index = engine.pool.layout, layer - engine.first_layer

@@ -30,7 +30,9 @@ from kvpop.eval.shards import run_sharded
 from kvpop.eval.tasks import TASKS, load_task
 from kvpop.eval.worker import Worker
 from kvpop.hf.completion import Sampling
-from kvpop.hf.models import describe, load_config, load_tokenizer, numerics, rope_period, trained_length
+from kvpop.hf.configs import rope_period, trained_length
+from kvpop.hf.identity import describe, numerics
+from kvpop.hf.models import load_config, load_tokenizer
 
 _TASKS = ("kl", *TASKS)
 

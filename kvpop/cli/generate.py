@@ -20,7 +20,8 @@ from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, encode
-from kvpop.hf.models import load_tokenizer, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.models import load_tokenizer
 from kvpop.loading import open_policy
 
 

@@ -9,7 +9,8 @@ import transformers
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.export.shipped import Shipped
-from kvpop.hf.models import load_config, load_model, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.models import load_config, load_model
 from kvpop.loading import LoadedPolicy
 from kvpop.policy import parse_bytes
 

@@ -15,7 +15,7 @@ from kvpop.cache import Store
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import DENSE, NULL
-from kvpop.export import Backbone
+from kvpop.export import ModelIdentity
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, check_one_size, leader, load_policy, open_policy
@@ -118,7 +118,12 @@ class Entrants:
         return [PLAIN] if PLAIN in widths and not packs else list(dict.fromkeys(widths))
 
     def bound(
-        self, arm: Arm, backbone: Backbone, dtype: torch.dtype, allow_other_weights: bool, charge_state: bool
+        self,
+        arm: Arm,
+        backbone: ModelIdentity,
+        dtype: torch.dtype,
+        allow_other_weights: bool,
+        charge_state: bool,
     ) -> Arm:
         """Check `arm` against the model, and fill in what depends on it."""
         assert arm.limits is not None

@@ -16,8 +16,9 @@ from kvpop.errors import KvpopError
 from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
+from kvpop.hf.configs import shape_of
 from kvpop.hf.head import TOKENS_AT_ONCE
-from kvpop.hf.models import room_in, shape_of
+from kvpop.hf.layers import room_in
 from kvpop.loading import PolicyLike, check_one_size, load_policy
 from kvpop.policy import Budget, parse_bytes
 from kvpop.policy.budget import MOST_SLOTS

@@ -6,9 +6,10 @@ from transformers import PreTrainedModel
 
 from kvpop.eval.divergence import divergence
 from kvpop.hf.cache import FixedCache
+from kvpop.hf.configs import shape_of
 from kvpop.hf.head import Head
-from kvpop.hf.models import shape_of
 from kvpop.hf.routing import routed, routing_arguments
+from kvpop.kernels import Attention
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import attention_target
 
@@ -22,7 +23,9 @@ class TeacherForcing:
     def __init__(self, model: PreTrainedModel, tokens: list[int], oracle_window: int | None = None) -> None:
         self.model, self.input_ids = model, torch.tensor([tokens], device=model.device)
         # Detached, it keeps the dense weights even while an export's own are swapped in.
-        self._head = Head.of(model)._replace(weight=model.get_output_embeddings().weight.detach())
+        self._head = Head._make(
+            part.detach() if isinstance(part, Tensor) else part for part in Head.of(model)
+        )
         self._dense = model.get_decoder()(self.input_ids, use_cache=False).last_hidden_state[0]
         self.targets = None if oracle_window is None else self._targets(oracle_window)
 
@@ -38,11 +41,11 @@ class TeacherForcing:
         positions, targets = torch.arange(length, device=self.model.device)[None], []
 
         def attend(
-            layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, scale: float
+            layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
         ) -> Tensor:
             rule = LayerRule(layer, length, window, horizons[layer])
-            output, lse = rule.attend_densely(query, keys, values, scale)
-            targets.append(attention_target(query, keys, lse, scale, rule, _TARGET_EPSILON).overall)
+            output, lse = rule.attend_densely(query, keys, values, attention)
+            targets.append(attention_target(query, keys, lse, attention, rule, _TARGET_EPSILON).overall)
             return output
 
         with routed(self.model):

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpop.hf.attach import attach
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.loading import PolicyLike, load_policy
 
 

@@ -13,7 +13,8 @@ from kvpop.eval.arms import Arm, Entrants
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.plan import Section
 from kvpop.hf.completion import Sampling
-from kvpop.hf.models import load_config, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.models import load_config
 from kvpop.serving import TESTED_VLLM, check_vllm
 from kvpop.serving.offline import complete_all, running_vllm
 from kvpop.serving.settings import Service, Settings

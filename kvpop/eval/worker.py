@@ -18,7 +18,7 @@ from kvpop.export.shipped import Shipped
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import Sampling, complete
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.loading import open_policy
 
 

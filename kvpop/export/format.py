@@ -25,12 +25,20 @@ BACKBONE_FILE = "backbone.safetensors"
 Tuning = Literal["frozen", "lora", "full"]
 
 
-class Backbone(BaseModel):
+class ModelIdentity(BaseModel):
     """The model that something was made for."""
 
     name: str
     fingerprint: str
     shape: ModelShape
+    embeddings: str = ""
+    """A fingerprint of its embeddings alone, which quantizing leaves as they are. Version 1 has none."""
+    quantized: bool = False
+
+    def has_weights_of(self, other: "ModelIdentity") -> bool:
+        if self.quantized or other.quantized:
+            return self.embeddings == other.embeddings
+        return self.fingerprint == other.fingerprint
 
     def __str__(self) -> str:
         return f"{self.name} (fingerprint {self.fingerprint})"
@@ -39,7 +47,7 @@ class Backbone(BaseModel):
 class ExportConfig(BaseModel):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
-    backbone: Backbone
+    backbone: ModelIdentity
     scorer: ScorerConfig
     budget: Budget
     tuning: Tuning = "frozen"

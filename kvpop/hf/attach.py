@@ -11,12 +11,17 @@ from transformers import PreTrainedModel
 from kvpop.cache.sequences import Plan
 from kvpop.export.shipped import Shipped
 from kvpop.hf.cache import FixedCache, cache_among
+from kvpop.hf.configs import rope_limit, shape_of
 from kvpop.hf.generation import guarded_generation
-from kvpop.hf.models import describe, layer_attention, layer_devices, numerics, room_in, rope_limit, shape_of
+from kvpop.hf.identity import describe, numerics
+from kvpop.hf.layers import layer_attention, layer_devices, room_in
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Attachment, Session
 from kvpop.hf.shadows import refuse_copy, shadowed
+from kvpop.hf.traits import traits_of
 from kvpop.hf.tuning import tuned
+from kvpop.hf.wrappers import check_call, unwrapped
+from kvpop.kernels import Attention
 from kvpop.loading import AllocationLike, LoadedPolicy, PolicyLike, load_policy
 from kvpop.policy import parse_bytes
 
@@ -53,14 +58,12 @@ def attach(
         seed: For policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
-    # A PEFT wrapper hands its calls on to the model inside it.
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = unwrapped(model)
+    traits_of(model.config)
     shape = shape_of(model.config)
     backbone, decoder, devices = describe(model), model.get_decoder(), layer_devices(model)
-    attention, most = (
-        layer_attention(decoder, devices),
-        None if memory is None else parse_bytes(memory, "memory"),
-    )
+    attention: list[Attention] = []
+    most = None if memory is None else parse_bytes(memory, "memory")
 
     def load(shipped: Shipped) -> LoadedPolicy:
         loaded = load_policy(policy, shipped)
@@ -95,6 +98,11 @@ def attach(
     with ExitStack() as undo:
         undo.enter_context(routed(model))
         undo.enter_context(tuned(model, loaded.export))
+        # Only now, since an export's weights may hold other learned sinks.
+        attention += layer_attention(decoder, devices)
+        undo.enter_context(
+            model.register_forward_pre_hook(lambda _, __, kwargs: check_call(kwargs), with_kwargs=True)
+        )
         # transformers keeps its compiled step on the model, and must not reuse it under another export's hooks.
         undo.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
         if model.base_model is not decoder:

@@ -13,12 +13,11 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from kvpop.cache.storage import load_sequences, save_sequences
 from kvpop.errors import KvpopError
+from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.hf.routing import real_tokens
 from kvpop.hf.session import Session
 from kvpop.kernels import EMPTY
 
-# transformers 5.27 renamed the argument, and still accepts the old name.
-CACHE_ARGUMENTS = ("cache", "past_key_values")
 _NOT_ITS_MODEL = "This cache works only with its own model, inside its kvpop.attach block."
 NO_ROLLBACK = (
     "Assisted and prompt-lookup decoding take tokens back, and an evicted token cannot return. "
@@ -34,7 +33,8 @@ class _PassThrough(CacheLayerMixin):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session, attachment = session, session.attachment
-        self.is_compileable = attachment.rope_limit is None and attachment.plan.policy.eviction == "ranked"
+        static = attachment.plan.policy.eviction == "ranked" and attachment.plan.shape.linear is None
+        self.is_compileable = static and attachment.rope_limit is None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         pass
@@ -138,6 +138,10 @@ class FixedCache(Cache):
         return {self._argument: self}
 
     # What transformers calls.
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        # Not by the layer's index, which in a hybrid also counts the linear ones.
+        return self.layers[0].update(key_states, value_states)
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         # Only masks use it, and ours need none; the true count would make the host wait for the device.

@@ -16,10 +16,12 @@ from transformers import GenerationMixin, PreTrainedModel
 from kvpop.cache.history import REWRITTEN
 from kvpop.cache.sequences import Sequences
 from kvpop.errors import KvpopError
-from kvpop.hf.cache import CACHE_ARGUMENTS, NO_ROLLBACK, cache_among, default_chunk_size
+from kvpop.hf.cache import NO_ROLLBACK, cache_among, default_chunk_size
+from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.hf.routing import real_tokens
 from kvpop.hf.session import Session
 from kvpop.hf.shadows import shadowed
+from kvpop.hf.wrappers import check_call
 
 
 def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
@@ -55,6 +57,7 @@ def _generate(
     kwargs = {name: kwargs[name] for name in kwargs.keys() - CACHE_ARGUMENTS} | cache.as_argument()
     if any(setting(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")):
         raise KvpopError(NO_ROLLBACK)
+    check_call(kwargs | {name: setting(name) for name in ("output_attentions", "cache_implementation")})
     if kwargs.get("use_cache") is False:
         raise KvpopError("use_cache=False would bypass kvpop's cache. Leave it out.")
     chunk_size = setting("prefill_chunk_size") or default_chunk_size(model)

@@ -6,22 +6,27 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from kvpop.hf.layers import weight_of
+from kvpop.hf.traits import traits_of
+from kvpop.kernels import soft_capped
+
 TOKENS_AT_ONCE = 256
 
 
 class Head(NamedTuple):
     weight: Tensor
     softcap: float | None
+    scale: float = 1.0
+    bias: Tensor | None = None
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head":
-        return cls(
-            model.get_output_embeddings().weight, getattr(model.config, "final_logit_softcapping", None)
-        )
+        layer, traits = model.get_output_embeddings(), traits_of(model.config)
+        # A model that also reads images may leave out its text model's cap.
+        softcap = traits.logit_softcap and getattr(model.config, "final_logit_softcapping", None)
+        return cls(weight_of(layer, "weight"), softcap, traits.logit_scale, layer.bias)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """`[n, hidden_size]` to fp32 `[n, vocab]`."""
-        logits = functional.linear(hidden.to(self.weight), self.weight).float()
-        if self.softcap is not None:
-            logits = (logits / self.softcap).tanh() * self.softcap
-        return logits.log_softmax(-1)
+        logits = functional.linear(hidden.to(self.weight), self.weight, self.bias).float()
+        return soft_capped(logits if self.scale == 1 else logits * self.scale, self.softcap).log_softmax(-1)

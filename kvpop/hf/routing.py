@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,18 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import LINEAR, layer_kinds
+from kvpop.hf.layers import attending
+from kvpop.hf.linear import Recur, from_the_start, routed_forward
+from kvpop.hf.shadows import shadowed
+from kvpop.hf.traits import in_halves, traits_of
+from kvpop.kernels import Attention
 
 IMPLEMENTATION = "kvpop"
 
-# (layer, query, keys, values, hidden, scale) to the output, shaped like the query.
-Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, float], Tensor]
+# (layer, query, keys, values, hidden, how it attends) to the output, shaped like the query.
+# The `Attention` has no horizon or RoPE.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, Attention], Tensor]
 
 
 @contextmanager
@@ -21,21 +29,31 @@ def routed(model: PreTrainedModel) -> Iterator[None]:
     """Inside the block, each layer calls the `Attend` that `routing_arguments` hands to the decoder."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _padding_mask)
-    decoder = model.get_decoder()
+    decoder, traits = model.get_decoder(), traits_of(model.config)
     if decoder.config._attn_implementation == IMPLEMENTATION:
         raise KvpopError("kvpop is already attached to this model. Leave that block before you open another.")
     with ExitStack() as undo:
         undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
         decoder.set_attn_implementation(IMPLEMENTATION)
-        for layer in decoder.layers:
-            undo.enter_context(layer.self_attn.register_forward_pre_hook(pass_hidden, with_kwargs=True))
+        for number, (layer, own) in enumerate(zip(attending(decoder), traits.layers, strict=True)):
+            hook = partial(pass_layer, number, own.neighbours)
+            undo.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
+        linear = [index for index, kind in enumerate(layer_kinds(decoder.config)) if kind == LINEAR]
+        for number, index in enumerate(linear):
+            layer = decoder.layers[index]
+            undo.enter_context(shadowed(layer, {"forward": routed_forward(layer.forward, number, index)}))
         yield
 
 
-def routing_arguments(attend: Attend, position_ids: Tensor) -> dict[str, Any]:
+def routing_arguments(attend: Attend, position_ids: Tensor, recur: Recur = from_the_start) -> dict[str, Any]:
     """Keyword arguments for the decoder. Given any 4D mask, transformers builds no S x S one."""
     placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=position_ids.device)
-    return {"kvpop_attend": attend, "position_ids": position_ids, "attention_mask": placeholder}
+    return {
+        "kvpop_attend": attend,
+        "kvpop_recur": recur,
+        "position_ids": position_ids,
+        "attention_mask": placeholder,
+    }
 
 
 def real_tokens(mask: Tensor | dict[str, Tensor] | None, batch: int, width: int) -> Tensor | None:
@@ -66,8 +84,11 @@ def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return args, {**kwargs, "kvpop_input_ids": args[0] if args else kwargs.get("input_ids")}
 
 
-def pass_hidden(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, {**kwargs, "kvpop_hidden": args[0] if args else kwargs["hidden_states"]}
+def pass_layer(
+    number: int, neighbours: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Tells the attention function its layer's number and input, and its `LayerTraits.neighbours`."""
+    return args, {**kwargs, "kvpop_layer": (number, args[0] if args else kwargs["hidden_states"], neighbours)}
 
 
 def _attention(
@@ -80,5 +101,8 @@ def _attention(
         )
     # Under autocast, RoPE promotes queries and keys to fp32.
     query, keys = query.to(values.dtype), keys.to(values.dtype)
-    output = kwargs["kvpop_attend"](module.layer_idx, query, keys, values, kwargs["kvpop_hidden"], scaling)
+    layer, hidden, neighbours = kwargs["kvpop_layer"]
+    query, keys = in_halves(query, neighbours), in_halves(keys, neighbours)
+    attention = Attention(scaling, softcap=kwargs.get("softcap"), sink_logits=kwargs.get("s_aux"))
+    output = kwargs["kvpop_attend"](layer, query, keys, values, hidden, attention)
     return output.transpose(1, 2).contiguous(), None

@@ -15,6 +15,7 @@ from kvpop.cache import Batch
 from kvpop.cache.history import Rows
 from kvpop.cache.sequences import Plan, Sequences
 from kvpop.errors import KvpopError
+from kvpop.hf.linear import continuing
 from kvpop.hf.routing import real_tokens, routing_arguments
 
 
@@ -107,7 +108,8 @@ class Session:
                 order = (~real).argsort(dim=1, stable=True) if padded and width > 1 else None
                 batch = self.held.batch(width, real.sum(1) if padded else None)
                 attend, self.whole = partial(_attend, self.held, batch, order), False
-                output = decoder(*args, **kwargs | routing_arguments(attend, positions))
+                recur = partial(continuing, list(self.held.linear.values()), real)
+                output = decoder(*args, **kwargs | routing_arguments(attend, positions, recur))
                 self.held.rows.advance(input_ids, real)
                 self.whole = True
         return output

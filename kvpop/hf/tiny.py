@@ -39,13 +39,36 @@ _SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_SLIDING: dict[str, Any] = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_HYBRID: dict[str, Any] = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
     "qwen3": {},
     "mistral": {"sliding_window": 96},
     "phi3": {"original_max_position_embeddings": 64},
-    "gemma3_text": {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": _SLIDING,
+    "qwen3_moe": _EXPERTS,
+    "mixtral": _LOCAL_EXPERTS,
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "olmo2": {},
+    "olmo3": _SLIDING,
+    "granite": {"attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "glm4": {},
+    "ministral": _SLIDING,
+    "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gpt_oss": _SLIDING | _LOCAL_EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_text": _HYBRID,
 }
 
 
@@ -60,15 +83,23 @@ def tiny_config(family: str, **overrides: Any) -> PretrainedConfig:
 def tiny_model(
     family: str = "llama", seed: int = 0, dtype: torch.dtype = torch.float32, **overrides: Any
 ) -> PreTrainedModel:
-    """A two-layer model of `family`. The same arguments give the same weights, whatever the library versions."""
+    """With two layers that attend. The same arguments give the same weights, whatever the library versions."""
+    config = tiny_config(family, **overrides)
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=_attention_for(config)
+        )
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
+        if weight.ndim > 1 or name.endswith((".sinks", ".A_log", ".dt_bias")):
             # NumPy's legacy generator is frozen for good, so an export of this model always finds it again.
             draws = RandomState([seed, zlib.crc32(name.encode())]).normal(0, _WEIGHT_SCALE, weight.shape)
             weight.data.copy_(torch.from_numpy(draws))
     return model.eval()
+
+
+def _attention_for(config: PretrainedConfig) -> str | None:
+    """transformers prefers SDPA, which leaves out a soft cap."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
 from kvpop.export import Export
+from kvpop.hf.layers import weight_of
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -37,22 +38,25 @@ def _add_adapter(model: PreTrainedModel, export: Export, undo: ExitStack) -> Non
     for name, (down, up) in adapters(export).items():
         if name not in modules:
             raise KvpopError(f"The export adapts {name}, which this model lacks. Load the plain model.")
-        device = modules[name].weight.device
+        device = weight_of(modules[name], "weight").device
         update = partial(_low_rank_update, down.to(device, model.dtype), up.to(device, model.dtype))
         undo.enter_context(modules[name].register_forward_hook(update))
 
 
 def _low_rank_update(down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    return output + functional.linear(functional.linear(inputs[0], down), up)
+    return output + functional.linear(
+        functional.linear(inputs[0], down.to(output.device)), up.to(output.device)
+    )
 
 
 def _swap_weights(model: PreTrainedModel, weights: dict[str, Tensor], undo: ExitStack) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in weights:
         parameter = parameters.get(name)
-        if parameter is None or weights[name].shape != parameter.shape:
+        if parameter is None or parameter.is_meta or weights[name].shape != parameter.shape:
             raise KvpopError(
-                f"The export's {name} fits no weight of this model. Load the plain, unquantised model."
+                f"The export's {name} fits no weight of this model. Load the plain model, neither quantized nor "
+                "offloaded."
             )
         # The originals wait on the host, so that the device holds one model.
         undo.callback(_set_data, parameter, parameter.data.cpu())

@@ -4,6 +4,7 @@ Training's work in index space: of N tokens in order, query `q` sees token `t` e
 so `ends[t] == N` means alive at the last query. The paged ones, for generation, work inside the cache's bytes.
 """
 
+from kvpop.kernels.arithmetic import soft_capped
 from kvpop.kernels.dispatch import (
     future_attention,
     new_output,
@@ -39,6 +40,7 @@ __all__ = [
     "random_streams",
     "running_topk",
     "slot_fields",
+    "soft_capped",
     "sparse_attention",
     "uniform_draws",
 ]

@@ -5,7 +5,7 @@ from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.rounds import Held, RoundPolicy
-from kvpop.policy.shape import ModelShape
+from kvpop.policy.shape import LinearState, ModelShape
 from kvpop.policy.sizes import parse_bytes
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Eviction",
     "Held",
     "LayerRule",
+    "LinearState",
     "ModelShape",
     "Policy",
     "PolicyState",

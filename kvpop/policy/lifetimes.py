@@ -8,7 +8,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvpop.kernels import TopK, running_topk, sparse_attention
+from kvpop.kernels import Attention, Gates, TopK, running_topk, sparse_attention
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    ends: Tensor,
+    attention: Attention,
+    gates: Gates | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`sparse_attention` as a layer of the model computes it."""
+    return attention.with_sinks(
+        *sparse_attention(query, keys, values, ends, attention.scale, gates, attention.softcap)
+    )
 
 
 @dataclass(frozen=True)
@@ -64,11 +78,11 @@ class LayerRule:
         return torch.full_like(positions, count) if expiry is None else expiry.clamp(0, count)
 
     def attend_densely(
-        self, query: Tensor, keys: Tensor, values: Tensor, scale: float
+        self, query: Tensor, keys: Tensor, values: Tensor, attention: Attention
     ) -> tuple[Tensor, Tensor]:
         """The dense model's output and LSE for whole sequences `[b, heads, S, D]`."""
         positions = torch.arange(keys.shape[2], dtype=torch.int32, device=keys.device).expand(keys.shape[:3])
-        return sparse_attention(query, keys, values, self.unevicted(positions), scale)
+        return attend(query, keys, values, self.unevicted(positions), attention)
 
     def top(self, priorities: Tensor, positions: Tensor, protected: int) -> TopK:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""

@@ -1,26 +1,42 @@
 """The sizes of a model that matter to a cache."""
 
 from dataclasses import dataclass, field
+from math import prod
+
+
+@dataclass(frozen=True)
+class LinearState:
+    """What each of a hybrid's linear `layers` keeps: its `recent` inputs in the model's dtype, and an fp32 `memory`."""
+
+    layers: int
+    recent: tuple[int, ...]
+    memory: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """`horizons` has one entry a layer: its sliding window, or None for full attention."""
+    """`horizons` has one entry for each layer that attends: its sliding window, or None for full attention."""
 
     query_heads: int = field(repr=False)
     kv_heads: int
     head_dim: int
     hidden_size: int
     horizons: tuple[int | None, ...]
+    linear: LinearState | None = field(default=None, repr=False)
 
     @property
     def layers(self) -> int:
         return len(self.horizons)
 
+    def linear_bytes(self, itemsize: int) -> int:
+        """Of one sequence, with or without eviction."""
+        state = self.linear
+        return state.layers * (prod(state.recent) * itemsize + prod(state.memory) * 4) if state else 0
+
     def dense_bytes(self, tokens: int, itemsize: int) -> int:
-        """What the keys and values of one sequence take without eviction."""
+        """What the cache of one sequence takes without eviction."""
         held = sum(min(tokens, horizon or tokens) for horizon in self.horizons)
-        return held * self.kv_heads * self.head_dim * 2 * itemsize
+        return held * self.kv_heads * self.head_dim * 2 * itemsize + self.linear_bytes(itemsize)
 
     def __str__(self) -> str:
         return (

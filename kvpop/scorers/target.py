@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.kernels import future_attention
+from kvpop.kernels import Attention, future_attention
 from kvpop.policy import LayerRule
 
 _BAND_GROWTH = 4
@@ -43,15 +43,19 @@ def attention_target(
     query: Tensor,
     keys: Tensor,
     lse: Tensor,
-    scale: float,
+    attention: Attention,
     rule: LayerRule,
     epsilon: float,
     order: float = 1.0,
 ) -> Target:
     """`query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]` and `lse` `[b, Hq, S]`. `order` is the mean's."""
     heads, length = keys.shape[1:3]
+    scale, softcap = order * attention.scale, attention.softcap and order * attention.softcap
     masses = torch.stack(
-        [future_attention(query, keys, order * lse, order * scale, *band) for band in age_bands(rule, length)]
+        [
+            future_attention(query, keys, order * lse, scale, *band, softcap)
+            for band in age_bands(rule, length)
+        ]
     )
     queries = band_queries(rule, length, keys.device)
 

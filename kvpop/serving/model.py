@@ -14,8 +14,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from kvpop.hf.models import layer_attention, rope_period
-from kvpop.hf.routing import pass_hidden
+from kvpop.hf.configs import rope_period
+from kvpop.hf.layers import layer_attention
+from kvpop.hf.routing import pass_layer
 from kvpop.serving.pages import LAYER, Pages
 from kvpop.serving.settings import Service
 from kvpop.serving.startup import ATTENTION_OPERATOR
@@ -41,8 +42,8 @@ class KvpopForCausalLM(TransformersForCausalLM):
         self._checkpoint = checkpoint
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         self.text_config._attn_implementation = _IMPLEMENTATION
-        for module in attention:
-            module.register_forward_pre_hook(pass_hidden, with_kwargs=True)
+        for number, module in enumerate(attention):
+            module.register_forward_pre_hook(partial(pass_layer, number, 0), with_kwargs=True)
         if period := rope_period(model.hf_config):
             self.model.rotary_emb.register_forward_pre_hook(
                 partial(_wrap_positions, period), with_kwargs=True
@@ -74,14 +75,18 @@ def _wrap_positions(
 
 
 def _attention(
-    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, kvpop_hidden: Tensor, **__: Any
+    module: Any,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *_: Any,
+    kvpop_layer: tuple[int, Tensor, int],
+    **__: Any,
 ) -> tuple[Tensor, None]:
     """The vectors are `[1, heads, T, D]`, with all requests' tokens in one row."""
     query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
-    out = query.new_empty(query.shape)
-    (_serve_operator if torch.compiler.is_compiling() else _serve)(
-        module.layer_idx, query, keys, values, kvpop_hidden[0], out
-    )
+    out, (layer, hidden, _neighbours) = query.new_empty(query.shape), kvpop_layer
+    (_serve_operator if torch.compiler.is_compiling() else _serve)(layer, query, keys, values, hidden[0], out)
     return out[None], None
 
 

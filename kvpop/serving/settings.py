@@ -11,13 +11,16 @@ from transformers import PretrainedConfig
 from kvpop.cache import Layout, Store
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
-from kvpop.export import Backbone
+from kvpop.export import ModelIdentity
 from kvpop.export.shipped import Shipped
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
 from kvpop.policy import parse_bytes
 from kvpop.serving import ARCHITECTURE, NAME
+
+# vLLM replaces parts of a model by its own, so each family has to be checked in it.
+FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text")
 
 
 class Settings(BaseModel):
@@ -71,12 +74,19 @@ class Service:
             raise KvpopError(
                 "kvpop serves only text models, and this one also reads images. Use its text model."
             )
+        if config.model_type not in FAMILIES:
+            raise KvpopError(
+                f"kvpop has not been checked inside vLLM with models of type {config.model_type}, only with "
+                f"{', '.join(FAMILIES)}. Run this one with kvpop.attach."
+            )
         self.settings, self.config, self.shape = settings, config, shape_of(config)
         self.loaded = open_policy(settings.policy, Shipped(self.shape))
         self.policy = self.loaded.policy
         if self.policy.eviction == "gated":
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
-        self.loaded.check_backbone(Backbone(name=config.name_or_path, fingerprint="", shape=self.shape), True)
+        self.loaded.check_backbone(
+            ModelIdentity(name=config.name_or_path, fingerprint="", shape=self.shape), True
+        )
         room = (
             None
             if settings.memory is None

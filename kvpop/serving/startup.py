@@ -20,7 +20,7 @@ class Startup:
     @staticmethod
     def verify_and_update_model_config(model: Any) -> None:
         check_vllm()
-        from kvpop.hf.models import rope_limit, trained_length
+        from kvpop.hf.configs import rope_limit, trained_length
         from kvpop.serving.settings import Service
 
         service = Service.of(model)

@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from kvpop.errors import KvpopError
-from kvpop.export import Backbone
-from kvpop.hf.models import fingerprint, layer_matrices, signs_of
+from kvpop.export import ModelIdentity
+from kvpop.hf.identity import embeddings_fingerprint, fingerprint, layer_matrices, sample_of
 from kvpop.hf.tuning import adapters
 from kvpop.serving.settings import Service
 
@@ -22,19 +22,23 @@ class Checkpoint:
 
     def checked_and_tuned(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Holds the weights to those that the scorers were trained for, and applies any that the export brings."""
-        service, export, signs = self._service, self._service.loaded.export, {}
+        service, export, signs, embeddings = self._service, self._service.loaded.export, {}, ""
         replaced = dict(export.weights) if export and export.config.tuning == "full" else {}
         adapted = adapters(export) if export else {}
         for name, weight in weights:
             if name in self._matrices:
-                signs[name] = signs_of(weight)
+                signs[name] = sample_of(weight)
+            if name == "model.embed_tokens.weight":
+                embeddings = embeddings_fingerprint(service.config, weight)
             if name in replaced and replaced[name].shape == weight.shape:
                 weight = replaced.pop(name)
             elif name.endswith(".weight") and (pair := adapted.pop(name.removesuffix(".weight"), None)):
                 weight = weight.float() + (pair[1].float() @ pair[0].float()).to(weight.device)
             yield name, weight
         found = fingerprint(service.config, (signs.get(name, b"") for name in self._matrices))
-        backbone = Backbone(name=service.config.name_or_path, fingerprint=found, shape=service.shape)
+        backbone = ModelIdentity(
+            name=service.config.name_or_path, fingerprint=found, shape=service.shape, embeddings=embeddings
+        )
         service.loaded.check_backbone(backbone, service.settings.allow_other_weights)
         tied = {"lm_head.weight"} if service.config.tie_word_embeddings else set()
         for name in {*replaced, *adapted} - tied:

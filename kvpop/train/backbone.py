@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpop.data import Batch
-from kvpop.hf.models import describe, load_model
+from kvpop.hf.identity import describe
+from kvpop.hf.linear import Run
+from kvpop.hf.models import load_model
 from kvpop.hf.routing import Attend, routed, routing_arguments
 from kvpop.train.recipe import Recipe
 
@@ -50,7 +52,15 @@ class Models(nn.Module):
 
 def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
     """The last layer's output, `[b, S, C]`."""
-    routing = routing_arguments(attend, batch.position_ids)
+
+    def each_document(_: int, run: Run, hidden: Tensor) -> Tensor:
+        output = torch.zeros_like(hidden)
+        for span in batch.spans:
+            tokens = slice(span.row, span.row + 1), slice(span.start, span.stop)
+            output[tokens] = run(hidden[tokens], ())
+        return output
+
+    routing = routing_arguments(attend, batch.position_ids, each_document)
     return model.get_decoder()(input_ids=batch.input_ids, use_cache=False, **routing).last_hidden_state
 
 

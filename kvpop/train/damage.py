@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kvpop.data import Batch
 from kvpop.hf.head import TOKENS_AT_ONCE, Head
+from kvpop.kernels import Attention
 from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
 from kvpop.train.passes import DensePass, LayerDocument
@@ -54,16 +55,22 @@ class DamagePass(DensePass):
     def _attend(self, document: LayerDocument) -> Tensor:
         with torch.no_grad():
             scores = self.scorer.score_sequence(document.rule.layer, *document.scorer_inputs)
-        measure = partial(self._damage, document.rule, document.scale, scores)
+        measure = partial(self._damage, document.rule, document.attention, scores)
         probe, output = self.probe[document.rule.layer], super()._attend(document)
         return _Measured.apply(measure, probe, output, document.query, document.keys, document.values)
 
     def _damage(
-        self, rule: LayerRule, scale: float, scores: Tensor, gradient: Tensor, dense: Tensor, *vectors: Tensor
+        self,
+        rule: LayerRule,
+        attention: Attention,
+        scores: Tensor,
+        gradient: Tensor,
+        dense: Tensor,
+        *vectors: Tensor,
     ) -> Tensor:
         """`[H, rungs, lengths]`."""
         query, keys, values = vectors
-        document = LayerDocument(0, rule, query, keys, values, scores, scale)
+        document = LayerDocument(0, rule, query, keys, values, scores, attention)
         damage = torch.zeros_like(self.probe[0])
         counts = [max(1, judged_length(rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
         for index, slots in enumerate(self.rungs):

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
-from kvpop.hf.models import describe, numerics
+from kvpop.hf.identity import describe, numerics
 from kvpop.policy import parse_bytes
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import age_bands

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvpop.data import Span
-from kvpop.kernels import Gates, sparse_attention
+from kvpop.kernels import Attention, Gates
 from kvpop.policy import Budget, LayerRule
+from kvpop.policy.lifetimes import attend
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import attention_target
 from kvpop.train.recipe import Recipe
@@ -38,7 +39,7 @@ class LayerDocument(NamedTuple):
     keys: Tensor
     values: Tensor
     hidden: Tensor
-    scale: float
+    attention: Attention
 
     @property
     def positions(self) -> Tensor:
@@ -49,14 +50,14 @@ class LayerDocument(NamedTuple):
         return self.keys.detach(), self.values.detach(), self.hidden.detach()
 
     def attend(self, ends: Tensor, gates: Gates | None = None) -> tuple[Tensor, Tensor]:
-        return sparse_attention(self.query, self.keys, self.values, ends, self.scale, gates)
+        return attend(self.query, self.keys, self.values, ends, self.attention, gates)
 
     def attend_densely(self) -> tuple[Tensor, Tensor]:
-        return self.rule.attend_densely(self.query, self.keys, self.values, self.scale)
+        return self.rule.attend_densely(self.query, self.keys, self.values, self.attention)
 
     def features(self, lse: Tensor, recipe: Recipe) -> Features:
         target = attention_target(
-            self.query, self.keys, lse, self.scale, self.rule, recipe.target_epsilon, recipe.target_order
+            self.query, self.keys, lse, self.attention, self.rule, recipe.target_epsilon, recipe.target_order
         )
         return Features(*self.scorer_inputs, *target)
 
@@ -72,29 +73,29 @@ class DensePass:
         self.spans, self.rules = spans, rules
 
     def __call__(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, attention: Attention
     ) -> Tensor:
         output = torch.zeros_like(query)
         for index, span in enumerate(self.spans):
             row, tokens = slice(span.row, span.row + 1), slice(span.start, span.stop)
             vectors = query[row, :, tokens], keys[row, :, tokens], values[row, :, tokens]
             output[row, :, tokens] = self._attend(
-                LayerDocument(index, self.rules[layer], *vectors, hidden[row, tokens], scale)
+                LayerDocument(index, self.rules[layer], *vectors, hidden[row, tokens], attention)
             )
         return output
 
     def _attend(self, document: LayerDocument) -> Tensor:
+        attention, query = document.attention, document.query
+        plain = not (document.rule.horizon or attention.softcap) and attention.sink_logits is None
         # On CUDA, SDPA serves grouped queries in fp32 only by building the whole matrix.
-        if document.rule.horizon is not None or (
-            document.query.is_cuda and document.query.dtype == torch.float32
-        ):
+        if not plain or (query.is_cuda and query.dtype == torch.float32):
             return document.attend_densely()[0]
         return functional.scaled_dot_product_attention(
-            document.query,
+            query,
             document.keys,
             document.values,
             is_causal=True,
-            scale=document.scale,
+            scale=attention.scale,
             enable_gqa=True,
         )
 

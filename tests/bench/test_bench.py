@@ -13,7 +13,7 @@ from kvpop.bench.environment import environment
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.report import Report
 from kvpop.bench.results import Figure, Ratio, Result, Target
-from kvpop.bench.rivals import SCORERS, attached, random_tokens, twin_of
+from kvpop.bench.rivals import SCORERS, attached, random_tokens
 from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.tables import print_report
 from kvpop.bench.timing import interleaved
@@ -21,6 +21,7 @@ from kvpop.bench.workload import Workload
 from kvpop.cli.bench import main
 from kvpop.hf.models import load_model
 from kvpop.hf.tiny import tiny_model
+from kvpop.hf.wrappers import twin_of
 
 SMOKE = ["--model", "tiny:llama", "--shrink", "32", "--rounds", "2", "--steps", "1", "--repeats", "1"]
 

@@ -8,7 +8,7 @@ import torch
 from support import BUDGET, WINDOW, assert_close, reference, tokens, untrained_export
 
 from kvpop.cache import Batch, Engine, Layout, Pool, Store
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import tiny_model
 from kvpop.kernels import Attention

@@ -20,7 +20,7 @@ from support import (
 )
 
 from kvpop import KvpopError
-from kvpop.hf.models import shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation, Budget, ModelShape
 from kvpop.scorers import ScorerPolicy, build_scorer

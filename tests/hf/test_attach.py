@@ -18,15 +18,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvpop
 from kvpop import KvpopError
-from kvpop.hf.models import describe, load_config, shape_of
+from kvpop.hf.configs import shape_of
+from kvpop.hf.identity import describe
+from kvpop.hf.models import load_config
 from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 
 SLIDING_QWEN = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 MODELS = [*((family, {}) for family in FAMILIES), ("qwen3", SLIDING_QWEN), ("phi3", {"sliding_window": 5})]
 
 
-@pytest.mark.parametrize("kind", ["mlp", "mlstm", "random"])
-@pytest.mark.parametrize(("family", "overrides"), MODELS)
+@pytest.mark.parametrize(
+    ("family", "overrides", "kind"),
+    [
+        *((*model, "mlp") for model in MODELS),
+        *((*model, kind) for model in MODELS[:6] + MODELS[-2:] for kind in ("mlstm", "random")),
+    ],
+)
 def test_families_match_the_reference(family, overrides, kind, tmp_path):
     model = tiny_model(family, **overrides)
     policy = kind if kind == "random" else untrained_export(model, kind, tmp_path)
@@ -148,7 +155,7 @@ def test_the_fingerprint_survives_a_cast_but_not_a_nudge(model):
     assert describe(model).fingerprint != fingerprint
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "mamba", "jamba", "gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "mamba", "jamba", "gpt2", "llama4_text"])
 def test_unsupported_models_are_refused_by_name_from_their_config(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(KvpopError, match=f"{family}.*not supported"):

@@ -57,7 +57,7 @@ class Naive:
             )
             model.model(input_ids, use_cache=False, **arguments)
         self.queries, self.keys, self.values = (part[0].double() for part in calls[0][1:4])
-        self.scale, self.calibration = calls[0][5], calibration
+        self.scale, self.calibration = calls[0][5].scale, calibration
         self.received = torch.zeros(HEADS, LENGTH, dtype=torch.float64)
 
     def attention(self, head, query, alive):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from support import assert_close, attach, feed, held, masked_logits, tokens, visibility
 
-from kvpop.hf.models import trained_length
+from kvpop.hf.configs import trained_length
 from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 from kvpop.kernels import Rope
 

@@ -7,6 +7,7 @@ from transformers import CompileConfig
 
 from kvpop.data import Document, collate
 from kvpop.export import Export, ExportConfig, read_export, write_export
+from kvpop.hf.head import Head
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.scorers import ScorerPolicy
 from kvpop.train.backbone import hidden_states
@@ -16,7 +17,12 @@ from kvpop.train.recipe import Recipe
 
 @pytest.mark.parametrize(
     ("family", "backbone"),
-    [*((family, "lora") for family in FAMILIES), ("llama", "full"), ("gemma3_text", "full")],
+    [
+        *((family, "lora") for family in FAMILIES),
+        ("llama", "full"),
+        ("gemma3_text", "full"),
+        ("gpt_oss", "full"),
+    ],
 )
 @torch.no_grad()
 def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_path):
@@ -43,7 +49,8 @@ def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_p
     assert_close(head.log_probs(teacher[0]), dense[0].log_softmax(-1))
     with attach(model, tmp_path) as cache:
         logits = feed(model, cache, batch.input_ids, 60)
-    assert_close(logits, student.lm_head(hidden_states(student, batch, network.sparse_pass(batch))))
+    expected = Head.of(student).log_probs(hidden_states(student, batch, network.sparse_pass(batch)))
+    assert_close(logits.log_softmax(-1), expected)
     assert not torch.allclose(logits[:, :BUDGET], dense[:, :BUDGET], atol=0.01)
     assert torch.equal(model(batch.input_ids).logits, dense)
 

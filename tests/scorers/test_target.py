@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from kvpop.kernels import Attention
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import age_bands, attention_target
 
@@ -17,7 +18,7 @@ def test_the_target_is_a_power_mean_of_the_attention_at_each_age(order):
         mean = (logits.softmax(-1) ** order * counted).sum(-2) / counted.sum(0).clamp(min=1)
         return (mean.unflatten(1, (2, 2)).amax(2) ** (1 / order) + 1e-6).log()
 
-    target = attention_target(query, keys, logits.logsumexp(-1), 0.5, rule, 1e-6, order)
+    target = attention_target(query, keys, logits.logsumexp(-1), Attention(0.5), rule, 1e-6, order)
     assert age_bands(rule, 50) == [(4, 16), (16, 50)]
     torch.testing.assert_close(target.overall, expected(4, 50))
     torch.testing.assert_close(target.by_age, torch.stack([expected(4, 16), expected(16, 50)]))

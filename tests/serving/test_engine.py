@@ -22,8 +22,9 @@ from kvpop.data import load_corpus
 from kvpop.export import Export, read_export, write_export
 from kvpop.export.shipped import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
-from kvpop.hf.tiny import FAMILIES, tiny_model
+from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation
+from kvpop.serving.settings import FAMILIES
 
 pytestmark = needs_vllm
 STEPS = 40

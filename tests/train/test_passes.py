@@ -5,6 +5,7 @@ import torch
 from support import BUDGET, WINDOW, assert_close, attach, feed, held, masked_logits, tokens, visibility
 
 from kvpop.data import Document, collate
+from kvpop.hf.head import Head
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.policy import Allocation
 from kvpop.scorers import ScorerPolicy
@@ -31,10 +32,13 @@ def gradients(network, batch):
     return measures, {name: w.grad.clone() for name, w in network.named_parameters() if w.requires_grad}
 
 
-@pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
 @pytest.mark.parametrize(
-    ("family", "protect_prompt", "paper"),
-    [*((family, False, False) for family in FAMILIES), ("llama", 12, False), ("llama", 12, True)],
+    ("scorer", "family", "protect_prompt", "paper"),
+    [
+        *(("mlp", family, False, False) for family in FAMILIES),
+        *(("mlstm", family, False, False) for family in list(FAMILIES)[:6]),
+        *((scorer, "llama", 12, paper) for scorer in ("mlp", "mlstm") for paper in (False, True)),
+    ],
 )
 @torch.no_grad()
 def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, paper, device):
@@ -44,7 +48,7 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.sparse_pass(batch)
-    trained = network.models.student.lm_head(hidden_states(network.models.student, batch, hard))
+    trained = Head.of(network.models.student).log_probs(hidden_states(network.models.student, batch, hard))
 
     model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.budget)
     decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)
@@ -58,7 +62,7 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
         assert held(cache)[layer][0] == [steps[head == 150].tolist() for head in ends]
     expected = masked_logits(model, batch.input_ids, seen)
     for logits in (trained, prefilled, decoded):
-        assert_close(logits, expected)
+        assert_close(logits.log_softmax(-1), expected.log_softmax(-1))
 
 
 @pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
@@ -100,7 +104,7 @@ def test_the_target_is_the_formula(lse, order):
     network, batch = distiller(lse=lse, target_order=order), collate([[document(70)]])
     attend, calls = network.sparse_pass(batch, targets=True), []
     hidden_states(network.models.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
-    _, query, keys, _, _, scale = calls[1]
+    _, query, keys, _, _, (scale, *_) = calls[1]
     logits = (query @ keys.repeat_interleave(2, 1).mT * scale)[0].double()
     steps = torch.arange(70)
     ends = attend.ends[0, 1][0].repeat_interleave(2, 0)[:, None] if lse == "sparse" else torch.tensor(70)

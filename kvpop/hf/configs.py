@@ -1,0 +1,83 @@
+"""What kvpop reads from a model's configuration alone."""
+
+from dataclasses import fields
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from kvpop.errors import KvpopError
+from kvpop.policy import LinearState, ModelShape
+
+LINEAR, _SLIDING, _FULL = "linear_attention", "sliding_attention", "full_attention"
+
+
+def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
+    return KvpopError(
+        f"This model, of type {config.model_type}, is not supported: {reason}. Use a causal model with rotary "
+        "positions whose attention keeps plain keys and values, such as Llama, Qwen, Gemma or Mistral."
+    )
+
+
+def layer_kinds(config: PretrainedConfig) -> list[str]:
+    """For each of the decoder's layers, transformers' name for the way it attends."""
+    text = config.get_text_config()
+    usual = _SLIDING if declared(text, "sliding_window") else _FULL
+    return declared(text, "layer_types") or [usual] * text.num_hidden_layers
+
+
+def declared(config: PretrainedConfig, name: str) -> Any:
+    """None unless the family knows the setting: a file may hold others, which the model ignores."""
+    return getattr(config, name) if name in {field.name for field in fields(config)} else None
+
+
+def shape_of(config: PretrainedConfig) -> ModelShape:
+    text = config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        raise KvpopError("This model attends in both directions. kvpop needs a causal one.")
+    if not getattr(text, "rope_parameters", None) or config.is_encoder_decoder:
+        raise unsupported(config, "it is no decoder with rotary positions")
+    if declared(text, "kv_lora_rank"):
+        raise unsupported(config, "its attention is latent")
+    kinds = layer_kinds(config)
+    known = {_FULL, _SLIDING, *([LINEAR] if declared(text, "linear_num_value_heads") else [])}
+    if others := set(kinds) - known:
+        raise unsupported(config, f"it has layers of the kind {min(others)}")
+    if set(kinds) == {LINEAR}:
+        raise unsupported(config, "none of its layers keeps keys and values")
+    return ModelShape(
+        query_heads=text.num_attention_heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
+        head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        hidden_size=text.hidden_size,
+        horizons=tuple(text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR),
+        linear=_linear_state(text, kinds.count(LINEAR)) if LINEAR in kinds else None,
+    )
+
+
+def _linear_state(text: PretrainedConfig, layers: int) -> LinearState:
+    heads, keys, values = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
+    channels = 2 * text.linear_num_key_heads * keys + heads * values
+    return LinearState(layers, (channels, text.linear_conv_kernel_dim), (heads, keys, values))
+
+
+def rope_limit(config: PretrainedConfig) -> int | None:
+    """The length past which the model changes its rotary frequencies, which stored keys cannot follow."""
+    text = config.get_text_config()
+    rope = text.rope_parameters
+    if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+        return int(rope["original_max_position_embeddings"])
+    return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def trained_length(config: PretrainedConfig) -> int:
+    """The longest text that the model is meant for. Scaling is often switched on without raising the stated length."""
+    text = config.get_text_config()
+    rope, stated = text.rope_parameters, text.max_position_embeddings
+    if rope.get("rope_type") not in ("yarn", "linear"):
+        return stated
+    return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))
+
+
+def rope_period(config: PretrainedConfig) -> int | None:
+    """`Rope.period`. None for a model that changes its frequencies, which is stopped at its `rope_limit` instead."""
+    return None if rope_limit(config) else min(max(2, trained_length(config) // 2 * 2), 2**30)

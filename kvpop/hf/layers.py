@@ -1,0 +1,65 @@
+"""A loaded model's layers: which of them attend, where they compute, and how."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from kvpop.cache.sizing import Room
+from kvpop.hf.configs import LINEAR, layer_kinds, rope_period, shape_of
+from kvpop.hf.traits import frequencies_of, traits_of
+from kvpop.kernels import Attention, Rope
+
+
+def attending(decoder: PreTrainedModel) -> list[Any]:
+    """The layers that keep keys and values. Everywhere else in kvpop, a layer's number counts only these."""
+    kinds = layer_kinds(decoder.config)
+    return [layer for layer, kind in zip(decoder.layers, kinds, strict=True) if kind != LINEAR]
+
+
+def weight_of(module: nn.Module, name: str) -> Tensor:
+    """A parameter's values, also if `device_map` has offloaded them."""
+    if not module.get_parameter(name).is_meta:
+        return module.get_parameter(name)
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module.get_submodule(name.rpartition(".")[0]), "cpu"):
+        return module.get_parameter(name).detach()
+
+
+def layer_devices(model: PreTrainedModel) -> list[torch.device]:
+    return list(map(_device_of, attending(model.get_decoder())))
+
+
+def _device_of(layer: nn.Module) -> torch.device:
+    """An offloaded layer's weights are nowhere, until a hook brings them to where it computes."""
+    hooks = (getattr(module, "_hf_hook", None) for module in layer.modules())
+    places = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((each for each in places if each is not None), next(layer.parameters()).device))
+
+
+def room_in(model: PreTrainedModel, memory: int) -> Room:
+    return Room(memory, shape_of(model.config), model.dtype, len(list(groupby(layer_devices(model)))))
+
+
+def layer_frequencies(decoder: PreTrainedModel) -> list[Tensor]:
+    """The model's own, which a cast of the model rounds. A layer without positions turns by 0."""
+    kinds = [kind for kind in layer_kinds(decoder.config) if kind != LINEAR]
+    return [
+        frequencies_of(decoder, kind).float() * layer.turns
+        for kind, layer in zip(kinds, traits_of(decoder.config).layers, strict=True)
+    ]
+
+
+def layer_attention(decoder: PreTrainedModel, devices: list[torch.device]) -> list[Attention]:
+    config, period, found = decoder.config, rope_period(decoder.config), []
+    layers = zip(attending(decoder), traits_of(config).layers, shape_of(config).horizons, strict=True)
+    for (layer, traits, horizon), frequencies, device in zip(
+        layers, layer_frequencies(decoder), devices, strict=True
+    ):
+        rope = None if period is None else Rope(frequencies.to(device), period)
+        sinks = weight_of(layer.self_attn, traits.sinks).detach().float().to(device) if traits.sinks else None
+        found.append(Attention(layer.self_attn.scaling, horizon, traits.softcap, sinks, rope))
+    return found

@@ -1,0 +1,192 @@
+"""Finds out what a model does by running a miniature of it, and refuses one that kvpop could not reproduce.
+
+The miniature has the model's own class and settings, but few heads, narrow layers and random weights in fp32. So the
+check is sharp whatever the real weights' precision, and needs none of them.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from kvpop.errors import KvpopError, headline
+from kvpop.hf.configs import LINEAR, declared, layer_kinds, shape_of, unsupported
+from kvpop.kernels import Attention, Rope, soft_capped
+
+_IMPLEMENTATION = "kvpop_miniature"
+_TOKENS, _WINDOW, _MOST_WEIGHTS, _TOLERANCE = 12, 5, 3 * 10**8, 1e-3
+_SMALL = {
+    **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 32),
+    **dict.fromkeys(["shared_expert_intermediate_size", "shared_intermediate_size"], 32),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["n_group", "topk_group"], 1),
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
+    "sliding_window": _WINDOW,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+
+
+class LayerTraits(NamedTuple):
+    turns: bool
+    """Whether RoPE turns its queries and keys at all."""
+    neighbours: int
+    """In so many leading dimensions RoPE pairs each with its neighbour, and not as `Rope` does."""
+    softcap: float | None
+    sinks: str | None
+    """The name of its attention's learned sinks."""
+
+
+class Traits(NamedTuple):
+    layers: list[LayerTraits]
+    """Of the layers that attend."""
+    logit_scale: float
+    logit_softcap: float | None
+
+
+class _Call(NamedTuple):
+    module: Any
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    attention: Attention
+
+
+_KNOWN: dict[tuple[type, str], Traits] = {}
+
+
+def traits_of(config: PretrainedConfig) -> Traits:
+    small = _small_config(config)
+    key = type(small), small.to_json_string(use_diff=False)
+    if key not in _KNOWN:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            try:
+                _KNOWN[key] = _examine(_miniature(small))
+            except KvpopError:
+                raise
+            except Exception as error:
+                raise unsupported(
+                    config, f"a small copy of it does not run here ({headline(error)})"
+                ) from error
+    return _KNOWN[key]
+
+
+def frequencies_of(decoder: PreTrainedModel, kind: str) -> Tensor:
+    """RoPE's, for a `kind` of layer."""
+    shared = getattr(decoder.rotary_emb, "inv_freq", None)
+    return getattr(decoder.rotary_emb, f"{kind}_inv_freq") if shared is None else shared
+
+
+def in_halves(vectors: Tensor, neighbours: int) -> Tensor:
+    """Reorder `[..., D]` so that RoPE's pairs lie as in `Rope`. Done to queries and keys, it changes no product."""
+    if not neighbours:
+        return vectors
+    return torch.cat(
+        [vectors[..., :neighbours:2], vectors[..., 1:neighbours:2], vectors[..., neighbours:]], -1
+    )
+
+
+def _small_config(config: PretrainedConfig) -> PretrainedConfig:
+    head_dim, small = shape_of(config).head_dim, copy.deepcopy(config.get_text_config())
+    vars(small).pop("quantization_config", None)
+    small.update({name: size for name, size in _SMALL.items() if getattr(small, name, None)})
+    small.update({"hidden_size": 2 * head_dim, "dtype": torch.float32, "name_or_path": ""})
+    small.update({"output_attentions": False, "output_router_logits": False, "_attn_implementation": "eager"})
+    if LINEAR in (kinds := layer_kinds(small)):
+        # They run on the model's own code, whose fast kernels may need a GPU.
+        small.layer_types = [kind for kind in kinds if kind != LINEAR]
+        small.num_hidden_layers = len(small.layer_types)
+    return small
+
+
+@torch.no_grad()
+def _miniature(config: PretrainedConfig) -> PreTrainedModel:
+    def build() -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+    with torch.device("meta"):
+        if build().num_parameters() > _MOST_WEIGHTS:
+            raise unsupported(config, "it has parts that kvpop cannot shrink, to check them")
+    torch.default_generator.manual_seed(0)
+    model = build().eval()
+    for weight in model.parameters():
+        # Norms too, or one that follows RoPE would go unnoticed.
+        weight.normal_(0, config.hidden_size**-0.5) if weight.ndim > 1 else weight.add_(
+            torch.randn_like(weight) / 5
+        )
+    return model
+
+
+@torch.no_grad()
+def _examine(model: PreTrainedModel) -> Traits:
+    config, decoder, tokens = model.config, model.get_decoder(), torch.arange(1, _TOKENS + 1)[None]
+    shape, dense = shape_of(config), model(tokens, use_cache=True, output_hidden_states=True)
+    AttentionInterface.register(_IMPLEMENTATION, _plain_attention)
+    model.set_attn_implementation(_IMPLEMENTATION)
+
+    def run(input_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[_Call]]:
+        calls: list[_Call] = []
+        mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)
+        options = {"position_ids": positions, "attention_mask": mask, "kvpop_notes": (calls, shape.horizons)}
+        return decoder(input_ids, use_cache=False, **options).last_hidden_state, calls
+
+    hidden, calls = run(tokens, tokens - 1)
+    if [call.module for call in calls] != [layer.self_attn for layer in decoder.layers]:
+        raise unsupported(
+            config, "its layers do not each attend once, through transformers' attention interface"
+        )
+    cache = next(dense[name] for name in ("cache", "past_key_values") if name in dense)
+    for call, held in zip(calls, cache.layers, strict=True):
+        plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
+        if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):
+            raise unsupported(
+                config, "its cache holds something other than the keys and values that it attends to"
+            )
+    if not _alike(hidden, dense.hidden_states[-1]) or any(
+        c.attention.scale != c.module.scaling for c in calls
+    ):
+        raise unsupported(config, "kvpop's attention does not give the same result as its own")
+
+    # Alone, a token has the same hidden states at any position.
+    _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
+    layers = [
+        _layer_traits(config, call, frequencies_of(decoder, kind))
+        for call, kind in zip(pairs, layer_kinds(config), strict=True)
+    ]
+    raw, softcap = model.get_output_embeddings()(hidden), declared(config, "final_logit_softcapping")
+    scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
+    if not _alike(soft_capped(raw * scale, softcap), dense.logits):
+        raise unsupported(config, "it changes its logits in a way that kvpop does not know")
+    return Traits(layers, scale, softcap)
+
+
+def _layer_traits(config: PretrainedConfig, call: _Call, frequencies: Tensor) -> LayerTraits:
+    """`call` has one token at position 0 and, in a second row, at `_TOKENS`."""
+    first, later = torch.cat([call.query, call.keys], 1)
+    names = call.module.named_parameters()
+    sinks = next((name for name, weight in names if weight is call.attention.sink_logits), None)
+    for turns, neighbours in ((True, 0), (True, 2 * len(frequencies)), (False, 0)):
+        start, end = in_halves(first, neighbours), in_halves(later, neighbours)
+        if _alike(Rope(frequencies * turns, 0).turned(start, torch.tensor(_TOKENS)), end):
+            return LayerTraits(turns, neighbours, call.attention.softcap, sinks)
+    raise unsupported(config, "positions reach its queries and keys in a way that kvpop does not know")
+
+
+def _plain_attention(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, scaling: float, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """What kvpop's kernels would compute with a slot for every token."""
+    if "kvpop_notes" not in kwargs:
+        raise unsupported(module.config, "its layers do not pass keyword arguments on to their attention")
+    calls, horizons = kwargs["kvpop_notes"]
+    attention = Attention(scaling, horizons[len(calls)], kwargs.get("softcap"), kwargs.get("s_aux"))
+    calls.append(_Call(module, query, keys, values, attention))
+    ages = torch.arange(query.shape[2])[:, None] - torch.arange(keys.shape[2])
+    weights = attention.weights(query @ keys.mT, (ages >= 0) & (ages < (attention.horizon or _TOKENS)))
+    return (weights @ values).transpose(1, 2).contiguous(), None
+
+
+def _alike(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= _TOLERANCE * expected.norm())

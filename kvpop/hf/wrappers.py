@@ -1,0 +1,58 @@
+"""Models as people hand them over: wrapped, offloaded, or given more than text."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvpop.errors import KvpopError
+
+_NOT_TEXT = ("pixel_values", "input_features", "image_features", "mm_encoder_outputs")
+
+
+def unwrapped(model: Any) -> PreTrainedModel:
+    """The model to which `torch.compile` or PEFT hand their calls on."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise KvpopError(
+                "Prompt and prefix tuning add tokens that kvpop's cache would not see. Use an adapter that changes "
+                "the weights, such as LoRA."
+            )
+        return unwrapped(model.get_base_model())
+    if not isinstance(model, PreTrainedModel):
+        raise KvpopError(f"kvpop needs a model from transformers, and got a {type(model).__name__}.")
+    if model.device.type == "meta":
+        raise KvpopError(
+            "This model's embeddings are offloaded or not loaded. Give them a device in device_map."
+        )
+    return model
+
+
+def check_call(arguments: Mapping[str, Any]) -> None:
+    """Refuse the keyword arguments of `forward` or `generate` that kvpop would get wrong."""
+    if any(
+        name.startswith(_NOT_TEXT) and value is not None and len(value) for name, value in arguments.items()
+    ):
+        raise KvpopError(
+            "kvpop handles only text, and this call has an image, video or sound. Leave that out, or make the call "
+            "outside the kvpop.attach block."
+        )
+    if arguments.get("output_attentions"):
+        raise KvpopError(
+            "kvpop never holds attention weights, so it cannot return them. Leave out output_attentions; "
+            "cache.positions(layer) says which tokens a layer sees."
+        )
+    if arguments.get("cache_implementation") == "quantized":
+        raise KvpopError(
+            "kvpop rounds keys and values in its own way. Give kvpop.attach bits=4, in place of "
+            'cache_implementation="quantized".'
+        )
+
+
+def twin_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The same memory under modules, parameters and a config of its own, which may be hooked, frozen or moved."""
+    # Also makes bitsandbytes undo an order of its codes through which no gradient passes.
+    model.state_dict()
+    return copy.deepcopy(model, {id(weight): copy.copy(weight) for weight in model.parameters()})
