@@ -12,13 +12,14 @@ import torch
 from torch.nn import functional
 
 import kvpop
-from kvpop.cli.models import EngineName, open_model
 from kvpop.cli.options import run
 from kvpop.data import read_text
+from kvpop.eval.settings import EngineName
 from kvpop.export.shipped import DEFAULT_MODEL
 from kvpop.hf.models import load_tokenizer
 from kvpop.serving.offline import running_vllm
 from kvpop.serving.settings import Settings
+from kvpop.workflows.models import open_model
 
 CONTROL, SCORED = 1024, 512
 

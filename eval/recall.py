@@ -18,9 +18,9 @@ import torch
 from transformers import DynamicCache
 
 import kvpop
-from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
 from kvpop.errors import KvpopError
+from kvpop.eval.settings import Precision
 from kvpop.eval.statistics import estimate
 from kvpop.eval.tasks.filler import read_filler
 from kvpop.eval.tasks.probes import PROBES
@@ -31,6 +31,7 @@ from kvpop.export.shipped import DEFAULT_MODEL
 from kvpop.hf.cache import cache_argument
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
+from kvpop.workflows.models import open_model
 
 ARMS = {
     "dense": None,

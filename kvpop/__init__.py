@@ -9,16 +9,40 @@ if TYPE_CHECKING:
     from kvpop.hf.attach import attach
     from kvpop.hf.cache import FixedCache
     from kvpop.policy import Policy, Tokens
+    from kvpop.scorers import LayerScorer
+    from kvpop.train.datamodule import TextData
+    from kvpop.train.module import ScorerTraining
+    from kvpop.workflows.evaluate import evaluate
+    from kvpop.workflows.fit import fit
+    from kvpop.workflows.plan import plan
 
 __version__ = "0.1.0"
-__all__ = ["FixedCache", "KvpopError", "Policy", "Tokens", "attach"]
+__all__ = [
+    "FixedCache",
+    "KvpopError",
+    "LayerScorer",
+    "Policy",
+    "ScorerTraining",
+    "TextData",
+    "Tokens",
+    "attach",
+    "evaluate",
+    "fit",
+    "plan",
+]
 
-# Loaded on first use: the kernels and `kvpop --help` should not wait for transformers.
+# Loaded on first use: the kernels and `kvpop --help` should not wait for transformers, nor `attach` for Lightning.
 _HOMES = {
     "attach": "kvpop.hf.attach",
     "FixedCache": "kvpop.hf.cache",
     "Policy": "kvpop.policy",
     "Tokens": "kvpop.policy",
+    "LayerScorer": "kvpop.scorers",
+    "ScorerTraining": "kvpop.train.module",
+    "TextData": "kvpop.train.datamodule",
+    "evaluate": "kvpop.workflows.evaluate",
+    "fit": "kvpop.workflows.fit",
+    "plan": "kvpop.workflows.plan",
 }
 
 

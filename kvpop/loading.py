@@ -4,24 +4,22 @@ import copy
 import hashlib
 import inspect
 import os
-import pkgutil
 import re
-import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvpop.baselines import BASELINES, build_baseline
-from kvpop.baselines.triattention import TriAttention
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.export import Export, ModelIdentity, read_export
 from kvpop.export.hub import locate_export
 from kvpop.export.shipped import ANY_MODEL, Shipped
+from kvpop.imports import CLASS_PATH, import_class
 from kvpop.kernels import PLAIN
 from kvpop.policy import EVEN, Allocation, Budget, Policy, Shares
 from kvpop.policy.budget import MOST_SLOTS
-from kvpop.scorers import ScorerPolicy
+from kvpop.scorers import ScorerPolicy, import_scorer
 
 
 @dataclass
@@ -69,10 +67,9 @@ class LoadedPolicy:
         if slots is None:
             raise KvpopError("This policy has no budget of its own. Give one, such as a budget of 256.")
         allocation = policy.allocation
-        # A round frees slots in all of a layer's heads at once, so they must fill together.
-        allocation = allocation.by_layer() if allocation and policy.eviction == "rounds" else allocation
+        allocation = allocation.by_layer() if allocation and policy.eviction.whole_layers else allocation
         budget = Budget(slots, sinks, window, protect_prompt, allocation, bits)
-        if bits != PLAIN and policy.eviction != "ranked":
+        if bits != PLAIN and not policy.eviction.steady:
             raise KvpopError(
                 f"{bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
                 "streaming. dms and the baselines with an interval work only at 16."
@@ -97,13 +94,12 @@ class LoadedPolicy:
             policy.allocation = (
                 allocation if isinstance(allocation, Allocation) else Allocation.of(allocation)
             )
-        if policy.allocation is not None and policy.eviction == "gated":
+        if policy.allocation is not None and not policy.eviction.bounded:
             raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
         return replace(self, policy=policy, lender=lender)
 
-    def check_backbone(self, actual: ModelIdentity, allow_other_weights: bool) -> None:
-        if isinstance(self.policy, TriAttention):
-            self.policy.calibration.check(actual.name, None if allow_other_weights else actual.fingerprint)
+    def check_model(self, actual: ModelIdentity, allow_other_weights: bool) -> None:
+        self.policy.check_model(actual.name, None if allow_other_weights else actual.fingerprint)
         for export in self.exports:
             _check_made_for(export.config.backbone, actual, allow_other_weights)
 
@@ -168,21 +164,21 @@ def _with_lender(name: str) -> tuple[str, str] | None:
 
 
 def open_policy(name: str, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
-    """A policy named on a command line, which may also be `MODULE:CLASS` or `FILE.py:CLASS`."""
+    """A policy named on a command line, which may also name code: a policy's class, or `EXPORT+` its scorer's."""
     if pair := _with_lender(name):
         return open_policy(pair[0], shipped).allocated(pair[1], shipped)
-    match = re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
-    if match is None or match[1].lower() in BASELINES or Path(name).exists():
+    place = name.rpartition(":")[0]
+    if (
+        not re.fullmatch(CLASS_PATH, name.rpartition("+")[2])
+        or place.lower() in BASELINES
+        or Path(name).exists()
+    ):
         return load_policy(name, shipped)
-    place, attribute = match.groups()
-    try:
-        kind = runpy.run_path(place)[attribute] if place.endswith(".py") else pkgutil.resolve_name(name)
-    except (ImportError, OSError, KeyError, AttributeError) as error:
-        raise KvpopError(
-            f"Cannot import the policy {name}: {error!r}. Give FILE.py:CLASS, or MODULE:CLASS on Python's path."
-        ) from error
-    if not (isinstance(kind, type) and issubclass(kind, Policy)):
-        raise KvpopError(f"{name} is not a subclass of kvpop.Policy. Name one.")
+    if "+" in name and not Path(place).exists():
+        export, _, scorer = name.rpartition("+")
+        import_scorer(scorer)
+        return load_policy(export, shipped)
+    kind = import_class(name, Policy, "policy")
     try:
         inspect.signature(kind).bind()
     except TypeError as error:

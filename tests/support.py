@@ -132,3 +132,10 @@ def greedy(model, cache, input_ids, steps=12, **options):
         **{"disable_compile": True, **options},
     )
     return output.sequences, torch.stack(output.logits, 1)
+
+
+def fit(argv):
+    """The `Trainer` after `kvpop fit`."""
+    from kvpop.cli.fit import launch
+
+    return launch(argv).train()

@@ -8,18 +8,20 @@ from unittest import mock
 import pytest
 import torch
 import yaml
+from support import fit
 
-from kvpop.cli.fit import PRESETS, fit
-from kvpop.train.checkpoint import export_of, read_checkpoint
+from kvpop.export import read_export
+from kvpop.named_configs import PRESETS
+from kvpop.train.checkpoint import export_checkpoint, read_checkpoint
 from kvpop.train.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent
 # Ablations have another schema, and the preset paper goes on top of another config.
 CONFIGS = sorted(
     path
-    for folder in (ROOT / "configs", PRESETS)
+    for folder in (ROOT / "configs", PRESETS.folder)
     for path in folder.rglob("*.y*ml")
-    if "ablations" not in path.relative_to(folder).parts and path.stem != "paper"
+    if "ablations" not in path.relative_to(folder).parts and path.stem != "paper" and not path.is_symlink()
 )
 FAMILIES = {"Qwen/Qwen3-": "qwen3", "HuggingFaceTB/SmolLM2-": "llama", "tiny:llama": "llama"}
 SMALL = {
@@ -73,7 +75,8 @@ def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
     # The gates of dms start open, so two steps need not change the output.
     assert 0 < trainer.callback_metrics["train/score_loss" if recipe.scorer == "dms" else "val/kl"] < math.inf
     checkpoint = read_checkpoint(Path(config["trainer"]["default_root_dir"]) / "last.ckpt")
-    export = export_of(checkpoint)
+    export_checkpoint(checkpoint, Path("scorers"))
+    export = read_export(Path("scorers"))
     assert checkpoint["global_step"] == 2
     assert (export.config.scorer.kind, bool(export.weights)) == (recipe.scorer, recipe.backbone != "frozen")
     assert any(state["exp_avg"].any() for state in checkpoint["optimizer_states"][0]["state"].values())
@@ -96,7 +99,7 @@ def test_the_paper_recipes_and_baselines_are_what_their_names_say():
         assert round(100 * (1 - model.pop("budget") / data["length"])) == int(compression)
         assert model.pop("scorer") == scorer
         if path.parent.name == "paper":
-            method = load(PRESETS / "paper.yaml")["model"]
+            method = PRESETS.read("paper")["model"]
             # A trained backbone has no gates and no KL stage, and keeps no features.
             del method["gate_temperature"]
             assert all(model.pop(key) == value for key, value in method.items() if value is not None)

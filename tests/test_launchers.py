@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import fit
 
-from kvpop.cli.fit import fit
 from kvpop.train.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parent.parent

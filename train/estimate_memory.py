@@ -3,112 +3,26 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import torch
 import yaml
-from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
-from kvpop.hf.configs import shape_of
-from kvpop.hf.head import TOKENS_AT_ONCE
 from kvpop.hf.models import load_config
-from kvpop.scorers import build_scorer
-from kvpop.train.recipe import Recipe
+from kvpop.train.memory import Footprint, estimate
 
 # So that the recipes' figures need no download.
 _KNOWN = {"Qwen/Qwen3-4B-Instruct-2507": "random:qwen3-4b", "Qwen/Qwen3-8B": "random:qwen3-8b"}
 
 
-class Estimate(NamedTuple):
-    """In bytes."""
-
-    state: int
-    gathered: int
-    kept: int
-    working: int
-
-
-class Run(NamedTuple):
-    """What the formula reads from a config."""
-
-    recipe: Recipe
-    tokens: int
-    width: int
-    """Bytes in an activation or a frozen weight."""
-    ranks: int
-    sharded: bool
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> "Run":
-        recipe, data, trainer = Recipe(**config["model"]), config["data"], config["trainer"]
-        if recipe.backbone == "lora" or recipe.kl_weight == 0:
-            raise KvpopError("The formula covers a frozen or full backbone with model.kl_weight above 0.")
-        return cls(
-            recipe,
-            data["length"] * data.get("batch_size", 1),
-            2 if trainer.get("precision") == "bf16-mixed" else 4,
-            int(trainer["devices"]) * trainer.get("num_nodes", 1),
-            trainer.get("strategy") == "fsdp2",
-        )
-
-
-def estimate(run: Run) -> Estimate:
-    model = load_config(_KNOWN.get(run.recipe.name, run.recipe.name)).get_text_config()
-    return Estimate(*_weights(run, model), *_activations(run, model))
-
-
-def _weights(run: Run, model: PretrainedConfig) -> tuple[int, int]:
-    with torch.device("meta"):
-        backbone = AutoModelForCausalLM.from_config(model)
-        scorer = _count(build_scorer(run.recipe.scorer_config(), shape_of(model)))
-    layers = _count(backbone.get_decoder().layers)
-    embeddings, layer = _count(backbone) - layers, layers // model.num_hidden_layers
-    full, shards = run.recipe.backbone == "full", run.ranks if run.sharded else 1
-    trained = scorer + full * (layers + embeddings)
-    # A trained weight has a gradient and two moments, all in fp32. Frozen embeddings are never sharded.
-    state = (16 * trained + run.width * layers) // shards + run.width * embeddings
-    if not run.sharded:
-        return state, 4 * trained * (run.ranks > 1)  # DDP's buckets
-    # The root unit with its gradients; this layer and the next; a layer's gradients, and their reduction.
-    return state, 8 * (scorer + full * embeddings) + layer * (2 * run.width + full * (run.width + 4))
-
-
-def _activations(run: Run, model: PretrainedConfig) -> tuple[int, int]:
-    recipe, shape, a = run.recipe, shape_of(model), run.width
-    hidden, mlp, vocab = model.hidden_size, model.intermediate_size, model.vocab_size
-    query, key = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    full = recipe.backbone == "full"
-    # Bytes a token. Norms keep their inputs in fp32, and a linear map keeps its input only if it is trained.
-    layer = 8 * hidden + 4 * (query + key) + a * (2 * query + 2 * key + 3 * mlp)
-    layer += full * (18 * hidden + a * (2 * query + key + mlp))
-    scorer = recipe.ranks_tokens * 8 * (key + shape.kv_heads * recipe.scorer_width)
-    scorer += (recipe.scorer == "mlstm") * (8 * key + 80 * shape.kv_heads * recipe.memory_width)
-    if recipe.activation_checkpointing:
-        # Trained embeddings make the residual stream fp32. Keys and values wait for the score loss.
-        kept = (4 if full else a) * hidden + recipe.ranks_tokens * 2 * a * key
-        recomputed = layer + recipe.soft_gates * scorer
-    else:
-        kept, recomputed = layer + (1 + recipe.soft_gates) * scorer, 0
-    in_layer = run.tokens * (recomputed + 2 * a * mlp + 8 * hidden)
-    in_head = run.tokens * (16 * hidden + 24 * recipe.kl_top_k) + 12 * TOKENS_AT_ONCE * vocab
-    in_head += full * (4 + a) * hidden * vocab
-    return run.tokens * shape.layers * kept, max(in_layer, in_head)
-
-
-def _count(module: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
-
-
 def table_row(path: Path) -> str:
     try:
-        run = Run.of(yaml.safe_load(path.read_text()))
+        run = Footprint.of(yaml.safe_load(path.read_text()))
     except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         raise KvpopError(
             f"Cannot estimate {path} ({error}). Give a training config that sets model.name, data.length "
             "and trainer.devices, the last as a number."
         ) from error
-    parts = estimate(run)
+    parts = estimate(run, load_config(_KNOWN.get(run.recipe.name, run.recipe.name)))
     cells = [f"`{path.stem}`", str(run.ranks), *(f"{size / 2**30:.1f}" for size in (*parts, sum(parts)))]
     return f"| {' | '.join(cells)} |"
 

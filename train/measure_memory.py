@@ -4,7 +4,6 @@
 """
 
 import argparse
-import json
 import logging
 import multiprocessing
 import os
@@ -17,13 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-import yaml
-from estimate_memory import Run, estimate
 
 from kvpop.bench.memory import peak_bytes
-from kvpop.cli.fit import PRESETS, FitCLI
+from kvpop.hf.models import load_config
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
+from kvpop.named_configs import PRESETS
+from kvpop.train.memory import Footprint, estimate
 from kvpop.train.saving import SaveLast
+from kvpop.workflows.fit import dotted, launch_of
 
 Config = dict[str, Any]
 
@@ -60,7 +60,7 @@ class Case(NamedTuple):
                 "scorer": self.scorer,
                 "activation_checkpointing": self.checkpointing,
                 # The paper's method holds both losses at once, which takes the most.
-                **yaml.safe_load((PRESETS / "paper.yaml").read_text())["model"],
+                **PRESETS.read("paper")["model"],
             },
             "data": {
                 "train": str(folder / "text.txt"),
@@ -99,11 +99,12 @@ def _peak_of_rank(case: Case, folder: Path, variables: dict[str, str]) -> int:
     warnings.simplefilter("ignore")
 
     def train(config: Config) -> None:
-        (path := folder / f"{os.getpid()}.json").write_text(json.dumps(config))
-        cli = FitCLI([f"--config={path}"])
+        launch = launch_of(dotted(config))
         # A save would add copies that a GPU run makes on the host.
-        cli.trainer.callbacks = [each for each in cli.trainer.callbacks if not isinstance(each, SaveLast)]
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+        launch.trainer.callbacks = [
+            each for each in launch.trainer.callbacks if not isinstance(each, SaveLast)
+        ]
+        launch.train()
 
     # Libraries and kernels that load on first use belong to the idle process.
     train(case._replace(model="tiny:qwen3", length=256).config(folder))
@@ -113,7 +114,7 @@ def _peak_of_rank(case: Case, folder: Path, variables: dict[str, str]) -> int:
 def measure(case: Case, folder: Path) -> int:
     """The highest rank's peak in bytes, above its idle process."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["kvpop.cli.fit", "datasets"])
+    context.set_forkserver_preload(["kvpop.workflows.fit", "datasets"])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -143,7 +144,8 @@ def check_formula(folder: Path) -> None:
     _print_row(*map(str.capitalize, Case._fields), "Measured, MiB", "Formula, MiB", "Error")
     print("|---" * (len(Case._fields) + 3) + "|")
     for case in _FORMULA_CASES:
-        measured, estimated = measure(case, folder), sum(estimate(Run.of(case.config(folder))))
+        run = Footprint.of(case.config(folder))
+        measured, estimated = measure(case, folder), sum(estimate(run, load_config(run.recipe.name)))
         _print_row(
             *case, f"{measured / 2**20:.0f}", f"{estimated / 2**20:.0f}", f"{estimated / measured - 1:+.0%}"
         )

@@ -10,7 +10,6 @@ from itertools import product
 from pathlib import Path
 
 import kvpop
-from kvpop.cli.models import open_model
 from kvpop.cli.options import run
 from kvpop.data import load_corpus
 from kvpop.eval.kl import TeacherForcing
@@ -18,6 +17,7 @@ from kvpop.export.shipped import DEFAULT_MODEL
 from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
+from kvpop.workflows.models import open_model
 
 LENGTH, SCORED = 4096, 256
 SHARES = (32, 16, 8, 4)

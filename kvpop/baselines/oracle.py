@@ -8,8 +8,12 @@ from kvpop.policy import Budget, ModelShape, Policy, Tokens
 
 
 class Oracle(Policy):
+    reads_future = True
     targets: list[Tensor] | None = None
     """For each layer `[1, kv_heads, S]`, from a dense pass over the whole text."""
+
+    def inform(self, targets: list[Tensor] | None, fact: tuple[int, int] | None) -> None:
+        self.targets = targets
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         if self.targets is None:

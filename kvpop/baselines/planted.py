@@ -12,6 +12,7 @@ _PINNED = 1e12
 class Planted(Policy):
     """Pins in `heads` KV heads of every layer, chosen by the seed. Other tokens go oldest first."""
 
+    reads_fact = True
     fact: tuple[int, int] | None = None
 
     def __init__(self, heads: int = 1) -> None:
@@ -20,6 +21,9 @@ class Planted(Policy):
     @property
     def identity(self) -> str:
         return f"Planted(heads={self.heads}, seed={self._seed})"
+
+    def inform(self, targets: list[Tensor] | None, fact: tuple[int, int] | None) -> None:
+        self.fact = fact
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         if self.fact is None:

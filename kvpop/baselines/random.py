@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels import random_draws, random_streams
-from kvpop.policy import Budget, Held, ModelShape, RoundPolicy, Tokens
+from kvpop.policy import Budget, Eviction, Held, ModelShape, RoundPolicy, Tokens
 
 
 class Random(RoundPolicy):
@@ -19,7 +19,7 @@ class Random(RoundPolicy):
         super().__init__(interval)
         self.shared = shared
         # Rounds of one free a slot for each token, so they can take the fast path.
-        self.eviction = "ranked" if interval == 1 else "rounds"
+        self.eviction = Eviction.RANKED if interval == 1 else Eviction.ROUNDS
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         super().bind(shape, budget, seed, device)
@@ -38,7 +38,7 @@ class Random(RoundPolicy):
         return torch.zeros_like(tokens.positions)
 
     def streams(self, layer: int) -> Tensor | None:
-        return self._streams[layer] if self.eviction == "ranked" else None
+        return self._streams[layer] if self.eviction.steady else None
 
     def rate(self, held: Held) -> Tensor:
         streams = self._streams[held.rule.layer].to(held.positions.device)

@@ -17,7 +17,7 @@ _DISTANCES = 17  # 1, 2, 4 ... 65,536
 
 
 @dataclass
-class Calibration:
+class QueryStatistics:
     """Of each query head's RoPE bands before rotation, `[layers, Hq, bands]`; `frequencies` is `[layers, bands]`."""
 
     mean: Tensor
@@ -45,7 +45,7 @@ class Calibration:
             save_file(tensors, draft, header | {"model": self.model, "fingerprint": self.fingerprint})
 
     @classmethod
-    def load(cls, path: Path) -> "Calibration":
+    def load(cls, path: Path) -> "QueryStatistics":
         try:
             with safe_open(path, "pt") as file:
                 header = file.metadata()
@@ -64,11 +64,14 @@ def bands(vectors: Tensor, count: int) -> Tensor:
 class TriAttention(RoundPolicy):
     def __init__(self, calibration: Path, interval: int | None = None) -> None:
         super().__init__(interval)
-        self.calibration = Calibration.load(calibration)
+        self.calibration = QueryStatistics.load(calibration)
 
     @property
     def identity(self) -> str:
         return f"TriAttention(interval={self.freed}, mean magnitude {self.calibration.magnitude.mean():.8g})"
+
+    def check_model(self, name: str, fingerprint: str | None) -> None:
+        self.calibration.check(name, fingerprint)
 
     def rate(self, held: Held) -> Tensor:
         layer, device, heads = held.rule.layer, held.keys.device, held.keys.shape[1]

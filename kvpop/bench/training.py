@@ -14,7 +14,6 @@ from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.data import Batch
 from kvpop.hf.configs import shape_of
-from kvpop.hf.wrappers import twin_of
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
 
@@ -48,7 +47,7 @@ def _step(
 ) -> Callable[[], None]:
     budget, device = workload.budget, model.device
     recipe = Recipe(model.config.name_or_path, budget.slots, window=budget.window, kl_weight=0, lse=lse)
-    distiller = Distiller(recipe, model.dtype, twin_of(model)).to(device)
+    distiller = Distiller(recipe, model.dtype, model).to(device)
     optimizer = torch.optim.AdamW(distiller.scorer.parameters(), recipe.scorer_lr)
 
     def step() -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from kvpop.cache.batch import Batch, Group
 from kvpop.cache.pool import Pool
 from kvpop.kernels import EMPTY, PagedLayer, Requests, new_output, paged_chunk, paged_step
-from kvpop.policy import Policy, Tokens
+from kvpop.policy import Eviction, Policy, Tokens
 
 
 class Engine:
@@ -24,7 +24,7 @@ class Engine:
         for index, attention in enumerate(layout.attention):
             streams = self.policy.streams(self.first_layer + index)
             streams = None if streams is None else streams.to(device)
-            eviction = self.policy.eviction if layout.ranks[index] else "ranked"
+            eviction = (self.policy.eviction if layout.ranks[index] else Eviction.RANKED).value
             bounds = pool.bounds["priorities"][index]
             place = layout.offsets(index), bounds - bounds[0], layout.sizes[index], layout.windows[index]
             self.layers.append(

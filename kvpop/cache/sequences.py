@@ -16,9 +16,9 @@ from kvpop.cache.layout import Layout, Store
 from kvpop.cache.pool import Pool
 from kvpop.cache.rounds import RoundsEngine
 from kvpop.kernels import Attention, Requests
-from kvpop.policy import Budget, ModelShape, Policy
+from kvpop.policy import Budget, Eviction, ModelShape, Policy
 
-_ENGINES = {"ranked": Engine, "rounds": RoundsEngine, "gated": GrowingEngine}
+ENGINES = {Eviction.RANKED: Engine, Eviction.ROUNDS: RoundsEngine, Eviction.GATED: GrowingEngine}
 
 
 class Plan(NamedTuple):
@@ -41,12 +41,12 @@ class Sequences:
         self.plan, self.room, self.dtype, self.engines = plan, room, dtype, []
         self.rules, policy = plan.budget.rules(plan.shape, room), plan.policy
         store, state = Store.of(plan.budget, plan.shape, dtype), policy.new_state(1)
-        owner = range(len(self.rules)) if policy.eviction == "gated" else plan.devices
+        owner = plan.devices if policy.eviction.bounded else range(len(self.rules))
         for rules in (list(run) for _, run in groupby(self.rules, lambda rule: owner[rule.layer])):
             attention = [plan.attention[rule.layer] for rule in rules]
             layout = Layout(rules, attention, plan.shape.kv_heads, store, state)
             pool = Pool.blank(layout, len(rows.lengths), plan.devices[rules[0].layer])
-            self.engines.append(_ENGINES[policy.eviction](pool, policy))
+            self.engines.append(ENGINES[policy.eviction](pool, policy))
         self._owners = [number for number, engine in enumerate(self.engines) for _ in engine.layers]
         self.rows = rows.select(torch.arange(len(rows.lengths)), plan.devices[0])
         self.linear: dict[str, Tensor] = {}
@@ -104,7 +104,7 @@ class Sequences:
 
     def peak_slots(self) -> Tensor:
         """The most tokens that any head of each sequence has held, `[batch]`."""
-        grown = [rule.layer for rule in self.rules if rule.ranks and self.plan.policy.eviction == "gated"]
+        grown = [rule.layer for rule in self.rules if rule.ranks and not self.plan.policy.eviction.bounded]
         largest = max((rule.capacity for rule in self.rules if rule.layer not in grown), default=0)
         fixed = self.rows.lengths.clamp(max=largest)
         return torch.stack([fixed, *(self.state("peak", layer).to(fixed) for layer in grown)]).amax(0)

@@ -37,7 +37,7 @@ class Room(NamedTuple):
 
     def slots(self, policy: Policy, settings: Budget) -> int:
         """The largest budget that fits, with the other `settings`. No allocation takes more than even heads do."""
-        if policy.eviction == "gated":
+        if not policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
         settings = replace(settings, allocation=None)
         count = 0 if settings.protect_prompt is True else settings.protect_prompt

@@ -1,89 +1,13 @@
 """`kvpop bench`."""
 
-import gc
-import math
-import sys
-import time
-from collections.abc import Sequence
-from pathlib import Path
-
-from kvpop.bench.checks import check_kernels
-from kvpop.bench.plot import write_plot
-from kvpop.bench.report import Report
-from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.tables import print_report
-from kvpop.bench.workload import Workload
-from kvpop.cli.models import Precision, open_model
 from kvpop.cli.options import run
-from kvpop.errors import KvpopError
-from kvpop.export.shipped import DEFAULT_MODEL, PRETRAINED
-from kvpop.files import check_writable
-
-
-def bench(
-    *,
-    model: str = DEFAULT_MODEL,
-    scorers: str = "",
-    only: Sequence[str] = (),
-    kvpress: str = "",
-    budget: int | None = None,
-    rounds: int = 9,
-    steps: int = 3,
-    repeats: int = 3,
-    shrink: int = 1,
-    minutes: float = math.inf,
-    device: str = "auto",
-    dtype: Precision = "auto",
-    output: str = "runs/bench",
-) -> None:
-    """Check the kernels, then measure speed and memory as ratios between rivals in one run.
-
-    Args:
-        model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
-        scorers: An export for it. The default model has pretrained; for others, random weights stand in.
-        only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
-            dense, backbone, bits, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time,
-            kvpress and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
-        kvpress: The Python of an environment that has kvpress, to compare decoding with.
-        budget: Slots for each KV head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
-            and throughput four times. Targets are judged only at 512.
-        rounds: Samples of each short time, such as a decoding step's. Rivals take turns, round by round.
-        steps: Calls in one such sample.
-        repeats: Samples of each long time, such as a prefill's.
-        shrink: Divide all lengths, the window and the default budget by this. Targets are then not judged.
-        minutes: Start no further measurement after this long.
-        device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU. Only decoding's kernel follows it; the
-            others are timed in bfloat16.
-        output: A folder for this device's results file and its plot.
-    """
-    if not minutes > 0:
-        raise KvpopError(f"--minutes must be above 0; got {minutes}.")
-    deadline = time.monotonic() + 60 * minutes
-    scorers = scorers or (PRETRAINED if model == DEFAULT_MODEL else "")
-    workload = Workload(budget, shrink, rounds, steps, repeats, scorers, kvpress)
-    chosen = select(only, workload)
-    check_writable(Path(output, "results.json"))
-    network = open_model(model, device, dtype)
-    check_model(network, chosen, workload)
-    report = Report(Path(output), network, workload)
-    report.data["errors"] = check_kernels(network.device)
-    taken: list[str] = []
-    for name, measurement in chosen.items():
-        if taken and time.monotonic() > deadline:
-            break
-        # Plain lines: a spinner's thread would compete with what is timed.
-        print(f"Measuring {name} ({len(taken) + 1} of {len(chosen)})", file=sys.stderr)
-        report.add(name, measurement.run(network, workload))
-        taken.append(name)
-        # The next one needs the memory of this one's caches.
-        gc.collect()
-    write_plot(report.data, report.path.with_suffix(".png"))
-    print_report(report.data, taken)
-    if left := [name for name in only or MEASUREMENTS if name not in taken]:
-        print(f"Not measured in this run: {', '.join(left)}.")
-    print(f"Results: {report.path}")
+from kvpop.workflows.bench import bench
 
 
 def main(argv: list[str]) -> None:
-    run(bench, "bench", argv)
+    report, taken, left = run(bench, "bench", argv)
+    print_report(report.data, taken)
+    if left:
+        print(f"Not measured in this run: {', '.join(left)}.")
+    print(f"Results: {report.path}")

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from kvpop.cli.options import run
-from kvpop.export import write_export
 from kvpop.export.hub import push_export
-from kvpop.train.checkpoint import LAST, export_of, read_checkpoint
+from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
 
 
 def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True) -> None:
@@ -18,9 +17,10 @@ def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True
         private: Whether a repository that this creates is private.
     """
     path = Path(checkpoint)
-    trained = export_of(read_checkpoint(path / LAST if path.is_dir() else path))
-    write_export(trained, Path(folder))
-    print(f"Exported {trained.config.scorer.kind} scorers for {trained.config.backbone.name} to {folder}")
+    config = export_checkpoint(read_checkpoint(path / LAST if path.is_dir() else path), Path(folder))
+    print(
+        f"Exported {config.scorer.own or config.scorer.kind} scorers for {config.backbone.name} to {folder}"
+    )
     if push:
         print(f"Pushed to {push_export(Path(folder), push, private)}")
 

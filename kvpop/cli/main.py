@@ -8,6 +8,7 @@ from kvpop import KvpopError, __version__
 
 # Each is a module here with a `main(argv)`, imported only when it runs.
 COMMANDS = {
+    "plan": "find how much memory a request needs",
     "fit": "train scorers from a preset or a YAML config",
     "export": "turn a checkpoint into a folder of scorers",
     "generate": "generate text inside a fixed cache",

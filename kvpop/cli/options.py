@@ -1,13 +1,17 @@
 """A function's signature and docstring as a command line."""
 
+import argparse
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
 import docstring_parser
 from jsonargparse import ActionYesNo, ArgumentParser
 
 from kvpop.errors import KvpopError
+from kvpop.named_configs import NamedConfigs
+
+Result = TypeVar("Result")
 
 
 class OneLineErrors:
@@ -29,17 +33,21 @@ class _Parser(OneLineErrors, ArgumentParser):
     pass
 
 
-def run(function: Callable[..., None], name: str, argv: list[str]) -> None:
-    function(**parse(function, name, argv))
+def run(function: Callable[..., Result], name: str, argv: list[str]) -> Result:
+    return function(**parse([function], name, argv))
 
 
-def parse(function: Callable[..., None], name: str, argv: list[str]) -> dict[str, Any]:
+def parse(
+    signatures: Sequence[Callable[..., Any]], name: str, argv: list[str], summary: str = ""
+) -> dict[str, Any]:
     """Keyword-only parameters become flags, unless private; a list takes its items one after another."""
-    docstring = docstring_parser.parse(function.__doc__ or "")
-    helps = {parameter.arg_name: parameter.description for parameter in docstring.params}
-    parser = _Parser(prog=f"kvpop {name}", description=docstring.short_description)
+    docstrings = [docstring_parser.parse(each.__doc__ or "") for each in signatures]
+    helps = {parameter.arg_name: parameter.description for each in docstrings for parameter in each.params}
+    parser = _Parser(prog=f"kvpop {name}", description=summary or docstrings[0].short_description)
     parser.add_argument("--config", action="config", help="A YAML file of these options. Later flags win.")
-    for parameter in inspect.signature(function).parameters.values():
+    for parameter in (
+        parameter for each in signatures for parameter in inspect.signature(each).parameters.values()
+    ):
         if parameter.name.startswith("_"):
             continue
         kind, default = parameter.annotation, parameter.default
@@ -56,3 +64,23 @@ def parse(function: Callable[..., None], name: str, argv: list[str]) -> dict[str
         else:
             parser.add_argument(f"--{parameter.name}", default=default, **options)
     return {key: value for key, value in parser.parse_args(argv).as_dict().items() if key != "config"}
+
+
+def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:
+    """Configs first, the `named` ones by their files; then the flags, which win wherever they stood."""
+    parser = argparse.ArgumentParser("kvpop", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    known, flags = parser.parse_known_args(argv)
+    return [*(f"--config={named.locate(name)}" for name in known.config), *flags]
+
+
+def with_named_configs(argv: list[str], named: NamedConfigs) -> list[str]:
+    """In the same order, but with each of the `named` configs by its file."""
+    paths, words = (
+        named.paths,
+        [word for each in argv for word in (each.split("=", 1) if each.startswith("--config=") else [each])],
+    )
+    return [
+        str(named.locate(word)) if before == "--config" and word in paths else word
+        for before, word in zip(["", *words], words, strict=False)
+    ]

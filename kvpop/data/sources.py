@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvpop.data.builtin import BUILTIN
 from kvpop.data.readers import Record, read_parquet, read_records, read_text, reading, table_record
@@ -29,16 +30,41 @@ class Source(NamedTuple):
     entries: Callable[[], Iterator[Entry]]
 
 
+class Held(str):
+    """The name of records that are in memory. It goes wherever a file's would, and takes them along."""
+
+    records: Any
+
+
+def named(data: Any) -> Any:
+    """A source's name, or a list of them, from paths, `datasets.Dataset`s and lists of records."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    listed = isinstance(data, list | tuple)
+    if listed and not any(isinstance(each, Mapping) for each in data):
+        return list(map(named, data))
+    if not (listed or hasattr(data, "_fingerprint")):
+        raise KvpopError(
+            f"Data is a path, hf:owner/name, a datasets.Dataset or a list of records; got a {type(data).__name__}. "
+            'Of a DatasetDict, pick one split, such as data["train"].'
+        )
+    name = Held(f"<{len(data)} records>")
+    name.records = data
+    return name
+
+
 def open_source(name: str) -> list[Source]:
     """The source that `name` stands for; a folder gives one for each file."""
+    if isinstance(name, Held):
+        return [_table_source(name, name.records)]
     if name.startswith("hf:"):
         return [_hub_source(name)]
     if name.startswith("builtin:"):
         return [_builtin_source(name)]
     path = Path(name).expanduser()
-    if not name or not path.exists():
+    if not name or not os.path.exists(path):  # noqa: PTH110, as Path.exists raises if given a long text
         raise KvpopError(
-            f"The data source {name!r} does not exist. Give a file, a folder, "
+            f"The data source {name[:200]!r} does not exist. Give a file, a folder, "
             "hf:owner/name for a Hub data set, builtin:docs or builtin:code."
         )
     if path.is_dir():
@@ -109,9 +135,18 @@ def _hub_source(name: str) -> Source:
             f"Cannot load {name}: {error} Check the name, config and split (hf:owner/name[:config][@split]), "
             "the network and, for a gated data set, your login."
         ) from error
+    return _table_source(name, dataset)
 
+
+def _table_source(name: str, rows: Any) -> Source:
     def entries() -> Iterator[Entry]:
-        for number, row in enumerate(dataset, start=1):
-            yield Entry(f"{name}:{number}", f"{name}, row {number}", table_record(row))
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row, Mapping):
+                raise KvpopError(f'{name}, row {number} is no record. Write a text as {{"text": ...}}.')
+            yield Entry(f"{name}:{number}", f"{name}, row {number}", table_record(dict(row)))
 
-    return Source(f"{name}:{dataset._fingerprint}", entries)
+    digest = (
+        getattr(rows, "_fingerprint", None)
+        or hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()
+    )
+    return Source(f"{name}:{digest}", entries)

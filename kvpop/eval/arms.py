@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
-from kvpop.baselines.oracle import Oracle
-from kvpop.baselines.planted import Planted
 from kvpop.cache import Store
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
@@ -19,7 +18,7 @@ from kvpop.export import ModelIdentity
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, check_one_size, leader, load_policy, open_policy
-from kvpop.policy import Budget
+from kvpop.policy import Budget, Policy
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
 
@@ -42,13 +41,30 @@ class Arm:
         return replace(self.limits, protect_prompt=count).protected(None)
 
 
+@dataclass(frozen=True)
+class Opener:
+    """From a source to its policy. Those that the caller has `made` go by their keys."""
+
+    shipped: Shipped
+    made: Mapping[str, Policy]
+
+    def __call__(self, source: str) -> LoadedPolicy:
+        if source not in self.made:
+            return open_policy(source, self.shipped)
+        # Nothing tells whether an object is the same as in an earlier run, so its rows are never taken from one.
+        return replace(load_policy(self.made[source]), source_digest=uuid4().hex[:12])
+
+
 class Entrants:
     """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them.
 
     It also runs under the first allocation that they bring, which tells what scores add to budgets.
     """
 
-    def __init__(self, names: Sequence[str], shipped: Shipped = ANY_MODEL) -> None:
+    def __init__(
+        self, names: Sequence[str], shipped: Shipped = ANY_MODEL, made: Mapping[str, Policy] | None = None
+    ) -> None:
+        opener = Opener(shipped, made or {})
         self.sources: dict[str, list[str]] = {}
         for name in dict.fromkeys(names):
             match = None if Path(name).exists() else _LABELLED.fullmatch(name)
@@ -60,17 +76,15 @@ class Entrants:
                 self.sources.setdefault(label, []).append(source)
         self._null_was_named = NULL in self.sources
         self.sources[NULL] = [NULL]
-        self.loaded = {
-            source: open_policy(source, shipped) for sources in self.sources.values() for source in sources
-        }
+        self.loaded = {source: opener(source) for sources in self.sources.values() for source in sources}
         for label, sources in self.sources.items():
             if all(_has_own_allocation(self.loaded[source]) for source in sources):
                 controls = self.sources.setdefault(f"{NULL}@{label}", [f"{NULL}@{each}" for each in sources])
-                self.loaded |= {source: open_policy(source, shipped) for source in controls}
+                self.loaded |= {source: opener(source) for source in controls}
                 break
         for loaded in self.loaded.values():
             # Stand-ins, so that the controls can be sized and checked. Workers load their own.
-            inform(loaded, targets=[], fact=(0, 0))
+            loaded.policy.inform(targets=[], fact=(0, 0))
 
     def arms(
         self,
@@ -114,24 +128,24 @@ class Entrants:
         """The null always runs plain. A policy that cannot be packed runs only so, if that was asked for at all."""
         if label == NULL:
             return list(dict.fromkeys([PLAIN, *(widths if self._null_was_named else ())]))
-        packs = all(self.loaded[source].policy.eviction == "ranked" for source in self.sources[label])
+        packs = all(self.loaded[source].policy.eviction.steady for source in self.sources[label])
         return [PLAIN] if PLAIN in widths and not packs else list(dict.fromkeys(widths))
 
     def bound(
         self,
         arm: Arm,
-        backbone: ModelIdentity,
+        model: ModelIdentity,
         dtype: torch.dtype,
         allow_other_weights: bool,
         charge_state: bool,
     ) -> Arm:
         """Check `arm` against the model, and fill in what depends on it."""
         assert arm.limits is not None
-        loaded, shape, limits = load_policy(self.loaded[arm.source]), backbone.shape, arm.limits
-        loaded.check_backbone(backbone, allow_other_weights)
+        loaded, shape, limits = load_policy(self.loaded[arm.source]), model.shape, arm.limits
+        loaded.check_model(model, allow_other_weights)
         limits.rules(shape)
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
-        if charge_state and loaded.policy.eviction != "gated":
+        if charge_state and loaded.policy.eviction.bounded:
             state = sum(tensor.nbytes for tensor in loaded.policy.new_state(1).values())
             slot = shape.layers * shape.kv_heads * Store.of(limits, shape, dtype).slot_bytes
             limits = replace(limits, slots=limits.slots - math.ceil(state / slot))
@@ -140,10 +154,10 @@ class Entrants:
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
         return replace(arm, limits=limits, identity=_with_bits(loaded.identity + drawn, limits.bits))
 
-    def suits(self, arm: Arm, task: str, has_fact: bool) -> bool:
+    def suits(self, arm: Arm, knows_future: bool, has_fact: bool) -> bool:
         policy = self.loaded[arm.source].policy if arm.limits else None
-        return (task == "kl" or not isinstance(policy, Oracle)) and (
-            has_fact or not isinstance(policy, Planted)
+        return policy is None or (
+            (knows_future or not policy.reads_future) and (has_fact or not policy.reads_fact)
         )
 
     def batches(self, arm: Arm) -> bool:
@@ -151,7 +165,7 @@ class Entrants:
         if arm.limits is None:
             return True
         policy = self.loaded[arm.source].policy
-        return not (policy.eviction == "gated" or isinstance(policy, Planted) or arm.limits.sized_by_prompt)
+        return policy.eviction.bounded and not (policy.reads_fact or arm.limits.sized_by_prompt)
 
     def _by_seed(
         self, label: str, sources: list[str], slots: int, seeds: Sequence[int]
@@ -159,7 +173,7 @@ class Entrants:
         # A gate evicts the share it was trained to, whatever budget it is given.
         policies = {source: self.loaded[source].policy for source in sources}
         fitting = [
-            name for name, policy in policies.items() if policy.eviction != "gated" or policy.budget == slots
+            name for name, policy in policies.items() if policy.eviction.bounded or policy.budget == slots
         ]
         if len(fitting) > 1 and len(fitting) != len(seeds):
             raise KvpopError(
@@ -176,13 +190,3 @@ def _with_bits(name: str, bits: int) -> str:
 def _has_own_allocation(loaded: LoadedPolicy) -> bool:
     export = loaded.export
     return export is not None and loaded.policy.allocation is export.config.budget.allocation is not None
-
-
-def inform(
-    loaded: LoadedPolicy, *, targets: list[torch.Tensor] | None = None, fact: tuple[int, int] | None = None
-) -> None:
-    """Tell the two controls what only a task knows."""
-    if isinstance(loaded.policy, Oracle):
-        loaded.policy.targets = targets
-    elif isinstance(loaded.policy, Planted):
-        loaded.policy.fact = fact

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from kvpop.baselines.planted import Planted
 from kvpop.errors import KvpopError
 from kvpop.eval.arms import Arm, Entrants
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
-from kvpop.eval.plan import Section
+from kvpop.eval.sections import Section
 from kvpop.hf.completion import Sampling
 from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_config
@@ -40,7 +39,7 @@ class ServedWorker:
                 "The task kl generates nothing. Name other tasks, and run kl without --engine vllm."
             )
         for source, loaded in entrants.loaded.items():
-            if loaded.policy.eviction == "gated" or isinstance(loaded.policy, Planted):
+            if not loaded.policy.eviction.bounded or loaded.policy.reads_fact:
                 raise KvpopError(f"{source} cannot run in a server's pages. Run it without --engine vllm.")
 
     def run(self, jobs: Sequence[Job], dtype: torch.dtype) -> Iterator[tuple[str, Outcome]]:

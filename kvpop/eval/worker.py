@@ -1,17 +1,15 @@
 """Runs jobs on one copy of the model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache as memoised
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpop.baselines.oracle import Oracle
-from kvpop.eval.arms import inform
+from kvpop.eval.arms import Opener
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
 from kvpop.export.shipped import Shipped
@@ -19,13 +17,18 @@ from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import Sampling, complete
 from kvpop.hf.configs import shape_of
-from kvpop.loading import open_policy
+from kvpop.policy import Policy
 
 
 class Worker:
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        made: Mapping[str, Policy] | None = None,
+    ) -> None:
         self.model, self.tokenizer, self.shape = model, tokenizer, shape_of(model.config)
-        self._open = memoised(partial(open_policy, shipped=Shipped(self.shape)))
+        self._open = memoised(Opener(Shipped(self.shape), made or {}).__call__)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
@@ -39,9 +42,7 @@ class Worker:
             yield from zip((item.key for item in items), outcomes, strict=True)
 
     def _teacher_forced(self, items: list[Item], last: int | None) -> Iterator[Outcome]:
-        oracles = (
-            item.arm.limits for item in items if isinstance(self._open(item.arm.source).policy, Oracle)
-        )
+        oracles = (item.arm.limits for item in items if self._open(item.arm.source).policy.reads_future)
         window = next((limits.window for limits in oracles if limits), None)
         text = TeacherForcing(self.model, items[0].tokens, window)
         for item in items:
@@ -70,7 +71,7 @@ class Worker:
         if arm.limits is None:
             return nullcontext()
         loaded = self._open(arm.source)
-        inform(loaded, targets=targets, fact=item.fact)
+        loaded.policy.inform(targets, item.fact)
         torch.manual_seed(arm.seed)
         settings: dict[str, Any] = {**arm.limits.arguments(), "protect_prompt": protection}
         # The weights were checked when the arms were made.
@@ -82,7 +83,7 @@ class Worker:
             return dense_usage(self.shape, tokens, self.model.dtype.itemsize)
         visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
         peaks, layers = cache.peak_slots, [cache.positions(layer)[row] for layer in range(len(visible))]
-        if self._open(item.arm.source).policy.eviction == "rounds":
+        if self._open(item.arm.source).policy.eviction.whole_layers:
             # The padding may have set off a round.
             held = [positions.shape[-1] for positions in layers]
         else:

@@ -21,7 +21,7 @@ def model_card(config: dict[str, Any]) -> str:
     return f"""---
 {yaml.safe_dump(header)}---
 
-# kvpop {config["scorer"]["kind"]} scorers for {backbone["name"]}
+# kvpop {config["scorer"]["own"] or config["scorer"]["kind"]} scorers for {backbone["name"]}
 
 They choose which tokens stay in a KV cache of fixed size. They were trained at {budget["slots"]} slots a KV head
 ({budget["sinks"]} sinks, a window of {budget["window"]}, {sharing}),

@@ -73,15 +73,22 @@ class Export:
 
 
 def write_export(export: Export, folder: Path) -> None:
+    write_weights(export.config, export.scorer.state_dict(), export.weights, folder)
+
+
+def write_weights(
+    config: ExportConfig, scorers: dict[str, Tensor], tuned: dict[str, Tensor], folder: Path
+) -> None:
+    """As `write_export`, with no need for the scorers' class."""
     check_replaceable(folder)
     with atomic_path(folder) as draft:
         draft.mkdir()
-        config = export.config.model_copy(update={"format_version": FORMAT_VERSION})
+        config = config.model_copy(update={"format_version": FORMAT_VERSION})
         (draft / CONFIG_FILE).write_text(config.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        (draft / CARD_FILE).write_text(model_card(export.config.model_dump()), encoding="utf-8")
-        save_file(export.scorer.state_dict(), draft / SCORERS_FILE)
-        if export.config.tuning != "frozen":
-            save_file(export.weights, draft / BACKBONE_FILE)
+        (draft / CARD_FILE).write_text(model_card(config.model_dump()), encoding="utf-8")
+        save_file({name: weight.clone() for name, weight in scorers.items()}, draft / SCORERS_FILE)
+        if config.tuning != "frozen":
+            save_file(tuned, draft / BACKBONE_FILE)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -107,7 +114,7 @@ def read_export(folder: Path) -> Export:
         raise KvpopError(f"{path} does not hold the scorers that {CONFIG_FILE} describes. Export them again.")
     scorer.load_state_dict(weights)
     tuned = {} if config.tuning == "frozen" else _read_tensors(folder / BACKBONE_FILE)
-    return Export(config, scorer.requires_grad_(False), tuned)
+    return Export(config, scorer.requires_grad_(False).eval(), tuned)
 
 
 def read_config(path: Path) -> ExportConfig:

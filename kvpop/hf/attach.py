@@ -61,7 +61,7 @@ def attach(
     model = unwrapped(model)
     traits_of(model.config)
     shape = shape_of(model.config)
-    backbone, decoder, devices = describe(model), model.get_decoder(), layer_devices(model)
+    identity, decoder, devices = describe(model), model.get_decoder(), layer_devices(model)
     attention: list[Attention] = []
     most = None if memory is None else parse_bytes(memory, "memory")
 
@@ -72,13 +72,13 @@ def attach(
     def plan_for(loaded: LoadedPolicy) -> Plan:
         room = None if most is None else room_in(model, most)
         limits = loaded.budget(budget, sinks, window, protect_prompt, bits, room)
-        loaded.check_backbone(backbone, allow_other_weights)
+        loaded.check_model(identity, allow_other_weights)
         # Refuses an allocation that does not fit the model.
         limits.rules(shape)
         loaded.policy.bind(shape, limits, seed, model.device)
         origin = {
-            "model": backbone.name,
-            "fingerprint": backbone.fingerprint,
+            "model": identity.name,
+            "fingerprint": identity.fingerprint,
             "dtype": numerics(model),
             "policy": loaded.identity,
             **{name: str(value) for name, value in limits.arguments().items()},

@@ -33,7 +33,7 @@ class _PassThrough(CacheLayerMixin):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session, attachment = session, session.attachment
-        static = attachment.plan.policy.eviction == "ranked" and attachment.plan.shape.linear is None
+        static = attachment.plan.policy.eviction.steady and attachment.plan.shape.linear is None
         self.is_compileable = static and attachment.rope_limit is None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

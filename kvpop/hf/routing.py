@@ -27,22 +27,27 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, Attention], Tensor]
 @contextmanager
 def routed(model: PreTrainedModel) -> Iterator[None]:
     """Inside the block, each layer calls the `Attend` that `routing_arguments` hands to the decoder."""
+    with ExitStack() as undo:
+        route(model, undo)
+        yield
+
+
+def route(model: PreTrainedModel, undo: ExitStack) -> None:
+    """As `routed`, until `undo` is closed."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _padding_mask)
     decoder, traits = model.get_decoder(), traits_of(model.config)
     if decoder.config._attn_implementation == IMPLEMENTATION:
         raise KvpopError("kvpop is already attached to this model. Leave that block before you open another.")
-    with ExitStack() as undo:
-        undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
-        decoder.set_attn_implementation(IMPLEMENTATION)
-        for number, (layer, own) in enumerate(zip(attending(decoder), traits.layers, strict=True)):
-            hook = partial(pass_layer, number, own.neighbours)
-            undo.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
-        linear = [index for index, kind in enumerate(layer_kinds(decoder.config)) if kind == LINEAR]
-        for number, index in enumerate(linear):
-            layer = decoder.layers[index]
-            undo.enter_context(shadowed(layer, {"forward": routed_forward(layer.forward, number, index)}))
-        yield
+    undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
+    decoder.set_attn_implementation(IMPLEMENTATION)
+    for number, (layer, own) in enumerate(zip(attending(decoder), traits.layers, strict=True)):
+        hook = partial(pass_layer, number, own.neighbours)
+        undo.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
+    linear = [index for index, kind in enumerate(layer_kinds(decoder.config)) if kind == LINEAR]
+    for number, index in enumerate(linear):
+        layer = decoder.layers[index]
+        undo.enter_context(shadowed(layer, {"forward": routed_forward(layer.forward, number, index)}))
 
 
 def routing_arguments(attend: Attend, position_ids: Tensor, recur: Recur = from_the_start) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
-from kvpop.policy.lifetimes import LayerRule
 from kvpop.policy.rounds import Held, RoundPolicy
+from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import LinearState, ModelShape
 from kvpop.policy.sizes import parse_bytes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
 
 import torch
 from torch import Tensor
@@ -14,8 +14,32 @@ from kvpop.policy.shape import ModelShape
 
 # A policy's memory of a batch of sequences; every tensor is [layers, batch, ...].
 PolicyState = dict[str, Tensor]
-# One token a step by priority; many at once when the cache is full; or by a gate, with no hard budget.
-Eviction = Literal["ranked", "rounds", "gated"]
+
+
+class Eviction(StrEnum):
+    """When tokens go, and what follows from it."""
+
+    RANKED = "ranked"
+    """One a step, by priority."""
+    ROUNDS = "rounds"
+    """Many at once, when the cache is full."""
+    GATED = "gated"
+    """Whenever a gate says so."""
+
+    @property
+    def bounded(self) -> bool:
+        """Whether a sequence's size is known before its first token."""
+        return self is not Eviction.GATED
+
+    @property
+    def steady(self) -> bool:
+        """Whether all steps do the same work, so that they can be compiled and their slots packed."""
+        return self is Eviction.RANKED
+
+    @property
+    def whole_layers(self) -> bool:
+        """Whether it frees slots in all of a layer's heads at once, so that they must be alike and in one place."""
+        return self is Eviction.ROUNDS
 
 
 @dataclass
@@ -57,7 +81,11 @@ class Policy:
 
     # The rest is the cache's side, which the built-in policies extend.
 
-    eviction: Eviction = "ranked"
+    eviction = Eviction.RANKED
+    reads_future = False
+    """Whether `inform` must give it the training target of the whole text."""
+    reads_fact = False
+    """Whether `inform` must tell it where a probe's fact is."""
     observer: Callable[[int, Tensor, Tensor], None] | None = None
     """Told of a chunk's evictions: the layer, positions `[b, H, n]` (-1 for none), and the position of each end."""
 
@@ -65,6 +93,12 @@ class Policy:
     def identity(self) -> str:
         """Tells one policy from another in a saved cache."""
         return type(self).__name__
+
+    def inform(self, targets: list[Tensor] | None, fact: tuple[int, int] | None) -> None:
+        """Take from an evaluation what only its task knows."""
+
+    def check_model(self, name: str, fingerprint: str | None) -> None:
+        """Refuse a model that it was not made for. Without a `fingerprint`, other weights are allowed."""
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         """Get ready for one model, before any token arrives."""

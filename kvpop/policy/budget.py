@@ -10,7 +10,7 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.kernels import PLAIN
 from kvpop.policy.allocation import EVEN, Allocation
-from kvpop.policy.lifetimes import LayerRule
+from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import ModelShape
 
 _TEXT_PROMPT = 64

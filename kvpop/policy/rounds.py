@@ -9,7 +9,7 @@ from kvpop.errors import KvpopError
 from kvpop.kernels import EMPTY, Attention
 from kvpop.policy.base import Eviction, Policy, PolicyState
 from kvpop.policy.budget import Budget
-from kvpop.policy.lifetimes import LayerRule
+from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import ModelShape
 
 
@@ -66,7 +66,7 @@ class Held:
 class RoundPolicy(Policy):
     """Frees `interval` slots a round: by default an eighth of the budget, up to 64."""
 
-    eviction: Eviction = "rounds"
+    eviction = Eviction.ROUNDS
     queries = 0
     """How many recent queries `rate` needs. They are stored, and count in the cache's bytes."""
     sums_attention = False

@@ -5,17 +5,20 @@ from kvpop.scorers.base import DecayUnit, Scorer, ScorerConfig, ScorerInputs, Sc
 from kvpop.scorers.dms import DmsScorer
 from kvpop.scorers.mlp import HiddenScorer, MlpScorer
 from kvpop.scorers.mlstm import MlstmScorer
+from kvpop.scorers.own import LayerScorer, OwnScorer, import_scorer
 from kvpop.scorers.policy import ScorerPolicy
 from kvpop.scorers.streaming import StreamingScorer
 
 __all__ = [
     "DecayUnit",
+    "LayerScorer",
     "Scorer",
     "ScorerConfig",
     "ScorerInputs",
     "ScorerKind",
     "ScorerPolicy",
     "build_scorer",
+    "import_scorer",
 ]
 
 _SCORERS: dict[str, type[Scorer]] = {
@@ -23,6 +26,7 @@ _SCORERS: dict[str, type[Scorer]] = {
     "mlstm": MlstmScorer,
     "streaming": StreamingScorer,
     "dms": DmsScorer,
+    "own": OwnScorer,
 }
 
 

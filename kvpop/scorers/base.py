@@ -11,7 +11,7 @@ from torch.nn import functional
 from kvpop.errors import KvpopError
 from kvpop.policy import Eviction, ModelShape, PolicyState
 
-ScorerKind = Literal["mlp", "mlstm", "streaming", "dms"]
+ScorerKind = Literal["mlp", "mlstm", "streaming", "dms", "own"]
 DecayUnit = Literal["token", "budget"]
 
 
@@ -25,6 +25,8 @@ class ScorerConfig:
     decay_step: int = 1
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
+    own: str = field(default="", repr=False)
+    """For the kind `own`, the name of the user's class."""
     decay_budget: int | None = field(default=None, repr=False, compare=False)
     """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force.
 
@@ -80,9 +82,11 @@ def normed_pair(keys: Tensor, values: Tensor) -> Tensor:
 class Scorer(nn.Module):
     """Gives each token a priority: a learned score, plus a head's learned preference for newer tokens."""
 
-    eviction: Eviction = "ranked"
+    eviction = Eviction.RANKED
     reads_vectors = True
     """Whether it needs keys and values."""
+    code = ""
+    """A user's, so that stored results do not outlive an edit."""
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__()

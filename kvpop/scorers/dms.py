@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kvpop.policy import ModelShape, PolicyState
+from kvpop.policy import Eviction, ModelShape, PolicyState
 from kvpop.scorers.base import Scorer, ScorerConfig, ScorerInputs
 
 _GAIN, _OFFSET = 100.0, 5.0
@@ -13,7 +13,7 @@ _GAIN, _OFFSET = 100.0, 5.0
 class DmsScorer(Scorer):
     """The score is minus the gate's logit: a token below 0 is evicted as it leaves the window."""
 
-    eviction = "gated"
+    eviction = Eviction.GATED
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)

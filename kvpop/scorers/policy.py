@@ -22,9 +22,10 @@ class ScorerPolicy(Policy):
     @property
     def identity(self) -> str:
         digest = hashlib.sha256(f"{self.scorer.config!r}{self.scorer.config.decay_budget or ''}".encode())
+        digest.update(self.scorer.code.encode())
         for weight in self.scorer.state_dict().values():
             digest.update(weight.cpu().numpy().tobytes())
-        return f"{self.scorer.config.kind} scorers {digest.hexdigest()[:12]}"
+        return f"{self.scorer.config.own or self.scorer.config.kind} scorers {digest.hexdigest()[:12]}"
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         if budget.window <= self.delay:

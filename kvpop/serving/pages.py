@@ -18,7 +18,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from kvpop.cache import Batch, Engine, Pool
-from kvpop.cache.rounds import RoundsEngine
+from kvpop.cache.sequences import ENGINES
 from kvpop.kernels import Attention
 from kvpop.serving.settings import Service
 from kvpop.serving.sharding import OwnHeads
@@ -60,8 +60,7 @@ class Pages(nn.Module, MambaBase):
         if hasattr(self, "engine"):
             self.engine.move(states[0] if states else torch.empty(0))
         elif states:
-            kind = RoundsEngine if self.policy.eviction == "rounds" else Engine
-            self.engine = kind(Pool(self.layout, states[0]), self.policy)
+            self.engine = ENGINES[self.policy.eviction](Pool(self.layout, states[0]), self.policy)
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -78,7 +77,7 @@ class BatchBuilder(AttentionMetadataBuilder):
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
-        static = vllm_config.compilation_config.static_forward_context[LAYER].policy.eviction == "ranked"
+        static = vllm_config.compilation_config.static_forward_context[LAYER].policy.eviction.steady
         return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if static else AttentionCGSupport.NEVER
 
     def build(

@@ -82,9 +82,9 @@ class Service:
         self.settings, self.config, self.shape = settings, config, shape_of(config)
         self.loaded = open_policy(settings.policy, Shipped(self.shape))
         self.policy = self.loaded.policy
-        if self.policy.eviction == "gated":
+        if not self.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
-        self.loaded.check_backbone(
+        self.loaded.check_model(
             ModelIdentity(name=config.name_or_path, fingerprint="", shape=self.shape), True
         )
         room = (

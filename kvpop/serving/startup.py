@@ -110,7 +110,7 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "Scorers are checked against the model's weights as they load, and this --load-format goes round that. "
         "Leave it out.": service.loaded.exports and config.load_config.load_format not in _NAMED_WEIGHTS,
         "A baseline with an interval may compare a layer's heads, so it runs on one rank. Leave out "
-        "--tensor-parallel-size.": service.policy.eviction == "rounds" and parallel.tensor_parallel_size > 1,
+        "--tensor-parallel-size.": service.policy.eviction.whole_layers and parallel.tensor_parallel_size > 1,
         "These scorers were not trained with the adapters that --enable-lora would add. Set allow_other_weights to "
         "use them anyway.": other_weights and service.loaded.exports,
     }

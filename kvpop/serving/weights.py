@@ -36,10 +36,10 @@ class Checkpoint:
                 weight = weight.float() + (pair[1].float() @ pair[0].float()).to(weight.device)
             yield name, weight
         found = fingerprint(service.config, (signs.get(name, b"") for name in self._matrices))
-        backbone = ModelIdentity(
+        identity = ModelIdentity(
             name=service.config.name_or_path, fingerprint=found, shape=service.shape, embeddings=embeddings
         )
-        service.loaded.check_backbone(backbone, service.settings.allow_other_weights)
+        service.loaded.check_model(identity, service.settings.allow_other_weights)
         tied = {"lm_head.weight"} if service.config.tie_word_embeddings else set()
         for name in {*replaced, *adapted} - tied:
             raise KvpopError(

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from kvpop.errors import KvpopError
-from kvpop.export import Export, ExportConfig
+from kvpop.export import ExportConfig
+from kvpop.export.format import write_weights
 from kvpop.files import check_format
-from kvpop.scorers import build_scorer
 
 FORMAT, FORMAT_VERSION = "kvpop-checkpoint", 2
 LAST = "last.ckpt"
+_SCORER, _STUDENT = "distiller.scorer.", "distiller.models.student."
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -31,22 +32,22 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def export_of(checkpoint: dict[str, Any]) -> Export:
+def export_checkpoint(checkpoint: dict[str, Any], folder: Path) -> ExportConfig:
     config = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
-    scorer = build_scorer(config.scorer, config.backbone.shape)
-    scorer.load_state_dict(_weights_under(checkpoint, "distiller.scorer."))
-    return Export(
-        config, scorer.requires_grad_(False), _weights_under(checkpoint, "distiller.models.student.")
-    )
+    write_weights(config, _weights_under(checkpoint, _SCORER), _weights_under(checkpoint, _STUDENT), folder)
+    return config
 
 
 def saved_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The scorers, and whatever else is trained. Frozen backbone weights load from the model's own files."""
-    return {
-        name: weight
-        for name, weight in module.named_parameters()
-        if weight.requires_grad or name.startswith("distiller.scorer.")
+    saved = {
+        name: each
+        for name, each in module.named_parameters()
+        if each.requires_grad or name.startswith(_SCORER)
     }
+    scorer = module.get_submodule(_SCORER.rstrip("."))
+    buffers = {name: each for name, each in scorer.named_buffers() if name in scorer.state_dict()}
+    return saved | {_SCORER + name: each for name, each in buffers.items()}
 
 
 def _weights_under(checkpoint: dict[str, Any], prefix: str) -> dict[str, torch.Tensor]:

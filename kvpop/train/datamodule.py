@@ -1,15 +1,19 @@
 """The settings under `data:` in a training config, and the batches that they give."""
 
+import json
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import count
+from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
+from transformers import PreTrainedTokenizerBase
 
 from kvpop.data import Batch, Batches, Corpus, collate, load_corpus, with_facts
+from kvpop.data.sources import named
 from kvpop.errors import KvpopError
-from kvpop.hf.models import load_tokenizer
 from kvpop.train.recipe import Recipe
 
 
@@ -19,6 +23,7 @@ class TextData(LightningDataModule):
 
     Args:
         train: Sources: JSON Lines, Parquet or text files, folders, hf:NAME, builtin:docs or builtin:code.
+            From Python also a datasets.Dataset or a list of records.
         validation: Sources to validate on. Without any, some documents are split off the training set.
         validation_fraction: The share of documents to split off.
         length: Tokens in a sequence, at most.
@@ -41,6 +46,7 @@ class TextData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
+        self.train, self.validation = named(self.train), named(self.validation)
         self.resumed = {"step": 0, "rows": 0}
         for name in ("length", "batch_size", "train_limit", "validation_limit"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
@@ -48,14 +54,24 @@ class TextData(LightningDataModule):
         if not 0 <= self.facts <= 1:
             raise KvpopError(f"data.facts must be a share from 0 to 1; got {self.facts}.")
 
-    def load(self, recipe: Recipe, seed: int) -> None:
+    def settings(self) -> dict[str, Any]:
+        """As plain data, with only the name of any text that is held in memory."""
+        return json.loads(json.dumps({each.name: getattr(self, each.name) for each in fields(self)}))
+
+    def setup(self, stage: str) -> None:
+        if not hasattr(self, "batches"):
+            assert self.trainer is not None
+            module: Any = self.trainer.lightning_module
+            self.load(module.recipe, module.source.tokenizer, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+
+    def load(self, recipe: Recipe, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
         """Read and check everything, before the model loads."""
         if self.length <= recipe.budget:
             raise KvpopError(
                 f"data.length ({self.length}) is not above model.budget ({recipe.budget}), so nothing would ever "
                 "be evicted. Raise the length or lower the budget."
             )
-        self.seed, tokenizer = seed, load_tokenizer(recipe.name)
+        self.seed = seed
 
         def read(sources: str | list[str], limit: int | None = None) -> Corpus:
             sources = [sources] if isinstance(sources, str) else sources

@@ -1,13 +1,15 @@
-"""The training pass of the `dms` baseline: noisy gates on every token, and no top-k."""
+"""Training the `dms` baseline: noisy gates on every token, and no top-k."""
 
 import torch
 from torch import Tensor
 
-from kvpop.data import Batch
+from kvpop.data import Batch, Span
 from kvpop.kernels import Gates, random_streams, uniform_draws
 from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
+from kvpop.train.method import Measures, Method, mean_over_rows
 from kvpop.train.passes import UNGATED, DensePass, LayerDocument
+from kvpop.train.schedule import Stage
 
 _TEMPERATURE = 0.1
 
@@ -50,3 +52,26 @@ class GatedPass(DensePass):
         tokens = self.batch.input_ids[span.row, span.start : span.stop]
         streams = random_streams(step, document.rule.layer, heads).to(tokens.device)
         return uniform_draws(streams[:, None], tokens.sum(), document.positions).logit()
+
+
+class GatedMethod(Method):
+    """The KL, and a penalty for evicting less than the budget asks for."""
+
+    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+        attend = GatedPass(batch, self.rules, self.scorer, self.budget, step)
+        kl = self.kl_loss(batch, attend, 0)
+
+        def evicted(index: int, _: Span) -> Tensor:
+            return torch.stack([share for key, share in attend.evicted.items() if key[0] == index]).mean()
+
+        def shortfall(index: int, span: Span) -> Tensor:
+            return (1 - self.recipe.budget / (span.stop - span.start) - evicted(index, span)).relu()
+
+        shares = {"score_loss": shortfall, "evicted": evicted}
+        return {"kl": kl, **{name: mean_over_rows(batch, 0, share) for name, share in shares.items()}}
+
+    def hard_pass(self, batch: Batch) -> GatedPass:
+        return GatedPass(batch, self.rules, self.scorer, self.budget, None)
+
+    def measures(self, batch: Batch, finished: GatedPass) -> Measures:
+        return {"evicted": torch.stack(list(finished.evicted.values())).mean()}

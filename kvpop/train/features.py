@@ -31,14 +31,14 @@ class FeatureStore:
     """One file a document, named by a hash of all that its content depends on. It has only what `scorer` reads."""
 
     def __init__(self, folder: Path, model: PreTrainedModel, recipe: Recipe, scorer: Scorer) -> None:
-        backbone = describe(model)
-        self.folder, self.shape = folder, backbone.shape
+        identity = describe(model)
+        self.folder, self.shape = folder, identity.shape
         vectors = self.shape.head_dim * scorer.reads_vectors
         self._widths = vectors, vectors, self.shape.hidden_size * scorer.reads_hidden
         self._salt = repr(
             (
                 _FORMAT_VERSION,
-                backbone.fingerprint,
+                identity.fingerprint,
                 self.shape,
                 numerics(model),
                 recipe.window,

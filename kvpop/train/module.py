@@ -1,21 +1,29 @@
 """The Lightning module."""
 
+import os
 import time
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.data import Batch
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
+from kvpop.hf.source import ModelLike, ModelSource
+from kvpop.scorers import import_scorer
+from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, export_checkpoint, saved_parameters
 from kvpop.train.damage import ladder
-from kvpop.train.datamodule import OneByOne
-from kvpop.train.distiller import Distiller, Measures
+from kvpop.train.datamodule import OneByOne, TextData
+from kvpop.train.distiller import Distiller
+from kvpop.train.method import Measures
 from kvpop.train.recipe import Recipe
+from kvpop.train.resume import plain_settings
 from kvpop.train.schedule import Schedule
 from kvpop.train.sharding import ShardedStrategy
 from kvpop.train.sharing import share_slots
@@ -26,16 +34,40 @@ _NOT_FINITE = "The {} is not finite at step {}. Lower the learning rate, and res
 
 
 class ScorerTraining(LightningModule):
-    """Trains scorers for one model."""
+    """Trains scorers for one model, on the text of a `TextData`.
 
-    def __init__(self, **settings: Any) -> None:
+    Args:
+        model: A Hub id, a folder, or a loaded model, which stays as it is.
+        tokenizer: By default the one stored under the model's name.
+        settings: The keys under `model:` in a config, such as `budget`. `scorer` may be a subclass of `LayerScorer`.
+    """
+
+    def __init__(
+        self, model: ModelLike, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any
+    ) -> None:
         super().__init__()
-        self.recipe = Recipe(**settings)
+        self.source = ModelSource(model, tokenizer)
+        if isinstance(settings.get("scorer"), type):
+            settings["scorer"] = settings["scorer"].__name__
+        check_names(settings, [field.name for field in fields(Recipe)][1:])
+        self.recipe = Recipe(self.source.name, **settings)
+        if ":" in self.recipe.scorer:
+            import_scorer(self.recipe.scorer)
         # Checkpoints leave the frozen weights out.
         self.strict_loading = False
-        self.resumed: ExportConfig | None = None
-        """What the checkpoint that this run continues says of itself."""
+        self.settings: dict[str, Any] | None = None
+        """All of the run's, by dotted name, if they came from a config."""
+        self.resumes = False
         self._validated: list[tuple[float, Measures]] = []
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """As it was before training, ready for `kvpop.attach`. One that was only named is loaded now."""
+        return self.source.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.source.tokenizer
 
     @property
     def schedule(self) -> Schedule:
@@ -48,31 +80,67 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 f"trainer.precision must be 32-true or bf16-mixed; got {self.trainer.precision}."
             )
-        dtype = _FROZEN_DTYPES[self.trainer.precision]
-        self.distiller = Distiller(self.recipe, dtype)
-        if self.resumed is None:
-            if self.recipe.init_from is not None:
-                self.distiller.start_from(self.recipe.init_from)
-        elif self.resumed.backbone.fingerprint != self.distiller.backbone.fingerprint:
+        if self.trainer.max_steps < 1:
             raise KvpopError(
-                f"The checkpoint was trained for {self.resumed.backbone}, and model.name is now "
-                f"{self.distiller.backbone}. Resume with the same weights, or start a new run."
+                "The learning rates follow the steps, and not epochs. Give the Trainer max_steps."
             )
-        elif (
-            self.schedule.calibration is not None
-            and self.resumed.training["config"]["model"]["allocation"] == self.recipe.allocation
-        ):
-            self.distiller.allocate(self.resumed.budget.allocation)
-        self._uncalibrated = self.distiller.budget.allocation is None
+        if not isinstance(self.trainer.datamodule, TextData):  # type: ignore[attr-defined]
+            raise KvpopError("Give Trainer.fit the text as datamodule=kvpop.TextData(...).")
+        dtype = _FROZEN_DTYPES[self.trainer.precision]
+        self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
+        if self.recipe.init_from is not None and not self.resumes:
+            self.distiller.start_from(self.recipe.init_from)
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.shard(self.distiller, dtype)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the scorers as `kvpop.attach` loads them. With several processes, call it in all."""
+        if not hasattr(self, "distiller"):
+            raise KvpopError(
+                "This process has trained nothing. Call Trainer.fit first; if that starts other processes to train in, "
+                "give their checkpoint to `kvpop export`."
+            )
+        checkpoint = {"state_dict": self.trainer.strategy.lightning_module_state_dict()}
+        self.on_save_checkpoint(checkpoint)
+        if self.trainer.is_global_zero:
+            export_checkpoint(checkpoint, Path(folder))
+        self.trainer.strategy.barrier()
+        return Path(folder)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        config = self.export_config()
+        checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in saved_parameters(self)}
+        checkpoint["kvpop"] = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "export": config.model_dump(mode="json"),
+            "settings": self.settings or plain_settings(config.training["config"]),
+            "data": self.trainer.datamodule.corpus.fingerprint,  # type: ignore[attr-defined]
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved, self.resumes = ExportConfig.model_validate(checkpoint["kvpop"]["export"]), True
+        if saved.backbone.fingerprint != self.distiller.identity.fingerprint:
+            raise KvpopError(
+                f"The checkpoint was trained for {saved.backbone}, and model.name is now "
+                f"{self.distiller.identity}. Resume with the same weights, or start a new run."
+            )
+        alike = saved.training["config"]["model"]["allocation"] == self.recipe.allocation
+        if alike and self.schedule.sharing_step is not None:
+            self.distiller.method.allocate(saved.budget.allocation)
+        # Lightning counts batches, and the run may go on with another number of them in each step.
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        batches = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
+        for counters in (progress["total"], progress["current"]):
+            counters.update(dict.fromkeys(counters, batches))
+        progress["is_last_batch"] = False
 
     def export_config(self) -> ExportConfig:
         recipe, data = self.recipe, self.trainer.datamodule  # type: ignore[attr-defined]
         return ExportConfig(
-            backbone=self.distiller.backbone,
+            backbone=self.distiller.identity,
             scorer=recipe.scorer_config(),
-            budget=self.distiller.budget,
+            budget=self.distiller.method.budget,
             tuning=recipe.backbone,
             lora_scale=recipe.lora_alpha / recipe.lora_rank,
             training={
@@ -80,7 +148,7 @@ class ScorerTraining(LightningModule):
                 "config": {
                     "seed_everything": data.seed,
                     "model": asdict(recipe),
-                    "data": {field.name: getattr(data, field.name) for field in fields(data)},
+                    "data": data.settings(),
                     "trainer": {name: getattr(self.trainer, name) for name in _DECIDING}
                     | {"devices": self.trainer.num_devices},
                 },
@@ -103,12 +171,13 @@ class ScorerTraining(LightningModule):
         )
 
     def on_fit_start(self) -> None:
-        if self.distiller.store is not None:
-            corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
-            rank_zero_info(self.distiller.store.plan(document.tokens for document in corpus))
+        corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
+        if news := self.distiller.method.prepare(document.tokens for document in corpus):
+            rank_zero_info(news)
 
     def on_train_start(self) -> None:
-        self._calibrate_if_due(self.global_step, fresh=self.resumed is None)
+        self._unshared = self.distiller.method.budget.allocation is None
+        self._share_if_due(self.global_step, fresh=not self.resumes)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
@@ -130,11 +199,11 @@ class ScorerTraining(LightningModule):
         finished = self.global_step + 1
         super().optimizer_step(*args, **kwargs)
         # Here, so that a checkpoint of this step has the allocation.
-        self._calibrate_if_due(finished, fresh=True)
+        self._share_if_due(finished, fresh=True)
 
-    def _calibrate_if_due(self, step: int, fresh: bool) -> None:
-        due = self.schedule.calibration
-        if due is None or step < due or not (self._uncalibrated or (fresh and step == due)):
+    def _share_if_due(self, step: int, fresh: bool) -> None:
+        due = self.schedule.sharing_step
+        if due is None or step < due or not (self._unshared or (fresh and step == due)):
             return
         trainer, recipe, data = self.trainer, self.recipe, self.trainer.datamodule  # type: ignore[attr-defined]
         documents = data.corpus.shuffled(seed=0).balanced().take(recipe.calibration_documents)
@@ -149,9 +218,9 @@ class ScorerTraining(LightningModule):
         damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")
         if not damage.isfinite().all():
             raise KvpopError(_NOT_FINITE.format("calibration", step))
-        shape, by_layer = self.distiller.backbone.shape, recipe.allocation == "layer"
-        self.distiller.allocate(share_slots(damage, shape, rungs, length, recipe.budget, by_layer))
-        self._uncalibrated = False
+        shape, by_layer = self.distiller.identity.shape, recipe.allocation == "layer"
+        self.distiller.method.allocate(share_slots(damage, shape, rungs, length, recipe.budget, by_layer))
+        self._unshared = False
         self._reshard()
 
     def _reshard(self) -> None:

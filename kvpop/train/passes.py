@@ -12,7 +12,7 @@ from torch.nn import functional
 from kvpop.data import Span
 from kvpop.kernels import Attention, Gates
 from kvpop.policy import Budget, LayerRule
-from kvpop.policy.lifetimes import attend
+from kvpop.policy.rule import attend
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import attention_target
 from kvpop.train.recipe import Recipe

@@ -1,137 +1,46 @@
 """The settings under `model:` in a training config."""
 
-import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
-from kvpop.errors import KvpopError
-from kvpop.export import Tuning
-from kvpop.policy import Budget, parse_bytes
-from kvpop.scorers import DecayUnit, ScorerConfig, ScorerKind
+from kvpop.policy import Budget
+from kvpop.scorers import ScorerConfig
+from kvpop.train.settings import (
+    BUILT_IN,
+    KlSettings,
+    ScoreLossSettings,
+    ScorerSettings,
+    SlotSettings,
+    StepSettings,
+    TuningSettings,
+)
 
 _DECAYS = {"budget": 0.4, "token": 0.999}
-_POSITIVE = (
-    "scorer_width",
-    "memory_width",
-    "decay_step",
-    "loss_temperature",
-    "target_epsilon",
-    "kl_top_k",
-    "gate_temperature",
-    "lora_rank",
-    "target_order",
-    "calibration_documents",
-    "lora_alpha",
-)
-_NOT_NEGATIVE = (
-    "score_weight",
-    "margin_weight",
-    "kl_weight",
-    "scorer_lr",
-    "kl_lr_factor",
-    "backbone_lr",
-    "warmup_steps",
-    "weight_decay",
-)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What to train, and how.
+class _Subject:
+    """What is trained for.
 
     Args:
         name: The model: a Hub id, a folder, or tiny:FAMILY for a small random one.
         budget: Slots for each KV head, on average.
-        allocation: Give each head or each layer the slots that calibration finds it needs, or all the same.
-        calibration_documents: Training documents to calibrate on.
-        sinks: Leading tokens that always stay.
-        window: Newest tokens that always stay.
-        protect_prompt: Also keep each document's prompt (true), or this many leading tokens.
-        scorer: mlp or mlstm; or streaming or dms, to train those baselines.
-        hidden_state: Whether the scorer reads the layer's hidden state. The MLP then reads nothing else.
-        scorer_width: The width of its hidden layer.
-        memory_width: The width of the mLSTM's keys and values.
-        delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
-        decay: The starting value of each head's learned decay: by default 0.4 a budget, or 0.999 a token.
-        decay_unit: Whether that is over a span that follows the head's slots, or over one token.
-        decay_step: Tokens for each application of the decay.
-        init_from: An export whose scorers training starts from.
-        backbone: What else the KL trains: nothing, a LoRA adapter, or all weights.
-        lora_rank: The adapter's rank.
-        lora_alpha: The adapter's update is scaled by this over its rank.
-        backbone_lr: The peak learning rate of the adapter or the weights.
-        loss: The score loss.
-        target_order: The target is the mean of the future attention (1), or its root mean square (2).
-        score_weight: The weight of the score loss; for dms, of evicting too little.
-        lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
-        loss_temperature: Divides priority differences in the boundary loss.
-        margin_weight: How much more a decision counts for each nat of the target's margin.
-        target_epsilon: Added to the future attention before its logarithm.
-        kl_weight: The weight of the KL to the dense model. At 0 no gradient passes through the backbone.
-        kl_stage: With a frozen backbone, the KL trains alone for this share of the steps, after the score loss
-            has. With null, both train at every step.
-        kl_lr_factor: The peak learning rate of that stage, over scorer_lr.
-        kl_top_k: The teacher's likeliest tokens that the KL tells apart; the rest share a bucket.
-        gate_temperature: The softness of the gates through which the KL reaches the scorers.
-        gate_budget: The gates cover the tokens that this multiple of the budget would keep.
-        scorer_lr: The scorers' peak learning rate.
-        warmup_steps: Steps of linear warm-up before the cosine.
-        weight_decay: AdamW's weight decay, on matrices only.
-        keep_features: A folder that keeps scorer inputs and targets, so that they are computed once.
-        keep_features_limit: The most that folder may hold. Documents past it are computed at each use.
-        activation_checkpointing: Recompute each layer in the backward pass, to save memory.
     """
 
     name: str
     budget: int = 256
-    allocation: Literal["head", "layer", "even"] = "head"
-    calibration_documents: int = 12
-    sinks: int = 4
-    window: int = 32
-    protect_prompt: bool | int = False
-    scorer: ScorerKind = "mlp"
-    hidden_state: bool = True
-    scorer_width: int = 64
-    memory_width: int = 32
-    delayed_readout: bool = True
-    decay: float | None = None
-    decay_unit: DecayUnit = "budget"
-    decay_step: int = 1
-    init_from: str | None = None
-    backbone: Tuning = "frozen"
-    lora_rank: int = 16
-    lora_alpha: float = 32.0
-    backbone_lr: float = 8e-5
-    loss: Literal["listwise", "boundary"] = "listwise"
-    target_order: float = 2.0
-    score_weight: float = 1.0
-    lse: Literal["sparse", "dense"] = "dense"
-    loss_temperature: float = 1.0
-    margin_weight: float = 1.0
-    target_epsilon: float = 1e-6
-    kl_weight: float = 1.0
-    kl_stage: float | None = 0.1
-    kl_lr_factor: float = 0.25
-    kl_top_k: int = 256
-    gate_temperature: float = 0.5
-    gate_budget: float = 2.0
-    scorer_lr: float = 4e-3
-    warmup_steps: int = 20
-    weight_decay: float = 1e-4
-    keep_features: str | None = None
-    keep_features_limit: int | str = "10GB"
-    activation_checkpointing: bool = False
+
+
+# A dataclass lists its last base's fields first.
+@dataclass(frozen=True)
+class Recipe(
+    StepSettings, KlSettings, ScoreLossSettings, TuningSettings, ScorerSettings, SlotSettings, _Subject
+):
+    """What to train, and how."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.limits()
-        parse_bytes(self.keep_features_limit, "model.keep_features_limit")
-        for name in _POSITIVE:
-            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
-        for name in _NOT_NEGATIVE:
-            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
-        self._require("decay", self.decay is None or 0 < self.decay < 1, "between 0 and 1")
-        self._require("kl_stage", self.kl_stage is None or 0 < self.kl_stage < 1, "between 0 and 1, or null")
-        self._require("gate_budget", 1 <= self.gate_budget < math.inf, "1 or more")
         self._require(
             "kl_weight", self.kl_weight > 0 or self.score_weight > 0, "above 0 when score_weight is 0"
         )
@@ -152,7 +61,7 @@ class Recipe:
     @property
     def ranks_tokens(self) -> bool:
         """Whether there is a scorer that learns the attention target."""
-        return self.scorer in ("mlp", "mlstm")
+        return self.scorer not in ("streaming", "dms")
 
     @property
     def soft_gates(self) -> bool:
@@ -164,8 +73,9 @@ class Recipe:
 
     def scorer_config(self) -> ScorerConfig:
         delay = self.window - 1 if self.scorer == "mlstm" and self.delayed_readout else 0
+        kind: Any = self.scorer if self.scorer in BUILT_IN else "own"
         return ScorerConfig(
-            self.scorer,
+            kind,
             self.scorer_width,
             self.memory_width,
             delay,
@@ -173,9 +83,6 @@ class Recipe:
             self.decay_step,
             self.decay_unit,
             hidden_state=self.hidden_state and self.ranks_tokens,
+            own=self.scorer.rpartition(":")[2] if kind == "own" else "",
             decay_budget=self.budget,
         )
-
-    def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise KvpopError(f"model.{name} must be {wanted}; got {getattr(self, name)}.")

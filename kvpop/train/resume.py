@@ -26,19 +26,21 @@ _PLAIN = (str, int, float, bool, type(None))
 _NOT_RESTORED = ("config", "ckpt_path", "default_root_dir", "logger", "callbacks", "plugins", "profiler")
 
 
-def restorable(config: dict[str, Any]) -> dict[str, Any]:
+def plain_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The plain settings of a run's `config`, by dotted name."""
     settings: dict[str, Any] = {}
     for name, value in config.items():
         if name in ("model", "data", "trainer"):
-            settings |= {f"{name}.{key}": item for key, item in restorable(value).items()}
+            settings |= {f"{name}.{key}": item for key, item in plain_settings(value).items()}
         elif name.rpartition(".")[2] not in _NOT_RESTORED and _is_plain(name, value):
             settings[name] = value
     return settings
 
 
 def saved_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return restorable(checkpoint["kvpop"]["settings"])
+    """Without a scorer's class, which would be imported."""
+    saved = plain_settings(checkpoint["kvpop"]["settings"])
+    return {name: value for name, value in saved.items() if name != "model.scorer" or ":" not in str(value)}
 
 
 def _is_plain(name: str, value: Any) -> bool:
@@ -54,7 +56,7 @@ def check_settings(checkpoint: dict[str, Any], path: Path, settings: dict[str, A
         if name in saved and settings[name] != saved[name]:
             raise KvpopError(
                 f"{name} is {saved[name]} in {path}, and cannot become {settings[name]} on resuming. "
-                "Leave it as it was, or start a new run."
+                "Give it as it was, or start a new run."
             )
     if checkpoint["kvpop"]["export"]["tuning"] != "frozen" and bool(settings["model.score_weight"]) != bool(
         saved["model.score_weight"]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
-from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, LAST, saved_parameters
+from kvpop.train.checkpoint import LAST, saved_parameters
 
 
 class DirectIO(TorchCheckpointIO):
@@ -32,10 +32,10 @@ class DirectIO(TorchCheckpointIO):
 
 
 class SaveLast(Checkpoint):
-    """Saves every `every` steps, at the end, and on SIGTERM. `header` is what the file should say about its run."""
+    """Saves every `every` steps, at the end, and on SIGTERM."""
 
-    def __init__(self, every: int, header: dict[str, Any]) -> None:
-        self.every, self.header = every, header
+    def __init__(self, every: int) -> None:
+        self.every = every
         self._step, self._saved_step, self._terminating = 0, 0, False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -82,23 +82,6 @@ class SaveLast(Checkpoint):
 
     def _note_termination(self, *_: Any) -> None:
         self._terminating = True
-
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in saved_parameters(module)}
-        checkpoint["kvpop"] = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "export": module.export_config().model_dump(mode="json"),
-            **self.header,
-        }
-
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        # Lightning counts batches, and the run may go on with another number of them in each step.
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
-        for counters in (progress["total"], progress["current"]):
-            counters.update(dict.fromkeys(counters, batches))
-        progress["is_last_batch"] = False
 
     def _save(self, trainer: Trainer) -> None:
         last = Path(trainer.default_root_dir) / LAST

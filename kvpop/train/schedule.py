@@ -28,7 +28,7 @@ class Schedule:
         return self.max_steps - math.ceil(recipe.kl_stage * self.max_steps) if recipe.score_weight else 0
 
     @property
-    def calibration(self) -> int | None:
+    def sharing_step(self) -> int | None:
         """When the slots are shared out: once the scorers can rank, and before the KL tunes them to their slots."""
         recipe = self.recipe
         if recipe.allocation == "even" or not recipe.ranks_tokens:

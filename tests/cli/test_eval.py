@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from support import untrained_export
 
-from kvpop.cli.eval import evaluate
-from kvpop.cli.options import parse
+from kvpop.cli.eval import parse_settings
 from kvpop.eval.arms import Arm, Entrants
 from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
 from kvpop.hf.tiny import tiny_model
+from kvpop.named_configs import SUITES
 from kvpop.policy import Allocation, Budget
 
 SMALL = (
@@ -216,11 +216,9 @@ def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
     assert first.endswith(kvpop(*command).out)
 
 
-@pytest.mark.parametrize(
-    "path", sorted((DOCS.parent / "eval/suites").glob("*.yaml")), ids=lambda path: path.stem
-)
-def test_every_suite_names_real_tasks_and_policies(path):
-    suite = parse(evaluate, "eval", ["--config", str(path)])
+@pytest.mark.parametrize("name", SUITES.paths)
+def test_every_suite_names_real_tasks_and_policies(name):
+    suite = parse_settings(["--config", name])
     assert set(suite["task"]) <= {"kl", *TASKS}
     baselines = Entrants([name for name in suite["policy"] if "runs/" not in name])
     arms = baselines.arms(suite["budget"], [0], suite["sinks"], suite["window"], suite["protect_prompt"])
@@ -236,7 +234,8 @@ def test_every_shipped_grid_passes_its_checks(refused, path, monkeypatch):
     )
     Path("text.txt").write_text("A short text, over and over. " * 20)
     monkeypatch.setattr(
-        "kvpop.cli.ablate.subprocess", SimpleNamespace(run=lambda *_, **__: SimpleNamespace(returncode=1))
+        "kvpop.workflows.ablate.subprocess",
+        SimpleNamespace(run=lambda *_, **__: SimpleNamespace(returncode=1)),
     )
     assert "Training in" in refused(
         "ablate", "--config", "grid.yaml", "--train", "text.txt", "--validation", "text.txt"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpop.cli import generate
+from kvpop.workflows import generate
 
 BASE = ("generate", "--model", "tiny:llama", "--policy", "streaming", "--budget", 48, "--max_new_tokens", 10)
 

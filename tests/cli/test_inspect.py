@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy
 import pytest
 
-from kvpop.cli import inspect
-
 BASE = ("inspect", "--model", "tiny:llama", "--budget", 24, "--window", 8, "--output", "page.html")
 STREAMING = (*BASE, "--policy", "streaming")
 
@@ -79,5 +77,5 @@ def test_it_says_when_the_text_was_cut_or_is_too_short(kvpop):
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(refused, monkeypatch, arguments, expected):
-    monkeypatch.delattr(inspect, "open_model")
+    monkeypatch.delattr("kvpop.workflows.inspect.open_model")
     assert expected in refused(*STREAMING, *arguments)

@@ -21,8 +21,8 @@ from support import (
 
 from kvpop.baselines.planted import Planted
 from kvpop.errors import KvpopError
-from kvpop.eval.calibration import calibrate
-from kvpop.eval.lifetimes import lifetimes
+from kvpop.eval.query_statistics import measure_queries
+from kvpop.eval.survival.ends import token_ends
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.kernels import random_draws, random_streams
@@ -33,7 +33,7 @@ NAMES = ["h2o", "tova", "snapkv", "rkv", "vase", "triattention", "random:interva
 
 @pytest.fixture(scope="module")
 def calibration():
-    return calibrate(tiny_model(), tokens(50, rows=2))
+    return measure_queries(tiny_model(), tokens(50, rows=2))
 
 
 @pytest.fixture(params=NAMES)
@@ -119,7 +119,7 @@ class Naive:
             standardised.append([(score - centre) / spread for score in scores])
         return list(map(max, *standardised))
 
-    def lifetimes(self, name, head):
+    def token_ends(self, name, head):
         ends, alive = [LENGTH] * LENGTH, []
         for now in range(LENGTH):
             if len(alive) == BUDGET:
@@ -138,8 +138,8 @@ def test_it_follows_its_formula(model, name, calibration):
     # Distinct tokens, or equal values would tie.
     input_ids = torch.randperm(256, generator=torch.Generator().manual_seed(0))[None, :LENGTH] + 3
     naive = Naive(model, input_ids, calibration)
-    actual = lifetimes(model, name, input_ids[0], budget=BUDGET, window=WINDOW, protect_prompt=False)
-    assert actual[0].tolist() == [naive.lifetimes(name.partition(":")[0], head) for head in range(HEADS)]
+    actual = token_ends(model, name, input_ids[0], budget=BUDGET, window=WINDOW, protect_prompt=False)
+    assert actual[0].tolist() == [naive.token_ends(name.partition(":")[0], head) for head in range(HEADS)]
 
 
 def test_chunks_steps_and_a_masked_pass_agree(model, name, tmp_path):
@@ -171,7 +171,7 @@ def test_a_padded_row_equals_its_solo_run(family, policy):
 
 
 def test_no_token_is_seen_past_a_sliding_window():
-    ends = lifetimes(tiny_model("gemma3_text"), "h2o", tokens(150)[0], budget=BUDGET, window=WINDOW)
+    ends = token_ends(tiny_model("gemma3_text"), "h2o", tokens(150)[0], budget=BUDGET, window=WINDOW)
     assert (ends[0] - torch.arange(150)).max() == 48 and ends[1, 0, 0] == 150
 
 
@@ -179,7 +179,7 @@ def test_no_token_is_seen_past_a_sliding_window():
 def test_random_follows_its_survival_law(model, interval):
     length, kept = 1500, BUDGET - SINKS - WINDOW + 1 - interval
     settings = {"budget": BUDGET, "window": WINDOW, "protect_prompt": False}
-    ends = lifetimes(model, f"random:interval={interval}", tokens(length)[0], **settings)
+    ends = token_ends(model, f"random:interval={interval}", tokens(length)[0], **settings)
     born = torch.arange(length)
     first_round = born + WINDOW + (BUDGET - born - WINDOW) % interval
     survived = ((ends - first_round) // interval)[..., BUDGET:1000]
@@ -187,14 +187,14 @@ def test_random_follows_its_survival_law(model, interval):
         expected = (kept / (kept + interval)) ** rounds
         assert (survived >= rounds).float().mean() == pytest.approx(expected, abs=0.025)
     assert not torch.equal(ends[0, 0], ends[0, 1]) and not torch.equal(ends[0, 0], ends[1, 0])
-    shared = lifetimes(model, f"random:interval={interval},shared=true", tokens(200)[0], **settings)
+    shared = token_ends(model, f"random:interval={interval},shared=true", tokens(200)[0], **settings)
     assert (shared == shared[0, 0]).all()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_calibration_finds_the_queries_before_rotation(family):
     # With one token repeated, the first layer's query is the same everywhere until RoPE turns it.
-    calibration = calibrate(tiny_model(family), [torch.full((40,), 7)])
+    calibration = measure_queries(tiny_model(family), [torch.full((40,), 7)])
     assert_close(calibration.mean[0].abs(), calibration.magnitude[0])
     assert calibration.frequencies[0, 0] == pytest.approx(1) and (calibration.frequencies.diff() < 0).all()
 
@@ -209,7 +209,7 @@ def test_a_calibration_is_tied_to_its_model(calibration, tmp_path):
 def test_a_planted_fact_lives_only_in_its_heads(model):
     policy = Planted(heads=1)
     policy.fact = (10, 14)
-    ends = lifetimes(model, policy, tokens(LENGTH)[0], budget=BUDGET, window=WINDOW)[..., 10:14]
+    ends = token_ends(model, policy, tokens(LENGTH)[0], budget=BUDGET, window=WINDOW)[..., 10:14]
     assert (ends[:, 0] == LENGTH).all() and (ends[:, 1] < BUDGET + 4).all()
 
 

@@ -10,8 +10,8 @@ from kvpop.export import Export, ExportConfig, read_export, write_export
 from kvpop.hf.head import Head
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.scorers import ScorerPolicy
-from kvpop.train.backbone import hidden_states
 from kvpop.train.distiller import Distiller
+from kvpop.train.models import hidden_states
 from kvpop.train.recipe import Recipe
 
 
@@ -38,18 +38,18 @@ def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_p
         name: w.add_(torch.randn_like(w) / 20) for name, w in student.named_parameters() if w.requires_grad
     }
     config = ExportConfig(
-        backbone=network.backbone,
+        backbone=network.identity,
         scorer=recipe.scorer_config(),
         budget=recipe.limits(),
         tuning=backbone,
         lora_scale=2,
     )
     write_export(Export(config, network.scorer, weights), tmp_path)
-    teacher, head = network._teach(batch)
+    teacher, head = network.method.teach(batch)
     assert_close(head.log_probs(teacher[0]), dense[0].log_softmax(-1))
     with attach(model, tmp_path) as cache:
         logits = feed(model, cache, batch.input_ids, 60)
-    expected = Head.of(student).log_probs(hidden_states(student, batch, network.sparse_pass(batch)))
+    expected = Head.of(student).log_probs(hidden_states(student, batch, network.method.sparse_pass(batch)))
     assert_close(logits.log_softmax(-1), expected)
     assert not torch.allclose(logits[:, :BUDGET], dense[:, :BUDGET], atol=0.01)
     assert torch.equal(model(batch.input_ids).logits, dense)
@@ -75,7 +75,7 @@ def test_a_gated_cache_grows_and_reports_its_real_peak(gated):
     for logits in (
         decoded,
         chunked,
-        student.lm_head(hidden_states(student, batch, network.gated_pass(batch))),
+        student.lm_head(hidden_states(student, batch, network.method.hard_pass(batch))),
     ):
         assert_close(logits, masked_logits(model, batch.input_ids, seen))
 

@@ -9,8 +9,8 @@ from kvpop.hf.head import Head
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.policy import Allocation
 from kvpop.scorers import ScorerPolicy
-from kvpop.train.backbone import hidden_states
 from kvpop.train.distiller import Distiller
+from kvpop.train.models import hidden_states
 from kvpop.train.recipe import Recipe
 
 UNEVEN = Allocation.of([[1, 5], [3, 0]])
@@ -44,19 +44,19 @@ def gradients(network, batch):
 def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, paper, device):
     method = {"hidden_state": False, "decay_unit": "token"} if paper else {}
     network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt, **method).to(device)
-    network.allocate(None if paper else UNEVEN)
+    network.method.allocate(None if paper else UNEVEN)
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
-    hard = network.sparse_pass(batch)
+    hard = network.method.sparse_pass(batch)
     trained = Head.of(network.models.student).log_probs(hidden_states(network.models.student, batch, hard))
 
-    model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.budget)
+    model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.method.budget)
     decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)
     with attach(model, policy, protect_prompt=protect_prompt) as cache:
         prefilled = feed(model, cache, batch.input_ids, 41)
     steps = torch.arange(150)
     for layer in range(2):
-        dense = network.rules[layer].unevicted(torch.arange(150).expand(1, 2, 150))
+        dense = network.method.rules[layer].unevicted(torch.arange(150).expand(1, 2, 150))
         ends = hard.ends.get((0, layer), dense)[0].cpu()
         assert torch.equal(seen[layer], (steps <= steps[:, None]) & (steps[:, None] < ends[:, None]))
         assert held(cache)[layer][0] == [steps[head == 150].tolist() for head in ends]
@@ -68,7 +68,7 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
 @pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
 def test_the_kl_alone_trains_the_scorers(scorer):
     network, batch = distiller(scorer=scorer, score_weight=0), collate([[document(100)]])
-    network.allocate(UNEVEN)
+    network.method.allocate(UNEVEN)
     before = network(batch, job="validate")["kl"]
     _, first = gradients(network, batch)
     assert all(name.startswith("scorer.") for name in first)
@@ -84,12 +84,12 @@ def test_the_kl_alone_trains_the_scorers(scorer):
 
 def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
     network, batch = distiller(gate_temperature=1e-6), collate([[document(100)]])
-    soft, hard = network.sparse_pass(batch, soft=True), network.sparse_pass(batch)
+    soft, hard = network.method.sparse_pass(batch, soft=True), network.method.sparse_pass(batch)
     with torch.no_grad():
         outputs = [hidden_states(network.models.student, batch, attend) for attend in (soft, hard)]
         priorities = torch.randn(1, 2, 100, dtype=torch.float64)
-        ends, cutoffs = network.rules[0].top(priorities, torch.arange(100).expand(1, 2, 100), 4)
-        gates = soft._gates(network.rules[0], priorities, cutoffs, 4)
+        ends, cutoffs = network.method.rules[0].top(priorities, torch.arange(100).expand(1, 2, 100), 4)
+        gates = soft._gates(network.method.rules[0], priorities, cutoffs, 4)
     assert_close(outputs[0][:, :BUDGET], outputs[1][:, :BUDGET])
     assert (soft.ends[0, 0] >= hard.ends[0, 0]).all() and (soft.ends[0, 0] == 100).sum() == 2 * 2 * BUDGET
     for query in (BUDGET, 70, 99):
@@ -102,7 +102,7 @@ def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():
 @torch.no_grad()
 def test_the_target_is_the_formula(lse, order):
     network, batch = distiller(lse=lse, target_order=order), collate([[document(70)]])
-    attend, calls = network.sparse_pass(batch, targets=True), []
+    attend, calls = network.method.sparse_pass(batch, targets=True), []
     hidden_states(network.models.student, batch, lambda *call: (calls.append(call), attend(*call))[1])
     _, query, keys, _, _, (scale, *_) = calls[1]
     logits = (query @ keys.repeat_interleave(2, 1).mT * scale)[0].double()
@@ -135,7 +135,7 @@ def test_recomputation_changes_nothing(scorer):
 def test_kept_features_skip_the_backbone_for_every_scorer_that_reads_the_same(tmp_path):
     settings = {"kl_weight": 0, "hidden_state": False, "keep_features": str(tmp_path)}
     batch, network = collate([[document(90)]]), distiller(**settings)
-    assert "1 documents take 29.4 kB" in network.store.plan(batch.input_ids)
+    assert "1 documents take 29.4 kB" in network.method.store.plan(batch.input_ids)
     first = gradients(network, batch)
     # Inputs are kept in bf16.
     torch.testing.assert_close(
@@ -147,7 +147,7 @@ def test_kept_features_skip_the_backbone_for_every_scorer_that_reads_the_same(tm
         again = gradients(other, batch)
     torch.testing.assert_close(again, first)
     for other in (distiller("tiny:qwen3", **settings), distiller(**settings | {"hidden_state": True})):
-        assert "29.4 kB are still to be written" in other.store.plan(batch.input_ids)
+        assert "29.4 kB are still to be written" in other.method.store.plan(batch.input_ids)
 
 
 def test_kept_features_stay_under_their_limit_which_changes_no_result(tmp_path):
@@ -155,11 +155,11 @@ def test_kept_features_stay_under_their_limit_which_changes_no_result(tmp_path):
     documents = [batch.input_ids[span.row, span.start : span.stop] for span in batch.spans]
     for limit, files in ((0, 0), ("70kB", 2), ("70kB", 2), ("1MB", 3)):
         network = distiller(kl_weight=0, keep_features=str(tmp_path), keep_features_limit=limit)
-        assert (f"{3 - files} more would take" in network.store.plan(documents)) == (files < 3)
+        assert (f"{3 - files} more would take" in network.method.store.plan(documents)) == (files < 3)
         results.append(gradients(network, batch))
         assert len(list(tmp_path.iterdir())) == files
         torch.testing.assert_close(results[-1], results[0], atol=0, rtol=0)
     network = distiller("tiny:qwen3", kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
-    assert "3 more would take" in network.store.plan(documents)
+    assert "3 more would take" in network.method.store.plan(documents)
     network = distiller(kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
-    assert "1 more would take" in network.store.plan([documents[0][:80], *documents])
+    assert "1 more would take" in network.method.store.plan([documents[0][:80], *documents])

@@ -11,12 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_close, attach, greedy, tokens
+from support import assert_close, attach, fit, greedy, tokens
 
-from kvpop.cli.fit import fit
-from kvpop.export import write_export
 from kvpop.hf.tiny import tiny_model
-from kvpop.train.checkpoint import export_of, read_checkpoint
+from kvpop.train.checkpoint import export_checkpoint, read_checkpoint
 
 pytest.importorskip("datasets")
 pytestmark = pytest.mark.slow
@@ -73,7 +71,7 @@ def logged(root):
 
 
 def assert_generates(checkpoint, folder):
-    write_export(export_of(checkpoint), folder)
+    export_checkpoint(checkpoint, folder)
     model = tiny_model()
     with attach(model, folder) as cache:
         assert greedy(model, cache, tokens(40))[1].isfinite().all()

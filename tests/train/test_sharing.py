@@ -1,4 +1,4 @@
-"""Calibration: the damage of each head, the slots that follow from it, and when it runs."""
+"""QueryStatistics: the damage of each head, the slots that follow from it, and when it runs."""
 
 import pytest
 import torch
@@ -8,9 +8,9 @@ from kvpop.data import Document, collate
 from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.policy import Budget, ModelShape
-from kvpop.train.backbone import hidden_states
 from kvpop.train.damage import ladder
 from kvpop.train.distiller import Distiller
+from kvpop.train.models import hidden_states
 from kvpop.train.passes import DensePass
 from kvpop.train.recipe import Recipe
 from kvpop.train.schedule import Schedule
@@ -21,7 +21,7 @@ SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizo
 
 class OneHeadEvicts(DensePass):
     def __init__(self, network, batch, layer, head):
-        super().__init__(batch.spans, network.rules)
+        super().__init__(batch.spans, network.method.rules)
         self.scorer, self.layer, self.head = network.scorer, layer, head
 
     def _attend(self, document):
@@ -47,7 +47,7 @@ def test_damage_estimates_the_kl_of_evicting_in_one_head_alone():
         assert not damage[:, :, 1].any()
         estimated += damage[:, :, 0, -1] * (56 - BUDGET)
         with torch.no_grad():
-            dense = hidden_states(model, batch, DensePass(batch.spans, network.rules))[0]
+            dense = hidden_states(model, batch, DensePass(batch.spans, network.method.rules))[0]
             for layer, head in torch.ones(2, 2).nonzero().tolist():
                 sparse = hidden_states(model, batch, OneHeadEvicts(network, batch, layer, head))[0]
                 actual[layer, head] += divergence(dense, Head.of(model), sparse, Head.of(model))[0].sum()
@@ -107,7 +107,7 @@ def test_sliding_layers_that_fit_the_budget_do_not_lower_the_price_of_a_slot():
 )
 def test_stages(settings, stages, calibration):
     schedule = Schedule(Recipe("tiny:llama", **settings), 4)
-    assert ([schedule.stage(step) for step in range(4)], schedule.calibration) == (
+    assert ([schedule.stage(step) for step in range(4)], schedule.sharing_step) == (
         stages.split(),
         calibration,
     )

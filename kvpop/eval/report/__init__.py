@@ -2,7 +2,8 @@
 
 from kvpop.eval.report.folder import write_report
 from kvpop.eval.report.lines import Line, Summary
+from kvpop.eval.report.result import Report
 from kvpop.eval.report.summary import summarise
 from kvpop.eval.report.terminal import print_summary
 
-__all__ = ["Line", "Summary", "print_summary", "summarise", "write_report"]
+__all__ = ["Line", "Report", "Summary", "print_summary", "summarise", "write_report"]

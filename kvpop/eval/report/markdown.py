@@ -20,9 +20,8 @@ def markdown(summary: Summary, command: str) -> str:
     table = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body)]
     notes = [f"- {_escape(note)}" for note in summary.notes]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-    return "\n".join(
-        [*table, "", _escape(_legend(summary)), "", *notes, "", f"{fence}sh", command, fence, ""]
-    )
+    again = [f"{fence}sh", command, fence, ""] if command else []
+    return "\n".join([*table, "", _escape(_legend(summary)), "", *notes, "", *again])
 
 
 def _legend(summary: Summary) -> str:

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.cpu_compile import compiled
-from kvpop.kernels.lifetimes import ends_without_eviction
 from kvpop.kernels.topk.ranking import TopK, rank_tokens
+from kvpop.kernels.topk.unevicted import ends_without_eviction
 
 
 def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.lifetimes import ends_without_eviction
 from kvpop.kernels.topk.ranking import TopK, rank_tokens
+from kvpop.kernels.topk.unevicted import ends_without_eviction
 
 _MOST_SEGMENTS = 32
 _SHORTEST_SEGMENT = 16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpop.baselines.triattention import Calibration, bands
+from kvpop.baselines.triattention import QueryStatistics, bands
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_frequencies
 from kvpop.hf.routing import routed, routing_arguments
@@ -16,7 +16,7 @@ from kvpop.policy import LayerRule
 
 
 @torch.no_grad()
-def calibrate(model: PreTrainedModel, documents: Iterable[Tensor]) -> Calibration:
+def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> QueryStatistics:
     """`documents` are token ids `[S]`, with S of 2 or more."""
     identity, decoder = describe(model), model.get_decoder()
     horizons, frequencies = identity.shape.horizons, torch.stack(layer_frequencies(decoder)).cpu()
@@ -42,4 +42,4 @@ def calibrate(model: PreTrainedModel, documents: Iterable[Tensor]) -> Calibratio
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
     means = (torch.stack(each) / count for each in (sums, magnitudes))
-    return Calibration(next(means), next(means), frequencies, identity.name, identity.fingerprint)
+    return QueryStatistics(next(means), next(means), frequencies, identity.name, identity.fingerprint)

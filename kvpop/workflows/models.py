@@ -1,21 +1,20 @@
-"""Loading the model that a command runs."""
+"""Loading the model that a workflow runs."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
 
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
+from kvpop.eval.settings import EngineName, Precision
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_config, load_model
+from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy
 from kvpop.policy import parse_bytes
-
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
-EngineName = Literal["transformers", "vllm"]
 
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
@@ -34,6 +33,10 @@ def shipped_for(model: str) -> Shipped:
 def room_for(memory: int | str, model: str, devices: Sequence[str], dtype: Precision) -> Room:
     shape, weights = shape_of(load_config(model)), getattr(torch, placement(devices, dtype)[1])
     return Room(parse_bytes(memory, "--memory"), shape, weights)
+
+
+def dtype_of(source: ModelSource, devices: Sequence[str], dtype: Precision) -> torch.dtype:
+    return source.loaded.dtype if source.loaded else getattr(torch, placement(devices, dtype)[1])
 
 
 def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Precision]:

@@ -1,5 +1,6 @@
 """The student, and the dense teacher that it is distilled from."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -8,24 +9,31 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpop.data import Batch
+from kvpop.errors import KvpopError
+from kvpop.export import Tuning
 from kvpop.hf.identity import describe
+from kvpop.hf.layers import layer_devices
 from kvpop.hf.linear import Run
 from kvpop.hf.models import load_model
-from kvpop.hf.routing import Attend, routed, routing_arguments
+from kvpop.hf.routing import Attend, route, routing_arguments
+from kvpop.hf.wrappers import twin_of
 from kvpop.train.recipe import Recipe
 
 
 class Models(nn.Module):
-    """Frozen weights are held in `dtype`, and trained ones in fp32. A `student` saves loading one."""
+    """Frozen weights are held in `dtype`, and trained ones in fp32. A `student` is used as it is, and never changed."""
 
     def __init__(self, recipe: Recipe, dtype: torch.dtype, student: PreTrainedModel | None = None) -> None:
         super().__init__()
-        self.tuning = recipe.backbone
-        full = recipe.backbone == "full"
-        self.student = student or load_model(recipe.name, torch.float32 if full else dtype)
-        self.student.requires_grad_(False)
-        self.frozen_copy = load_model(recipe.name, dtype).requires_grad_(False) if full else None
-        self.description = describe(self.student)
+        self.tuning, full = recipe.backbone, recipe.backbone == "full"
+        if student is None:
+            self.student = load_model(recipe.name, torch.float32 if full else dtype).requires_grad_(False)
+            self.frozen_copy = load_model(recipe.name, dtype).requires_grad_(False) if full else None
+        else:
+            _check_trainable(student, recipe.backbone)
+            self.student = _frozen(copy.deepcopy(student).float() if full else twin_of(student))
+            self.frozen_copy = _frozen(twin_of(student)) if full else None
+        self.identity = describe(self.student)
         if full:
             self.student.get_decoder().requires_grad_(True)
             self.student.get_output_embeddings().requires_grad_(True)
@@ -36,7 +44,7 @@ class Models(nn.Module):
         # Open for good: the backward pass of a checkpointed layer runs attention again.
         self._routes = ExitStack()
         for model in self.children():
-            self._routes.enter_context(routed(model))
+            route(model, self._routes)
 
     @contextmanager
     def teacher(self) -> Iterator[PreTrainedModel]:
@@ -64,6 +72,32 @@ def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tenso
     return model.get_decoder()(input_ids=batch.input_ids, use_cache=False, **routing).last_hidden_state
 
 
+def _check_trainable(model: PreTrainedModel, tuning: Tuning) -> None:
+    if any(weight.is_meta for weight in model.parameters()) or len(set(layer_devices(model))) > 1:
+        raise KvpopError(
+            "Training needs the whole model on one device, and this one is offloaded or spread over several. Load it "
+            "on one, in 4 bits if need be; or give its name, with trainer.strategy fsdp2."
+        )
+    if tuning == "full" and getattr(model, "is_quantized", False):
+        raise KvpopError("Quantized weights cannot be trained. Set model.backbone to frozen or lora.")
+    if hasattr(model, "peft_config") and tuning != "frozen":
+        raise KvpopError(
+            "This model already has an adapter, and an export could not tell it from what is trained now. Set "
+            "model.backbone to frozen, or merge the adapter first."
+        )
+
+
+def _frozen(model: PreTrainedModel) -> PreTrainedModel:
+    return _without_dropout(model.requires_grad_(False))
+
+
+def _without_dropout(model: PreTrainedModel) -> PreTrainedModel:
+    for module in model.eval().modules():
+        # Outside training mode, bitsandbytes may repack its codes into an order through which no gradient passes.
+        module.training = hasattr(module, "quant_state")
+    return model
+
+
 def _add_lora(model: PreTrainedModel, recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -77,7 +111,7 @@ def _add_lora(model: PreTrainedModel, recipe: Recipe) -> None:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
-    model.eval()
+    _without_dropout(model)
 
 
 def _checkpoint_layers(model: PreTrainedModel) -> None:

@@ -12,7 +12,7 @@ from kvpop.loading import PolicyLike, load_policy
 
 
 @torch.no_grad()
-def lifetimes(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **settings: Any) -> Tensor:
+def token_ends(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **settings: Any) -> Tensor:
     """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`.
 
     `settings` go to `kvpop.attach`.

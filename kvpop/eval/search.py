@@ -1,0 +1,82 @@
+"""The smallest cache whose KL stays under a limit."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from scipy import stats
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from kvpop.data import Document
+from kvpop.eval.kl import TeacherForcing
+from kvpop.hf.attach import attach
+from kvpop.loading import LoadedPolicy
+from kvpop.policy import Budget
+
+FEWEST_DOCUMENTS = 4
+_CONFIDENCE = 0.95
+
+
+class Candidate(NamedTuple):
+    nbytes: int
+    limits: Budget
+
+
+class Found(NamedTuple):
+    candidate: Candidate
+    kl: float
+
+
+class Search:
+    """The KL is the mean over each document's `last` positions."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        policy: LoadedPolicy,
+        documents: Sequence[Document],
+        last: int,
+        **options: Any,
+    ) -> None:
+        self._model, self._policy, self._last, self._options = model, policy, last, options
+        self._texts = [
+            (TeacherForcing(model, each.tokens.tolist()), each.prompt_length) for each in documents
+        ]
+
+    def least(self, ladders: Sequence[Sequence[Candidate]], max_kl: float) -> Found | None:
+        """Each ladder rises in bytes, and the KL is taken to fall along it."""
+        best: Found | None = None
+        measured: dict[Candidate, list[float]] = {}
+        with tqdm(desc="Trying sizes", unit=" sizes") as progress:
+
+            def passes(candidate: Candidate) -> bool:
+                if candidate not in measured:
+                    measured[candidate] = self._divergences(candidate.limits)
+                    progress.update()
+                return upper_bound(measured[candidate]) <= max_kl
+
+            for ladder in ladders:
+                smaller = [each for each in ladder if best is None or each.nbytes < best.candidate.nbytes]
+                if smaller and passes(smaller[-1]):
+                    first = smaller[bisect_left(smaller, True, hi=len(smaller) - 1, key=passes)]
+                    best = Found(first, fmean(measured[first]))
+        return best
+
+    def _divergences(self, limits: Budget) -> list[float]:
+        found = []
+        for text, prompt_length in self._texts:
+            # The whole text goes through in one call, so True would protect all of it.
+            own = replace(limits, protect_prompt=limits.protected(prompt_length))
+            with attach(self._model, self._policy, **own.arguments(), **self._options) as cache:
+                found.append(text.compare(cache, text.input_ids.shape[1] - self._last)[0])
+        return found
+
+
+def upper_bound(scores: Sequence[float]) -> float:
+    """What the mean of as many other documents of this kind stays below, 19 times in 20."""
+    count = len(scores)
+    return fmean(scores) + stats.t.ppf(_CONFIDENCE, count - 1) * stdev(scores) * math.sqrt(2 / count)

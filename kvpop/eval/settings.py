@@ -1,0 +1,114 @@
+"""What an evaluation is asked for. Each field is a flag of `kvpop eval`, and a keyword of `kvpop.evaluate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kvpop.errors import KvpopError
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+EngineName = Literal["transformers", "vllm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rivals:
+    """The caches that are compared.
+
+    Args:
+        policy: Baselines, pretrained, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives
+            one that export's allocation. random is always among them.
+        model: A Hub id or a folder. This, the budget, the sinks and the window default to the first export's.
+        budget: Slots for each KV head, on average.
+        sinks: Leading tokens that always stay.
+        window: Newest tokens that always stay.
+        protect_prompt: true, false or a count of leading tokens for all policies; own gives each its default.
+        memory: In place of a budget, the bytes that a sequence may take, such as 6MB. Each policy gets the slots
+            that fit, and tables name the budget that random gets.
+        bits: 16 stores keys and values in the model's dtype; 8 and 4 round them. random always runs at 16 too.
+        charge_state: Take as many slots from a policy as its own state has bytes.
+        seed: For sampling and random policies. Policies that share a label take one seed each.
+        against: Labels to compare with, beside random.
+        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
+    """
+
+    policy: Sequence[str]
+    model: str = ""
+    budget: Sequence[int] = ()
+    sinks: int | None = None
+    window: int | None = None
+    protect_prompt: bool | int | Literal["own"] = True
+    memory: Sequence[int | str] = ()
+    bits: Sequence[int] = (16,)
+    charge_state: bool = False
+    seed: Sequence[int] = (0,)
+    against: Sequence[str] = ()
+    allow_other_weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """What they are compared on.
+
+    Args:
+        task: kl; a probe (passcode, planted-fact, fact-name, fact-place, fact-phrase, fact-identifier, fact-date,
+            fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k, aime24,
+            aime25, hmmt, gpqa-diamond, humaneval, livecodebench).
+        data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
+        length: Tokens of a kl document, at most, and of a probe.
+        last: Measure kl only on the last this many positions, and only in documents of the full length.
+        prompt_length: Take this many leading tokens of each kl document as its prompt.
+        limit: Use the first this many cases. TASK=COUNT is for one task.
+        samples: Replies to each problem of a benchmark.
+        max_new_tokens: A benchmark's longest reply.
+        temperature: 0 is greedy. This and the next two default to the model's own.
+        top_p: Sample from the likeliest tokens that have this much probability together.
+        top_k: Sample from this many likeliest tokens.
+        allow_code: Run the code that the model writes. It is limited in time and memory, but not sandboxed.
+    """
+
+    task: Sequence[str] = ("kl",)
+    data: Sequence[str] = ()
+    length: int = 1024
+    last: int | None = None
+    prompt_length: int | None = None
+    limit: Sequence[int | str] = ()
+    samples: int = 1
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    allow_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.samples < 1:
+            raise KvpopError(f"--samples must be 1 or more; got {self.samples}.")
+        if self.prompt_length is not None and self.prompt_length < 0:
+            raise KvpopError(f"--prompt_length must be 0 or more; got {self.prompt_length}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """Where the work is done and kept.
+
+    Args:
+        batch_size: Replies to generate at once.
+        device: cpu, cuda or cuda:N. Several devices share the work.
+        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
+        engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
+        output: A folder for the rows and the report. Rows that it already holds are not computed again.
+    """
+
+    batch_size: int = 8
+    device: Sequence[str] = ("auto",)
+    dtype: Precision = "auto"
+    engine: EngineName = "transformers"
+    engine_args: dict[str, Any] | None = None
+    output: str = ""
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise KvpopError(f"--batch_size must be 1 or more; got {self.batch_size}.")
+
+
+GROUPS = (Rivals, Cases, Runtime)

@@ -1,0 +1,44 @@
+"""The model that a workflow runs, which its caller may have named or loaded."""
+
+import os
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpop.errors import KvpopError
+from kvpop.hf.models import load_config, load_model, load_tokenizer
+from kvpop.hf.traits import traits_of
+from kvpop.hf.wrappers import unwrapped
+
+ModelLike: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+
+
+class ModelSource:
+    """Nothing is read until it is asked for."""
+
+    def __init__(self, model: ModelLike, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+        self.loaded = None if isinstance(model, str | os.PathLike) else unwrapped(model)
+        self.name: str = os.fspath(model) if self.loaded is None else self.loaded.config.name_or_path
+        self._tokenizer = tokenizer
+
+    def check(self) -> None:
+        """Refuse a model that is not supported, before its weights load."""
+        traits_of(self.config)
+
+    @cached_property
+    def config(self) -> PretrainedConfig:
+        return load_config(self.name) if self.loaded is None else self.loaded.config
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """One that was named goes to a GPU in bf16, or else to the CPU in fp32."""
+        dtype, device = (torch.bfloat16, "cuda") if torch.cuda.is_available() else (torch.float32, "cpu")
+        return self.loaded or load_model(self.name, dtype, device)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is None and not self.name:
+            raise KvpopError("This model has no name to find its tokenizer by. Pass tokenizer=.")
+        return load_tokenizer(self.name) if self._tokenizer is None else self._tokenizer

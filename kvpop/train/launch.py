@@ -1,0 +1,187 @@
+"""From a training config to a `Trainer` that has checked it: LightningCLI, with kvpop's own checkpointing."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from kvpop.errors import KvpopError
+from kvpop.hf.source import ModelSource
+from kvpop.named_configs import PRESETS
+from kvpop.train import resume
+from kvpop.train.checkpoint import LAST, read_checkpoint
+from kvpop.train.datamodule import TextData
+from kvpop.train.loggers import default_loggers, keep_wandb_from_prompting
+from kvpop.train.module import ScorerTraining
+from kvpop.train.placement import placement
+from kvpop.train.progress import StepBar
+from kvpop.train.recipe import Recipe
+from kvpop.train.saving import SaveLast
+
+# Parses the user's settings on top of some others, which are given by dotted name.
+Read = Callable[[LightningArgumentParser, dict[str, Any]], Any]
+_COUNTS = (
+    "trainer.max_steps",
+    "trainer.accumulate_grad_batches",
+    "trainer.val_check_interval",
+    "trainer.log_every_n_steps",
+    "checkpoint_every",
+)
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs/kvpop",
+    "max_steps": 1000,
+    "max_epochs": -1,
+    "precision": "32-true",
+    "gradient_clip_val": 1.0,
+    "check_val_every_n_epoch": None,
+    "val_check_interval": 250,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 1,
+    "enable_model_summary": False,
+    "inference_mode": False,
+}
+
+
+class InMemory(NamedTuple):
+    """What a config can only name: a loaded model, and records under the keys of `TextData`."""
+
+    source: ModelSource | None = None
+    data: dict[str, Any] = {}  # noqa: RUF012
+
+
+class _Configured(ScorerTraining):
+    """What to train, and how."""
+
+    def __init__(self, **settings: Any) -> None:
+        recipe = asdict(Recipe(**settings))
+        super().__init__(recipe.pop("name"), **recipe)
+
+
+class Launch(LightningCLI):
+    """Building it checks the settings and reads the data. `train` loads the model."""
+
+    def __init__(
+        self, read: Read, parser_class: type[LightningArgumentParser], held: InMemory | None = None
+    ) -> None:
+        self.checkpoint: dict[str, Any] | None = None
+        self._read, self._held = read, held or InMemory()
+        with _quietly():
+            super().__init__(
+                _Configured,
+                TextData,
+                args=[],
+                run=False,
+                seed_everything_default=0,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                parser_class=parser_class,
+                parser_kwargs={
+                    "prog": "kvpop fit",
+                    "description": f"Train scorers. Presets: {', '.join(PRESETS.paths)}.",
+                },
+                save_config_kwargs={"overwrite": True},
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+
+    def train(self) -> Trainer:
+        with _quietly():
+            resumed = self.config.ckpt_path or None
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=resumed, weights_only=True)
+        return self.trainer
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--checkpoint_every", type=int, default=100, help=f"Steps between saves of {LAST}."
+        )
+        parser.add_argument(
+            "--ckpt_path",
+            type=str,
+            default="",
+            help="A checkpoint to go on from, with its settings unless they are given again. "
+            "`last` is the one in trainer.default_root_dir, if there is one.",
+        )
+        parser.add_argument("--wandb", type=str, default="", help="Also log to this W&B project.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # A first look: what is required may yet come from the checkpoint.
+        given, saved = self._read(parser, {"model.name": "?", "data.train": "?"}), {}
+        path = (
+            Path(given.trainer.default_root_dir) / LAST
+            if given.ckpt_path == "last"
+            else Path(given.ckpt_path)
+        )
+        if given.ckpt_path == "last" and not path.exists():
+            rank_zero_info(f"There is no {path} yet, so training starts at step 0.")
+        elif given.ckpt_path:
+            self.checkpoint = read_checkpoint(path)
+            saved = resume.saved_settings(self.checkpoint) | {"trainer.default_root_dir": str(path.parent)}
+        self.config = self._read(parser, saved)
+        self.config.ckpt_path = "" if self.checkpoint is None else str(path)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config, given = self.config, self.config_init.trainer
+        for name in _COUNTS:
+            if isinstance(config[name], int | float) and not config[name] > 0:
+                raise KvpopError(f"{name} must be 1 or more; got {config[name]}.")
+        if isinstance(config.seed_everything, bool):
+            raise KvpopError("seed_everything must be a number: every batch is derived from it.")
+        kwargs |= placement(given, self.model.recipe)
+        if given.logger in (None, True):
+            kwargs["logger"] = default_loggers(given.default_root_dir, config.wandb)
+        elif config.wandb:
+            raise KvpopError("--wandb adds to the default logger. Leave out either it or trainer.logger.")
+        self._load_data()
+        callbacks = given.callbacks or []
+        kwargs["callbacks"] = [
+            *(callbacks if isinstance(callbacks, list) else [callbacks]),
+            SaveLast(config.checkpoint_every),
+            *([] if given.enable_progress_bar is False else [StepBar()]),
+        ]
+        try:
+            trainer = super().instantiate_trainer(**kwargs)
+        except (MisconfigurationException, ValueError) as error:
+            raise KvpopError(f"Check the settings under trainer. {error}") from error
+        keep_wandb_from_prompting(trainer.loggers)
+        return trainer
+
+    def _load_data(self) -> None:
+        """And check it, and the settings, against any checkpoint."""
+        module, data, path = self.model, self.datamodule, Path(self.config.ckpt_path)
+        module.settings, module.resumes = (
+            resume.plain_settings(self.config.as_dict()),
+            self.checkpoint is not None,
+        )
+        if self.checkpoint is not None:
+            resume.check_settings(self.checkpoint, path, module.settings)
+        module.source = self._held.source or module.source
+        vars(data).update(self._held.data)
+        module.source.check()
+        data.load(module.recipe, module.source.tokenizer, self.config.seed_everything)
+        if self.checkpoint is not None:
+            resume.check_data(self.checkpoint, path, module.settings, data.corpus.fingerprint)
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
+    with warnings.catch_warnings():
+        # The backbone is meant to be in eval mode, and batches follow from the step, so resuming is exact.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", r"You're resuming from a checkpoint that ended before the epoch")
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")
+        warnings.filterwarnings("ignore", r"LightningCLI's args parameter is intended")
+        yield

@@ -1,0 +1,98 @@
+"""What the ways of training share, and the simplest of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpop.data import Batch, Span
+from kvpop.eval.divergence import divergence
+from kvpop.hf.head import Head
+from kvpop.hf.routing import Attend
+from kvpop.policy import Allocation
+from kvpop.scorers import Scorer
+from kvpop.train.losses import distillation_loss
+from kvpop.train.models import Models, hidden_states
+from kvpop.train.passes import DensePass, SparsePass
+from kvpop.train.recipe import Recipe
+from kvpop.train.schedule import Stage
+
+Measures = dict[str, Tensor]
+
+
+class Method:
+    """The losses and measures of one batch."""
+
+    def __init__(self, recipe: Recipe, models: Models, scorer: Scorer) -> None:
+        self.recipe, self.models, self.scorer = recipe, models, scorer
+        # The rules keep even budgets. The hard pass and the gates follow `budget`, once its slots are shared out.
+        self.budget, self.rules = recipe.limits(), recipe.limits().rules(scorer.shape)
+
+    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+        """`kl`, `score_loss` or both, and anything else worth logging."""
+        raise NotImplementedError
+
+    def hard_pass(self, batch: Batch) -> Any:
+        """An `Attend` that equals decoding."""
+        raise NotImplementedError
+
+    def measures(self, batch: Batch, finished: Any) -> Measures:
+        """What else a `finished` hard pass tells."""
+        return {}
+
+    def prepare(self, documents: Iterable[Tensor]) -> str:
+        """Get ready for the training documents' tokens. Returns anything that the user should know."""
+        return ""
+
+    def allocate(self, allocation: Allocation | None) -> None:
+        self.budget = replace(self.budget, allocation=allocation)
+
+    @torch.no_grad()
+    def validate(self, batch: Batch) -> Measures:
+        """The hard pass on a batch of one document."""
+        (teacher, teacher_head), model, attend = self.teach(batch), self.models.student, self.hard_pass(batch)
+        student, start = hidden_states(model, batch, attend), self.recipe.budget
+        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(model))
+        return {"kl": kl.mean(), "top1": top1.mean(), **self.measures(batch, attend)}
+
+    def teach(self, batch: Batch) -> tuple[Tensor, Head]:
+        with self.models.teacher() as teacher:
+            return hidden_states(teacher, batch, DensePass(batch.spans, self.rules)), Head.of(teacher)
+
+    def kl_loss(self, batch: Batch, attend: Attend, skip: int) -> Tensor:
+        teacher, teacher_head = self.teach(batch)
+        student, head = hidden_states(self.models.student, batch, attend), Head.of(self.models.student)
+
+        def mean_kl(_: int, span: Span) -> Tensor:
+            tokens = span.row, slice(span.start + skip, span.stop)
+            return distillation_loss(
+                teacher[tokens], teacher_head, student[tokens], head, self.recipe.kl_top_k
+            ).mean()
+
+        return mean_over_rows(batch, skip, mean_kl)
+
+
+class StreamingMethod(Method):
+    """StreamingLLM+: the model learns to do with the sinks and the newest tokens."""
+
+    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+        return {"kl": self.kl_loss(batch, self.hard_pass(batch), 0)}
+
+    def hard_pass(self, batch: Batch) -> SparsePass:
+        return SparsePass(batch.spans, self.budget, self.scorer, self.recipe, soft=False, targets=False)
+
+
+def mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
+    """Rows count equally, so that the split of a batch over ranks changes nothing; within a row, tokens do."""
+    row_tokens: Counter[int] = Counter()
+    for span in batch.spans:
+        row_tokens[span.row] += span.stop - span.start - skip
+    shares = [
+        (span.stop - span.start - skip) / row_tokens[span.row] / len(row_tokens) for span in batch.spans
+    ]
+    return torch.stack(
+        [shares[index] * document_loss(index, span) for index, span in enumerate(batch.spans)]
+    ).sum()

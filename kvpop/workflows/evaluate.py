@@ -1,0 +1,198 @@
+"""`kvpop.evaluate`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_origin
+
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvpop.cache.sizing import Room
+from kvpop.data.sources import named
+from kvpop.errors import KvpopError, check_names
+from kvpop.eval.arms import Entrants
+from kvpop.eval.grid import Grid
+from kvpop.eval.jobs import Job, Outcome
+from kvpop.eval.report import Report, summarise
+from kvpop.eval.results import Results
+from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.sections import load_section
+from kvpop.eval.served import ServedWorker
+from kvpop.eval.settings import GROUPS, Cases, Rivals, Runtime
+from kvpop.eval.shards import run_sharded
+from kvpop.eval.worker import Worker
+from kvpop.export.shipped import Shipped
+from kvpop.hf.configs import rope_period, shape_of
+from kvpop.hf.identity import describe, numerics
+from kvpop.hf.source import ModelLike, ModelSource
+from kvpop.named_configs import SUITES
+from kvpop.policy import Policy, parse_bytes
+from kvpop.workflows.models import check_engine, dtype_of, model_name, open_model, placement
+
+
+def evaluate(
+    model: ModelLike | None = None,
+    policy: Any = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    **settings: Any,
+) -> Report:
+    """Compare policies with Random Attention, at the same memory and protection.
+
+    Args:
+        model: A Hub id, a folder or a loaded model. By default the one that the first export was trained for.
+        policy: A baseline's name, an export or a `kvpop.Policy`; a list of them; or a dict of them by label.
+        config: A suite's name or a YAML file. The other arguments win over it.
+        tokenizer: By default the one stored under the model's name.
+        settings: The flags of `kvpop eval`, such as `data="text.jsonl"` or `budget=[128, 256]`. `data` may also be a
+            `datasets.Dataset` or a list of records.
+    """
+    settings = (SUITES.read(config) if config else {}) | settings
+    if policy is not None:
+        settings["policy"] = policy
+    source = None if model is None else ModelSource(model, tokenizer)
+    return Evaluation(settings, source).run()
+
+
+class Evaluation:
+    """Building it reads the data, and refuses all that can be known to fail without the model's weights."""
+
+    def __init__(self, settings: Mapping[str, Any], source: ModelSource | None = None) -> None:
+        names, self._made = _policies(settings.get("policy"))
+        self.rivals, cases, self.runtime = rivals, _, runtime = _grouped({**settings, "policy": names})
+        check_engine(runtime.engine, runtime.engine_args, runtime.device)
+        source = source or (ModelSource(rivals.model) if rivals.model else None)
+        self.entrants = Entrants(names, Shipped(shape_of(source.config) if source else None), self._made)
+        self.source = source = source or ModelSource(model_name("", list(self.entrants.loaded.values())))
+        self._check_placement()
+        dtype = dtype_of(source, runtime.device, runtime.dtype)
+        rooms = [
+            Room(parse_bytes(each, "--memory"), shape_of(source.config), dtype) for each in rivals.memory
+        ]
+        protection = None if rivals.protect_prompt == "own" else rivals.protect_prompt
+        seeds = list(dict.fromkeys(rivals.seed))
+        self.arms = self.entrants.arms(
+            rivals.budget, seeds, rivals.sinks, rivals.window, protection, rivals.bits, rooms
+        )
+        labels = dict.fromkeys(arm.label for arm in self.arms)
+        for label in set(rivals.against) - {*labels, DENSE}:
+            raise KvpopError(f"--against {label} is none of the policies: {'; '.join(labels)}.")
+        self.results = Results(Path(runtime.output) if runtime.output else None)
+        source.check()
+        largest = max(arm.budget or 0 for arm in self.arms)
+        self.sections = [load_section(name, cases, source, largest) for name in dict.fromkeys(cases.task)]
+        self._check_arms()
+        self.served = (
+            ServedWorker(source.name, self.sections, runtime.engine_args or {})
+            if runtime.engine == "vllm"
+            else None
+        )
+        if self.served:
+            self.served.check(self.entrants)
+
+    def run(self, command: str = "") -> Report:
+        """`command` is what the report should say that it was made by."""
+        rivals, (devices, precision) = self.rivals, placement(self.runtime.device, self.runtime.dtype)
+        here = devices[0] if len(devices) == 1 and not self.served else "cpu"
+        network = self.source.loaded or open_model(self.source.name, here, precision)
+        identity, charged = describe(network), rivals.charge_state and not rivals.memory
+        self.arms = [
+            self.entrants.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged)
+            for arm in self.arms
+        ]
+        self._check_arms()
+        settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)}
+        settings |= self.served.row_settings if self.served else {}
+        name, period = self.source.name or identity.name, rope_period(self.source.config)
+        grid = Grid(self.sections, self.entrants, self.arms, name, settings, period)
+        jobs = grid.jobs(self.results.rows, self.runtime.batch_size)
+        outcomes = self._outcomes(network, devices, jobs)
+        del network
+        finished = len(grid) - sum(len(job.items) for job in jobs)
+        for key, outcome in tqdm(
+            outcomes, "Evaluating", len(grid), initial=finished, unit="row", smoothing=0
+        ):
+            self.results.add(grid.row(key, outcome))
+        rows = grid.rows(self.results.rows)
+        report = Report(rows, summarise(rows, [*rivals.against, NULL]), command)
+        if self.runtime.output:
+            report.save(self.runtime.output)
+        return report
+
+    def _outcomes(
+        self, network: PreTrainedModel, devices: list[str], jobs: list[Job]
+    ) -> Iterator[tuple[str, Outcome]]:
+        if self.served:
+            return self.served.run(jobs, network.dtype)
+        if len(devices) > 1:
+            return run_sharded(self.source.name, network.dtype, devices, jobs)
+        return Worker(network, self.source.tokenizer, self._made).run(jobs)
+
+    def _check_placement(self) -> None:
+        runtime, loaded = self.runtime, self.source.loaded
+        if loaded and (list(runtime.device), runtime.dtype, runtime.engine) != (
+            ["auto"],
+            "auto",
+            "transformers",
+        ):
+            raise KvpopError(
+                "A loaded model runs where and as it is. Leave out device, dtype and engine, or give its name."
+            )
+        if loaded and loaded.training:
+            raise KvpopError(
+                "This model is in training mode, so dropout could change its results. Call model.eval()."
+            )
+        if self._made and (len(runtime.device) > 1 or runtime.engine == "vllm"):
+            raise KvpopError(
+                "Other processes cannot be given a policy that is an object. Name it as FILE.py:CLASS."
+            )
+
+    def _check_arms(self) -> None:
+        for section in self.sections:
+            section.check_protection(self.arms)
+        knowledge = [(each.sampling is None, each.cases[0].fact is not None) for each in self.sections]
+        for arm in self.arms:
+            if not any(self.entrants.suits(arm, *known) for known in knowledge):
+                raise KvpopError(
+                    f"{arm.label} suits none of these tasks: oracle needs kl, and planted a probe."
+                )
+
+
+def _policies(given: Any) -> tuple[list[str], dict[str, Policy]]:
+    """Their names as the command takes them, and the objects that some of those stand for."""
+    if not given:
+        raise KvpopError('Name at least one policy, such as policy="snapkv" or an export\'s folder.')
+    listed = given if isinstance(given, list | tuple) else [given]
+    names, made = [], {}
+    for label, policy in given.items() if isinstance(given, Mapping) else (("", each) for each in listed):
+        if isinstance(policy, Policy):
+            name = label or type(policy).__name__
+            if name in made:
+                raise KvpopError(f"Two policies are called {name}. Give them in a dict, each under a label.")
+            made[name] = policy
+        elif isinstance(policy, str | os.PathLike):
+            name = f"{label}={os.fspath(policy)}" if label else os.fspath(policy)
+        else:
+            raise KvpopError(
+                f"A policy is a name, an export's folder or an instance of kvpop.Policy; got {policy!r}."
+            )
+        names.append(name)
+    return names, made
+
+
+def _grouped(settings: dict[str, Any]) -> tuple[Rivals, Cases, Runtime]:
+    """Where a flag takes several values, one may stand alone."""
+    known = {field.name: field for group in GROUPS for field in fields(group)}
+    check_names(settings, known)
+    if "data" in settings:
+        settings["data"] = named(settings["data"])
+    for name, value in settings.items():
+        if get_origin(known[name].type) is Sequence and not isinstance(value, list | tuple | range):
+            settings[name] = [] if value is None else [value]
+    rivals, cases, runtime = (
+        {f.name: settings[f.name] for f in fields(group) if f.name in settings} for group in GROUPS
+    )
+    return Rivals(**rivals), Cases(**cases), Runtime(**runtime)

@@ -1,0 +1,231 @@
+"""`kvpop.plan`."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+import torch
+from rich.filesize import decimal
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+
+from kvpop.cache.sizing import sequence_bytes
+from kvpop.data import load_corpus
+from kvpop.data.sources import named
+from kvpop.errors import KvpopError, check_names
+from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
+from kvpop.eval.settings import Precision
+from kvpop.export.shipped import Shipped
+from kvpop.hf.configs import shape_of, trained_length
+from kvpop.hf.source import ModelLike, ModelSource
+from kvpop.kernels import PLAIN
+from kvpop.loading import load_policy, open_policy
+from kvpop.policy import Budget, parse_bytes
+from kvpop.train.memory import Footprint, estimate
+from kvpop.train.recipe import Recipe
+from kvpop.workflows.models import dtype_of, open_model
+
+# Of a GPU's memory. The rest is for activations, as vLLM leaves it.
+_USABLE = 0.9
+_LONGEST, _MEASURED = 32_768, 1024
+# From one budget that is tried to the next.
+_RISE = 2**0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """Say how much memory a request takes; with text and --max_kl, find the least that is good enough.
+
+    Args:
+        policy: A baseline, pretrained, or an export. Without one, every head gets the same slots.
+        length: Tokens in a request. By default the model's trained length, up to 32768; with --data, 1024.
+        budget: The slots for each KV head to list.
+        bits: The widths to list, and to search.
+        gpu: The memory of one GPU.
+        data: A sample of your text: files, folders or hf:NAME. Only documents of the full length count.
+        max_kl: How far the next-token probabilities may be from the dense model's, over the last quarter of a
+            document. Try 0.02.
+        limit: Use the first this many documents.
+        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
+        device: Where to measure: cpu, cuda or cuda:N.
+        dtype: auto is bfloat16, except that a measurement on the CPU takes float32.
+    """
+
+    policy: str = ""
+    length: int | None = None
+    budget: Sequence[int] = (256, 1024, 4096)
+    bits: Sequence[int] = (16, 8, 4)
+    gpu: int | str = "80GB"
+    data: Sequence[str] = ()
+    max_kl: float | None = None
+    limit: int = 8
+    allow_other_weights: bool = False
+    device: str = "auto"
+    dtype: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        if (self.data or self.max_kl is not None) and not (
+            self.policy and self.data and (self.max_kl or 0) > 0
+        ):
+            raise KvpopError("To find a size, give all three: a policy, data, and a max_kl above 0.")
+        if self.length is not None and self.length < 2:
+            raise KvpopError(f"length must be 2 tokens or more; got {self.length}.")
+
+
+class Size(NamedTuple):
+    budget: int | None
+    """None for the dense cache."""
+    bits: int
+    nbytes: int
+    """Of one request."""
+    requests: int
+    """That fit one GPU, beside the weights."""
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """`budget`, `bits`, `nbytes`, `kl` and `line` tell of the size that was found, if one was asked for."""
+
+    heading: str
+    sizes: list[Size]
+    training_bytes: int
+    budget: int | None = None
+    bits: int | None = None
+    nbytes: int | None = None
+    kl: float | None = None
+    line: str = ""
+
+    def __repr__(self) -> str:
+        rows = [("Budget", "Bits", "A request", "Requests a GPU")]
+        rows += [
+            (str(x.budget or "dense"), str(x.bits), decimal(x.nbytes), f"{x.requests:,}") for x in self.sizes
+        ]
+        lines = [self.heading, "", *("{:>6}  {:>4}  {:>10}  {:>14}".format(*row) for row in rows), ""]
+        lines.append(
+            f"Training scorers at this length takes an estimated {decimal(self.training_bytes)} on one GPU, "
+            "with a frozen model in bf16 and activation_checkpointing."
+        )
+        if self.nbytes:
+            found = f"The least memory that meets max_kl is {decimal(self.nbytes)} a request"
+            lines += ["", f"{found}, with a KL of {self.kl:.2g} on your text:", "", f"    {self.line}"]
+        return "\n".join(lines)
+
+
+def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any) -> Plan:
+    """Say how much memory a request takes. With `policy`, `data` and `max_kl`, find the least that is good enough.
+
+    Args:
+        model: A Hub id, a folder or a loaded model. Its weights are loaded only to measure.
+        tokenizer: By default the one stored under the model's name.
+        settings: The flags of `kvpop plan`. `policy` may also be a `kvpop.Policy`, and `data` a `datasets.Dataset`
+            or a list of records.
+    """
+    check_names(settings, Question.__dataclass_fields__)
+    settings |= {name: [settings[name]] for name in ("budget", "bits") if isinstance(settings.get(name), int)}
+    if "data" in settings:
+        settings["data"] = named(settings["data"])
+    planner = _Planner(ModelSource(model, tokenizer), Question(**settings))
+    return planner.searched() if planner.asked.data else planner.listed()
+
+
+class _Planner:
+    def __init__(self, source: ModelSource, asked: Question) -> None:
+        source.check()
+        self.source, self.asked, self.shape = source, asked, shape_of(source.config)
+        opened = open_policy if isinstance(asked.policy, str) else load_policy
+        self.loaded = opened(asked.policy or "streaming", Shipped(self.shape))
+        if not self.loaded.policy.eviction.bounded:
+            raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
+        # Only the shape: the weights are not loaded yet.
+        for export in self.loaded.exports:
+            self.loaded.check_model(
+                export.config.backbone.model_copy(update={"shape": self.shape, "name": source.name}), True
+            )
+        precision = "bfloat16" if asked.dtype == "auto" and not asked.data else asked.dtype
+        self.dtype = dtype_of(source, [asked.device], precision)
+        self.length = asked.length or min(
+            trained_length(source.config), _MEASURED if asked.data else _LONGEST
+        )
+        self.dense = self.shape.dense_bytes(self.length, self.dtype.itemsize)
+        self.widths = sorted(
+            {bits for bits in asked.bits if self.loaded.policy.eviction.steady or bits == PLAIN} or asked.bits
+        )
+
+    def listed(self) -> Plan:
+        asked, weights = self.asked, self._weights()
+        gpu = parse_bytes(asked.gpu, "gpu")
+        room = max(0, int(gpu * _USABLE) - weights)
+        sizes = [Size(None, 8 * self.dtype.itemsize, self.dense, room // self.dense)]
+        for slots in asked.budget:
+            for bits in reversed(self.widths):
+                nbytes = self._candidate(slots, bits).nbytes
+                sizes.append(Size(slots, bits, nbytes, room // nbytes))
+        recipe = Recipe(self.source.name, activation_checkpointing=True)
+        training = sum(estimate(Footprint(recipe, self.length, 2, 1, False), self.source.config))
+        heading = (
+            f"{self.source.name or 'This model'} in {str(self.dtype).removeprefix('torch.')}, "
+            f"at {self.length:,} tokens.\nIts weights take {decimal(weights)} of a GPU's {decimal(gpu)}, "
+            "and a tenth is left free."
+        )
+        return Plan(heading, sizes, training)
+
+    def searched(self) -> Plan:
+        asked, source, listed = self.asked, self.source, self.listed()
+        if self.length > trained_length(source.config):
+            raise KvpopError(
+                f"The dense model is sound only for {trained_length(source.config)} tokens. Lower length to that."
+            )
+        documents = list(
+            load_corpus(
+                asked.data, source.tokenizer, length=self.length, min_length=self.length, limit=asked.limit
+            )
+        )
+        if len(documents) < FEWEST_DOCUMENTS:
+            raise KvpopError(
+                f"It takes {FEWEST_DOCUMENTS} documents of {self.length} tokens to judge how much they differ, and "
+                f"there are {len(documents)}. Give more text, raise limit, or lower length."
+            )
+        unbounded = self.loaded.budget(2**30, None, None, None)
+        least = max(unbounded.protected(each.prompt_length) for each in documents) + unbounded.window + 1
+        ladders = [list(self._ladder(least, bits)) for bits in self.widths]
+        model = source.loaded or open_model(source.name, asked.device, asked.dtype)
+        search = Search(
+            model,
+            self.loaded,
+            documents,
+            max(1, self.length // 4),
+            allow_other_weights=asked.allow_other_weights,
+        )
+        if (found := search.least(ladders, asked.max_kl or 0)) is None:
+            raise KvpopError(
+                f"No cache smaller than the dense one ({decimal(self.dense)}) keeps the KL below {asked.max_kl} at "
+                f"{self.length} tokens. Raise max_kl, or train scorers on this kind of text."
+            )
+        nbytes, limits = found.candidate
+        policy = repr(os.fspath(asked.policy)) if isinstance(asked.policy, str | os.PathLike) else "policy"
+        line = f"with kvpop.attach(model, {policy}, budget={limits.slots}, bits={limits.bits}) as cache:"
+        return replace(listed, budget=limits.slots, bits=limits.bits, nbytes=nbytes, kl=found.kl, line=line)
+
+    def _candidate(self, slots: int, bits: int) -> Candidate:
+        limits: Budget = self.loaded.budget(slots, None, None, None, bits)
+        self.loaded.policy.bind(self.shape, limits, 0, torch.device("cpu"))
+        return Candidate(sequence_bytes(self.loaded.policy, limits, self.shape, self.dtype), limits)
+
+    def _ladder(self, least: int, bits: int) -> Iterator[Candidate]:
+        """Up to the dense cache's bytes, or to a slot for every token."""
+        budgets = takewhile(
+            lambda slots: slots < _RISE * self.length, (round(least * _RISE**step) for step in count())
+        )
+        candidates = (self._candidate(slots, bits) for slots in dict.fromkeys(budgets))
+        return takewhile(lambda each: each.nbytes < self.dense, candidates)
+
+    def _weights(self) -> int:
+        if self.source.loaded:
+            return self.source.loaded.get_memory_footprint()
+        with torch.device("meta"):
+            return (
+                AutoModelForCausalLM.from_config(copy.deepcopy(self.source.config)).num_parameters()
+                * self.dtype.itemsize
+            )

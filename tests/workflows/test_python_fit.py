@@ -1,0 +1,178 @@
+"""Training from Python: `kvpop.fit`, a plain `Trainer`, and a scorer of one's own."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from support import assert_close, feed, fit, masked_logits, tokens, visibility
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import kvpop
+from kvpop import KvpopError
+from kvpop.cli.main import main
+from kvpop.export import read_export
+from kvpop.hf.tiny import FAMILIES, tiny_model, tiny_tokenizer
+
+RECORDS = [{"text": " ".join(str(row * step**2) for step in range(30))} for row in range(1, 9)]
+RECIPE = {"budget": 24, "window": 8, "calibration_documents": 1, "warmup_steps": 1, "kl_stage": 0.5}
+TRAINER = {"max_steps": 4, "accelerator": "cpu", "devices": 1, "enable_progress_bar": False}
+SMALL = RECIPE | TRAINER | {"length": 64, "validation_limit": 1}
+OWN = """
+import torch, kvpop
+class Keyed(kvpop.LayerScorer):
+    def __init__(self, shape):
+        super().__init__()
+        self.linear = torch.nn.Linear(shape.head_dim, 1)
+        self.register_buffer("gain", torch.rand(()) + 1)
+    def forward(self, keys, values, hidden):
+        return self.linear(keys)[..., 0] * self.gain
+open("imported", "w").close()
+"""
+
+
+def weights_of(folder):
+    return read_export(Path(folder)).scorer.state_dict()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_through_both_stages(family):
+    run = kvpop.fit(f"tiny:{family}", RECORDS, activation_checkpointing=True, packing=True, **SMALL)
+    assert 0 < run.measures["val/kl"] < math.inf and run.measures["val/recall"] > 0
+    assert read_export(run.export("scorers")).config.budget.allocation is not None
+
+
+def test_it_gives_what_the_command_gives():
+    run = kvpop.fit(config="debug", max_steps=4, seed=3, output="python", accelerator="cpu")
+    fit(["--config=debug", "--trainer.max_steps=4", "--seed_everything=3", "--trainer.accelerator=cpu"])
+    main(["export", "runs/debug", "command"])
+    torch.testing.assert_close(weights_of(run.export("scorers")), weights_of("command"), atol=0, rtol=0)
+    assert run.checkpoint == Path("python/last.ckpt")
+
+
+@pytest.mark.parametrize("backbone", ["frozen", "lora", "full"])
+def test_a_loaded_model_trains_as_its_name_does_and_stays_as_it_was(backbone):
+    import datasets
+
+    model, named = tiny_model(), kvpop.fit("tiny:llama", RECORDS, backbone=backbone, **SMALL)
+    run = kvpop.fit(model, datasets.Dataset.from_list(RECORDS), backbone=backbone, output="loaded", **SMALL)
+    assert run.model is model and run.measures == pytest.approx(named.measures, rel=1e-5)
+    torch.testing.assert_close(model.state_dict(), tiny_model().state_dict(), atol=0, rtol=0)
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert model(tokens(9)).logits.isfinite().all()
+    with kvpop.attach(model, run.export("scorers")) as cache:
+        assert cache.prefill(tokens(50)).isfinite().all()
+
+
+@pytest.mark.parametrize("backbone", ["frozen", "lora"])
+def test_four_bit_weights_train_scorers_for_themselves_and_their_base(backbone):
+    pytest.importorskip("bitsandbytes")
+    tiny_model().save_pretrained("model")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained("model", quantization_config=config, device_map="cpu")
+    with torch.no_grad():
+        before = model(tokens(9)).logits
+    run = kvpop.fit(model, RECORDS, tokenizer=tiny_tokenizer(), backbone=backbone, **SMALL)
+    moments = torch.load(run.checkpoint)["optimizer_states"][0]["state"].values()
+    assert sum(bool(each["exp_avg"].any()) for each in moments) >= len(moments) - 1
+    for each in (model, tiny_model()):
+        with kvpop.attach(each, run.export("scorers")) as cache:
+            assert cache.prefill(tokens(50)).isfinite().all()
+    with torch.no_grad():
+        assert_close(model(tokens(9)).logits, before)
+    with pytest.raises(KvpopError, match="Quantized weights cannot be trained"):
+        kvpop.fit(model, RECORDS, tokenizer=tiny_tokenizer(), backbone="full", **SMALL)
+
+
+def test_a_plain_trainer_calibrates_saves_resumes_and_exports():
+    def train(resumed=None):
+        lightning.seed_everything(0)
+        module = kvpop.ScorerTraining("tiny:llama", **RECIPE)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            "saved", "third", every_n_train_steps=3, save_top_k=-1
+        )
+        trainer = lightning.Trainer(**TRAINER, callbacks=[saver], logger=False)
+        trainer.fit(module, datamodule=kvpop.TextData(RECORDS, length=64), ckpt_path=resumed)
+        return read_export(module.export("scorers"))
+
+    whole, resumed = train(), train("saved/third.ckpt")
+    assert whole.config.budget.allocation == resumed.config.budget.allocation is not None
+    torch.testing.assert_close(resumed.scorer.state_dict(), whole.scorer.state_dict(), atol=0, rtol=0)
+    main(["export", "saved/third.ckpt", "earlier"])
+    assert read_export(Path("earlier")).config.training["steps"] == 3
+
+
+def test_an_own_scorer_decodes_as_the_masked_pass_and_runs_only_code_that_is_named():
+    Path("own.py").write_text(OWN)
+    run = kvpop.fit("tiny:llama", "builtin:docs", scorer="own.py:Keyed", train_limit=4, output="run", **SMALL)
+    scorers, text = run.export("scorers"), tokens(70)
+    steps, seen = visibility(run.model.cpu().float(), scorers, text)
+    assert_close(steps, masked_logits(run.model, text, seen))
+    with kvpop.attach(run.model, scorers, 32) as cache:
+        assert_close(feed(run.model, cache, text, 25), steps)
+
+    Path("imported").unlink()
+    commands = [
+        ["export", "run", "again"],
+        ["generate", "--policy", "again", "--prompt", "Hello"],
+        ["fit", "--ckpt_path", "run/last.ckpt", "--trainer.max_steps", "6"],
+    ]
+    script = f"""
+import contextlib, os
+from kvpop.cli.main import main
+for argv in {commands}:
+    with contextlib.suppress(SystemExit):
+        main(argv)
+assert not os.path.exists("imported")
+main(["generate", "--policy", "again+own.py:Keyed", "--prompt", "Hello", "--max_new_tokens", "40"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for said in ("FOLDER+FILE.py:Keyed", "model.scorer is own.py:Keyed in", "dense would hold"):
+        assert said in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (lambda keys: keys, "must return a tensor of"),
+        (lambda keys: keys[..., 0].cumsum(-1), "when it comes alone"),
+    ],
+)
+def test_a_scorer_that_could_not_decode_is_refused(score, message):
+    class Wrong(kvpop.LayerScorer):
+        def __init__(self, shape):
+            super().__init__()
+
+        def forward(self, keys, values, hidden):
+            return score(keys)
+
+    with pytest.raises(KvpopError, match=message):
+        kvpop.fit("tiny:llama", RECORDS, scorer=Wrong, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"budgt": 3}, "no setting 'budgt'. Choose from: budget"),
+        ({"budget": "many"}, "model.budget"),
+        ({"scorer": "lstm"}, "model.scorer must be mlp"),
+        ({"data": {"train": RECORDS}}, "pick one split"),
+        ({"data": [*RECORDS, "text"]}, "row 9 is no record"),
+        ({"config": "quick"}, "neither a file nor a preset"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(KvpopError, match=message):
+        kvpop.fit(**{"model": "tiny:llama", "data": RECORDS} | SMALL | settings)
+
+
+def test_a_trainer_without_steps_is_refused():
+    with pytest.raises(KvpopError, match="Give the Trainer max_steps"):
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False)
+        trainer.fit(
+            kvpop.ScorerTraining("tiny:llama", **RECIPE), datamodule=kvpop.TextData(RECORDS, length=64)
+        )
