@@ -18,4 +18,4 @@ done
 kvpop calibrate --model HuggingFaceTB/SmolLM2-135M-Instruct --data "$train" --length 512 --limit 8 \
     --output runs/table/queries.safetensors
 
-kvpop eval --config eval/suites/smollm2.yaml --data "kl=$validation" "passcode=$filler" --output runs/table/report
+kvpop eval --config smollm2 --data "kl=$validation" "passcode=$filler" --output runs/table/report

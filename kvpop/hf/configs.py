@@ -60,6 +60,11 @@ def _linear_state(text: PretrainedConfig, layers: int) -> LinearState:
     return LinearState(layers, (channels, text.linear_conv_kernel_dim), (heads, keys, values))
 
 
+def exact_attention(config: PretrainedConfig) -> str | None:
+    """The implementation to load a model with, if not transformers' default, which leaves out a soft cap."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
 def rope_limit(config: PretrainedConfig) -> int | None:
     """The length past which the model changes its rotary frequencies, which stored keys cannot follow."""
     text = config.get_text_config()

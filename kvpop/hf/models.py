@@ -14,6 +14,7 @@ from transformers import (
 
 from kvpop.errors import KvpopError, headline
 from kvpop.hf import shapes, tiny
+from kvpop.hf.configs import exact_attention
 from kvpop.hf.traits import traits_of
 
 
@@ -27,7 +28,13 @@ def load_model(
     elif name.startswith(shapes.PREFIX):
         model = shapes.random_model(config, dtype, device)
     else:
-        model = _load(AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True)
+        model = _load(
+            AutoModelForCausalLM,
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            attn_implementation=exact_attention(config),
+        )
     return model.to(device).eval()
 
 

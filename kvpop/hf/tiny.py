@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import exact_attention
 
 PREFIX = "tiny:"
 _SPECIAL_TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
@@ -87,7 +88,7 @@ def tiny_model(
     config = tiny_config(family, **overrides)
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=_attention_for(config)
+            config, dtype=dtype, attn_implementation=exact_attention(config)
         )
     for name, weight in model.named_parameters():
         if weight.ndim > 1 or name.endswith((".sinks", ".A_log", ".dt_bias")):
@@ -95,11 +96,6 @@ def tiny_model(
             draws = RandomState([seed, zlib.crc32(name.encode())]).normal(0, _WEIGHT_SCALE, weight.shape)
             weight.data.copy_(torch.from_numpy(draws))
     return model.eval()
-
-
-def _attention_for(config: PretrainedConfig) -> str | None:
-    """transformers prefers SDPA, which leaves out a soft cap."""
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
