@@ -1,7 +1,9 @@
 """The error that kvpop raises for bad input."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from difflib import get_close_matches
+from typing import Any, Literal, get_args, get_origin
 
 
 class KvpopError(ValueError):
@@ -19,3 +21,13 @@ def check_names(given: Iterable[str], known: Iterable[str]) -> None:
     for name in (name for name in given if name not in known):
         choices = get_close_matches(name, known) or known
         raise KvpopError(f"There is no setting {name!r}. Choose from: {', '.join(choices)}.")
+
+
+def check_choices(settings: Any, prefix: str = "") -> None:
+    """Of a dataclass that Python code may fill in, with no parser before it."""
+    for field in fields(settings):
+        value, choices = getattr(settings, field.name), get_args(field.type)
+        if get_origin(field.type) is Literal and value not in choices:
+            raise KvpopError(
+                f"{prefix}{field.name} must be one of {', '.join(map(repr, choices))}; got {value!r}."
+            )

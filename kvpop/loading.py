@@ -163,21 +163,28 @@ def _with_lender(name: str) -> tuple[str, str] | None:
     return None
 
 
+def split_scorer(name: str) -> tuple[str, str]:
+    """The two sides of `EXPORT+FILE.py:CLASS`. The name of a file or folder may also hold a +."""
+    export, _, scorer = name.rpartition("+")
+    whole = Path(name).exists() or Path(name.rpartition(":")[0]).is_file()
+    return (export, scorer) if export and re.fullmatch(CLASS_PATH, scorer) and not whole else (name, "")
+
+
+def _after_import(name: str) -> str:
+    export, scorer = split_scorer(name)
+    if scorer:
+        import_scorer(scorer)
+    return export
+
+
 def open_policy(name: str, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
     """A policy named on a command line, which may also name code: a policy's class, or `EXPORT+` its scorer's."""
     if pair := _with_lender(name):
-        return open_policy(pair[0], shipped).allocated(pair[1], shipped)
+        return open_policy(pair[0], shipped).allocated(_after_import(pair[1]), shipped)
+    name = _after_import(name)
     place = name.rpartition(":")[0]
-    if (
-        not re.fullmatch(CLASS_PATH, name.rpartition("+")[2])
-        or place.lower() in BASELINES
-        or Path(name).exists()
-    ):
+    if not re.fullmatch(CLASS_PATH, name) or place.lower() in BASELINES or Path(name).exists():
         return load_policy(name, shipped)
-    if "+" in name and not Path(place).exists():
-        export, _, scorer = name.rpartition("+")
-        import_scorer(scorer)
-        return load_policy(export, shipped)
     kind = import_class(name, Policy, "policy")
     try:
         inspect.signature(kind).bind()

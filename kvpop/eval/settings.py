@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, check_choices
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["transformers", "vllm"]
@@ -107,6 +107,7 @@ class Runtime:
     output: str = ""
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if self.batch_size < 1:
             raise KvpopError(f"--batch_size must be 1 or more; got {self.batch_size}.")
 

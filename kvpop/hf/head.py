@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from kvpop.errors import KvpopError
 from kvpop.hf.layers import weight_of
 from kvpop.hf.traits import traits_of
 from kvpop.kernels import soft_capped
@@ -22,6 +23,10 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head":
         layer, traits = model.get_output_embeddings(), traits_of(model.config)
+        if not isinstance(layer, nn.Linear):
+            raise KvpopError(
+                "This model has an adapter on its output layer. Merge it first, with merge_and_unload()."
+            )
         # A model that also reads images may leave out its text model's cap.
         softcap = traits.logit_softcap and getattr(model.config, "final_logit_softcapping", None)
         return cls(weight_of(layer, "weight"), softcap, traits.logit_scale, layer.bias)

@@ -21,6 +21,15 @@ def numerics(model: PreTrainedModel) -> str:
     return f"{model.dtype}, RoPE {json.dumps(model.config.get_text_config().rope_parameters, sort_keys=True)}"
 
 
+def adapters_in_use(model: PreTrainedModel) -> dict[str, str]:
+    """Empty for a plain model. PEFT switches and scales its adapters without changing a weight."""
+    layers = (each for each in model.modules() if hasattr(each, "base_layer"))
+    states = [
+        (each.active_adapters, each.disable_adapters, getattr(each, "scaling", None)) for each in layers
+    ]
+    return {"adapters": hashlib.sha256(repr(states).encode()).hexdigest()[:12]} if states else {}
+
+
 def describe(model: PreTrainedModel) -> ModelIdentity:
     layers, embeddings = model.get_decoder().layers, weight_of(model.get_input_embeddings(), "weight")
     return ModelIdentity(

@@ -27,6 +27,12 @@ class ModelSource:
         """Refuse a model that is not supported, before its weights load."""
         traits_of(self.config)
 
+    def check_repeatable(self) -> None:
+        if self.loaded and any(module.training for module in self.loaded.modules()):
+            raise KvpopError(
+                "This model is in training mode, so dropout could change its results. Call model.eval()."
+            )
+
     @cached_property
     def config(self) -> PretrainedConfig:
         return load_config(self.name) if self.loaded is None else self.loaded.config

@@ -91,7 +91,7 @@ def tiny_model(
             config, dtype=dtype, attn_implementation=exact_attention(config)
         )
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 or name.endswith((".sinks", ".A_log", ".dt_bias")):
+        if weight.ndim > 1 or weight.min() < weight.max() or name.endswith(".dt_bias"):
             # NumPy's legacy generator is frozen for good, so an export of this model always finds it again.
             draws = RandomState([seed, zlib.crc32(name.encode())]).normal(0, _WEIGHT_SCALE, weight.shape)
             weight.data.copy_(torch.from_numpy(draws))

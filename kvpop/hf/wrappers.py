@@ -55,4 +55,12 @@ def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     """The same memory under modules, parameters and a config of its own, which may be hooked, frozen or moved."""
     # Also makes bitsandbytes undo an order of its codes through which no gradient passes.
     model.state_dict()
-    return copy.deepcopy(model, {id(weight): copy.copy(weight) for weight in model.parameters()})
+    return copy.deepcopy(model, {id(weight): _sharing(weight) for weight in model.parameters()})
+
+
+def _sharing(weight: Any) -> Any:
+    twin = copy.copy(weight)
+    if hasattr(twin, "quant_state"):
+        # bitsandbytes moves the scales in place, and tells the weight's module.
+        twin.quant_state, twin.module = copy.deepcopy(weight.quant_state), None
+    return twin

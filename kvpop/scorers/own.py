@@ -4,6 +4,7 @@ An export holds only its class's name and its weights. The class is looked up am
 so loading imports nothing.
 """
 
+import copy
 import inspect
 from contextlib import suppress
 from typing import Any
@@ -46,6 +47,14 @@ def import_scorer(name: str) -> None:
     _DEFINED[name.rpartition(":")[2]] = kind
 
 
+def scorer_name(kind: type) -> str:
+    """Make `kind` the class that its name stands for."""
+    if not issubclass(kind, LayerScorer):
+        raise KvpopError(f"{kind.__name__} is not a subclass of kvpop.LayerScorer. Make it one.")
+    _DEFINED[kind.__name__] = kind
+    return kind.__name__
+
+
 def is_defined(name: str) -> bool:
     return name in _DEFINED
 
@@ -72,7 +81,10 @@ class OwnScorer(DecayingScorer):
 
     @torch.no_grad()
     def _check(self) -> None:
-        name, shape, layer = self.config.own, self.shape, self.layers[0].eval()
+        name, shape, layer = self.config.own, self.shape, copy.deepcopy(self.layers[0]).eval()
+        for weight in layer.parameters():
+            # Weights that start at 0 would hide what the scorer reads.
+            weight.add_(torch.randn_like(weight) / 10)
         keys, values = torch.randn(2, 3, shape.kv_heads, 7, shape.head_dim)
         hidden = torch.randn(3, 7, shape.hidden_size)
         together = layer(keys, values, hidden)
@@ -87,4 +99,3 @@ class OwnScorer(DecayingScorer):
                 f"{name} gives a token another score when it comes alone, as it will while generating. Score each "
                 "token from its own key, value and hidden state."
             )
-        layer.train()

@@ -47,7 +47,7 @@ class TextData(LightningDataModule):
     def __post_init__(self) -> None:
         super().__init__()
         self.train, self.validation = named(self.train), named(self.validation)
-        self.resumed = {"step": 0, "rows": 0}
+        self._loaded_for: Recipe | None = None
         for name in ("length", "batch_size", "train_limit", "validation_limit"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise KvpopError(f"data.{name} must be 1 or more; got {getattr(self, name)}.")
@@ -59,9 +59,10 @@ class TextData(LightningDataModule):
         return json.loads(json.dumps({each.name: getattr(self, each.name) for each in fields(self)}))
 
     def setup(self, stage: str) -> None:
-        if not hasattr(self, "batches"):
-            assert self.trainer is not None
-            module: Any = self.trainer.lightning_module
+        assert self.trainer is not None
+        module: Any = self.trainer.lightning_module
+        self.resumed = {"step": 0, "rows": 0}
+        if self._loaded_for is not module.recipe:
             self.load(module.recipe, module.source.tokenizer, int(os.environ.get("PL_GLOBAL_SEED", 0)))
 
     def load(self, recipe: Recipe, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
@@ -95,6 +96,7 @@ class TextData(LightningDataModule):
         self.batches = Batches(
             self.corpus, batch_size=self.batch_size, length=self.length, packing=self.packing, seed=seed
         )
+        self._loaded_for = recipe
 
     def state_dict(self) -> dict[str, int]:
         """Rows are counted apart from steps, because a run may go on with another number of them in a step."""

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
-from kvpop.hf.identity import describe, numerics
+from kvpop.hf.identity import adapters_in_use, describe, numerics
 from kvpop.policy import parse_bytes
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import age_bands
@@ -45,6 +45,7 @@ class FeatureStore:
                 recipe.target_epsilon,
                 float(recipe.target_order),
                 self._widths,
+                *adapters_in_use(model).values(),
             )
         )
         self._rules, self._limit = recipe.limits().rules(self.shape), recipe.keep_features_limit

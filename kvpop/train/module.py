@@ -16,14 +16,14 @@ from kvpop.data import Batch
 from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
 from kvpop.hf.source import ModelLike, ModelSource
-from kvpop.scorers import import_scorer
+from kvpop.scorers.own import import_scorer, scorer_name
 from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, export_checkpoint, saved_parameters
 from kvpop.train.damage import ladder
 from kvpop.train.datamodule import OneByOne, TextData
 from kvpop.train.distiller import Distiller
 from kvpop.train.method import Measures
 from kvpop.train.recipe import Recipe
-from kvpop.train.resume import plain_settings
+from kvpop.train.resume import check_settings, plain_settings
 from kvpop.train.schedule import Schedule
 from kvpop.train.sharding import ShardedStrategy
 from kvpop.train.sharing import share_slots
@@ -48,7 +48,7 @@ class ScorerTraining(LightningModule):
         super().__init__()
         self.source = ModelSource(model, tokenizer)
         if isinstance(settings.get("scorer"), type):
-            settings["scorer"] = settings["scorer"].__name__
+            settings["scorer"] = scorer_name(settings["scorer"])
         check_names(settings, [field.name for field in fields(Recipe)][1:])
         self.recipe = Recipe(self.source.name, **settings)
         if ":" in self.recipe.scorer:
@@ -125,6 +125,9 @@ class ScorerTraining(LightningModule):
                 f"The checkpoint was trained for {saved.backbone}, and model.name is now "
                 f"{self.distiller.identity}. Resume with the same weights, or start a new run."
             )
+        if self.settings is None:
+            own = plain_settings(self.export_config().training["config"])
+            check_settings(checkpoint, Path(self.trainer.ckpt_path or "the checkpoint"), own)
         alike = saved.training["config"]["model"]["allocation"] == self.recipe.allocation
         if alike and self.schedule.sharing_step is not None:
             self.distiller.method.allocate(saved.budget.allocation)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvpop.errors import check_choices
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig
 from kvpop.train.settings import (
@@ -39,6 +40,7 @@ class Recipe(
     """What to train, and how."""
 
     def __post_init__(self) -> None:
+        check_choices(self, "model.")
         super().__post_init__()
         self.limits()
         self._require(

@@ -67,9 +67,9 @@ def ablate(
     for each in seeds:
         for name, recipe in recipes.items():
             print(f"{name}, seed {each}", file=sys.stderr)
-            trained.append(
-                f"{name}={_train(recipe, each, _folder(name, headers[name], output) / f'seed-{each}')}"
-            )
+            export = _train(recipe, each, _folder(name, headers[name], output) / f"seed-{each}")
+            scorer = headers[name]["settings"]["model.scorer"]
+            trained.append(f"{name}={export}+{scorer}" if ":" in scorer else f"{name}={export}")
     return Evaluation(settings | {"policy": [*trained, *settings["policy"]]}).run(_command)
 
 
@@ -85,14 +85,18 @@ def _checked(name: str, recipe: dict[str, Any], output: str) -> dict[str, Any]:
         launch = launch_of(recipe | {"trainer.default_root_dir": output})
     except KvpopError as error:
         raise KvpopError(f"Variant {name}: {error}") from error
-    return {"settings": launch.model.settings, "data": launch.datamodule.corpus.fingerprint}
+    # The limit changes no result, and version 1 of the checkpoint lacks it.
+    settings = {name: x for name, x in launch.model.settings.items() if name != "model.keep_features_limit"}
+    place = launch.model.recipe.scorer.rpartition(":")[0]
+    code = {"code": Path(place).read_bytes().hex()} if place.endswith(".py") else {}
+    return {"settings": settings, "data": launch.datamodule.corpus.fingerprint, **code}
 
 
 def _check_evaluation(evaluation: dict[str, Any], variants: list[dict[str, Any]]) -> None:
     """All that can be known before training: the first variant stands in for its export."""
     inherited = {}
     for ours, theirs in (("model", "name"), ("sinks", "sinks"), ("window", "window"), ("budget", "budget")):
-        if evaluation.get(ours) in (None, "", []):
+        if evaluation.get(ours) in (None, "", []) and not (ours == "budget" and evaluation.get("memory")):
             values = [variant[f"model.{theirs}"] for variant in variants]
             if len(set(values)) > 1:
                 raise KvpopError(

@@ -25,7 +25,7 @@ from kvpop.eval.shards import run_sharded
 from kvpop.eval.worker import Worker
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import rope_period, shape_of
-from kvpop.hf.identity import describe, numerics
+from kvpop.hf.identity import adapters_in_use, describe, numerics
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import SUITES
 from kvpop.policy import Policy, parse_bytes
@@ -53,20 +53,26 @@ def evaluate(
     settings = (SUITES.read(config) if config else {}) | settings
     if policy is not None:
         settings["policy"] = policy
-    source = None if model is None else ModelSource(model, tokenizer)
-    return Evaluation(settings, source).run()
+    return Evaluation(settings, model, tokenizer).run()
 
 
 class Evaluation:
     """Building it reads the data, and refuses all that can be known to fail without the model's weights."""
 
-    def __init__(self, settings: Mapping[str, Any], source: ModelSource | None = None) -> None:
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        model: ModelLike | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
         names, self._made = _policies(settings.get("policy"))
         self.rivals, cases, self.runtime = rivals, _, runtime = _grouped({**settings, "policy": names})
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
-        source = source or (ModelSource(rivals.model) if rivals.model else None)
+        source = ModelSource(model or rivals.model, tokenizer) if model or rivals.model else None
         self.entrants = Entrants(names, Shipped(shape_of(source.config) if source else None), self._made)
-        self.source = source = source or ModelSource(model_name("", list(self.entrants.loaded.values())))
+        self.source = source = source or ModelSource(
+            model_name("", list(self.entrants.loaded.values())), tokenizer
+        )
         self._check_placement()
         dtype = dtype_of(source, runtime.device, runtime.dtype)
         rooms = [
@@ -104,7 +110,9 @@ class Evaluation:
             for arm in self.arms
         ]
         self._check_arms()
-        settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)}
+        settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)} | adapters_in_use(
+            network
+        )
         settings |= self.served.row_settings if self.served else {}
         name, period = self.source.name or identity.name, rope_period(self.source.config)
         grid = Grid(self.sections, self.entrants, self.arms, name, settings, period)
@@ -141,10 +149,7 @@ class Evaluation:
             raise KvpopError(
                 "A loaded model runs where and as it is. Leave out device, dtype and engine, or give its name."
             )
-        if loaded and loaded.training:
-            raise KvpopError(
-                "This model is in training mode, so dropout could change its results. Call model.eval()."
-            )
+        self.source.check_repeatable()
         if self._made and (len(runtime.device) > 1 or runtime.engine == "vllm"):
             raise KvpopError(
                 "Other processes cannot be given a policy that is an object. Name it as FILE.py:CLASS."

@@ -17,6 +17,7 @@ from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_names
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import PRESETS
+from kvpop.scorers.own import scorer_name
 from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
 from kvpop.train.datamodule import TextData
 from kvpop.train.launch import InMemory, Launch
@@ -32,7 +33,7 @@ _KEYS = {
 }
 
 
-@dataclass
+@dataclass(repr=False)
 class Run:
     """A finished training run."""
 
@@ -42,14 +43,18 @@ class Run:
     is_main: bool
     """Whether this is the process that writes, where several trained."""
     _source: ModelSource
+    _saved: dict[str, Any] | None
+    """Mapped now, since the next run in this folder takes the checkpoint's name."""
 
     @classmethod
     def of(cls, launch: Launch) -> "Run":
         trainer = launch.train()
         measures = {name: float(x) for name, x in trainer.callback_metrics.items() if name.startswith("val/")}
-        return cls(
-            Path(trainer.default_root_dir) / LAST, measures, trainer.is_global_zero, launch.model.source
-        )
+        last, is_main = Path(trainer.default_root_dir) / LAST, trainer.is_global_zero
+        # A checkpoint that had no steps left is not written again.
+        path = last if last.exists() else Path(launch.config.ckpt_path or last)
+        saved = read_checkpoint(path) if is_main and path.exists() else None
+        return cls(path, measures, is_main, launch.model.source, saved)
 
     @property
     def model(self) -> PreTrainedModel:
@@ -63,7 +68,7 @@ class Run:
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the scorers as `kvpop.attach` loads them. With several processes, call it in all."""
         if self.is_main:
-            export_checkpoint(read_checkpoint(self.checkpoint), Path(folder))
+            export_checkpoint(self._saved or read_checkpoint(self.checkpoint), Path(folder))
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
         return Path(folder)
@@ -90,7 +95,7 @@ def fit(
     """
     check_names(settings, _KEYS)
     if isinstance(settings.get("scorer"), type):
-        settings["scorer"] = settings["scorer"].__name__
+        settings["scorer"] = scorer_name(settings["scorer"])
     given = {_KEYS[name]: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in settings.items()}
     texts = {"train": data, "validation": settings.get("validation")}
     texts = {name: named(text) for name, text in texts.items() if text is not None}

@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 from kvpop.cache.sizing import sequence_bytes
 from kvpop.data import load_corpus
 from kvpop.data.sources import named
-from kvpop.errors import KvpopError, check_names
+from kvpop.errors import KvpopError, check_choices, check_names
 from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
 from kvpop.eval.settings import Precision
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import PLAIN
-from kvpop.loading import load_policy, open_policy
+from kvpop.loading import load_policy, open_policy, split_scorer
 from kvpop.policy import Budget, parse_bytes
 from kvpop.train.memory import Footprint, estimate
 from kvpop.train.recipe import Recipe
@@ -29,6 +29,7 @@ from kvpop.workflows.models import dtype_of, open_model
 
 # Of a GPU's memory. The rest is for activations, as vLLM leaves it.
 _USABLE = 0.9
+_BUDGETS = (256, 1024, 4096)
 _LONGEST, _MEASURED = 32_768, 1024
 # From one budget that is tried to the next.
 _RISE = 2**0.25
@@ -41,7 +42,7 @@ class Question:
     Args:
         policy: A baseline, pretrained, or an export. Without one, every head gets the same slots.
         length: Tokens in a request. By default the model's trained length, up to 32768; with --data, 1024.
-        budget: The slots for each KV head to list.
+        budget: The slots for each KV head to list. By default 256, 1024 and 4096.
         bits: The widths to list, and to search.
         gpu: The memory of one GPU.
         data: A sample of your text: files, folders or hf:NAME. Only documents of the full length count.
@@ -55,7 +56,7 @@ class Question:
 
     policy: str = ""
     length: int | None = None
-    budget: Sequence[int] = (256, 1024, 4096)
+    budget: Sequence[int] = ()
     bits: Sequence[int] = (16, 8, 4)
     gpu: int | str = "80GB"
     data: Sequence[str] = ()
@@ -66,6 +67,7 @@ class Question:
     dtype: Precision = "auto"
 
     def __post_init__(self) -> None:
+        check_choices(self)
         if (self.data or self.max_kl is not None) and not (
             self.policy and self.data and (self.max_kl or 0) > 0
         ):
@@ -158,7 +160,8 @@ class _Planner:
         gpu = parse_bytes(asked.gpu, "gpu")
         room = max(0, int(gpu * _USABLE) - weights)
         sizes = [Size(None, 8 * self.dtype.itemsize, self.dense, room // self.dense)]
-        for slots in asked.budget:
+        policy = self.loaded.policy
+        for slots in asked.budget or [each for each in _BUDGETS if each > policy.sinks + policy.window]:
             for bits in reversed(self.widths):
                 nbytes = self._candidate(slots, bits).nbytes
                 sizes.append(Size(slots, bits, nbytes, room // nbytes))
@@ -173,6 +176,7 @@ class _Planner:
 
     def searched(self) -> Plan:
         asked, source, listed = self.asked, self.source, self.listed()
+        source.check_repeatable()
         if self.length > trained_length(source.config):
             raise KvpopError(
                 f"The dense model is sound only for {trained_length(source.config)} tokens. Lower length to that."
@@ -204,7 +208,11 @@ class _Planner:
                 f"{self.length} tokens. Raise max_kl, or train scorers on this kind of text."
             )
         nbytes, limits = found.candidate
-        policy = repr(os.fspath(asked.policy)) if isinstance(asked.policy, str | os.PathLike) else "policy"
+        policy = (
+            repr(split_scorer(os.fspath(asked.policy))[0])
+            if isinstance(asked.policy, str | os.PathLike)
+            else "policy"
+        )
         line = f"with kvpop.attach(model, {policy}, budget={limits.slots}, bits={limits.bits}) as cache:"
         return replace(listed, budget=limits.slots, bits=limits.bits, nbytes=nbytes, kl=found.kl, line=line)
 

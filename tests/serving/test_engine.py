@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from serving.harness import (
 )
 from support import BUDGET, WINDOW, tokens, untrained_export
 
+import kvpop
 from kvpop import KvpopError
 from kvpop.data import load_corpus
 from kvpop.export import Export, read_export, write_export
@@ -150,6 +152,24 @@ def test_an_exports_weights_are_served(llama, tuning, tmp_path):
         served = served_replies(llm, prompts, 10)[0]
     assert_same(served, attached_replies(model, settings, prompts, 10))
     assert [reply for reply, _ in served] != [reply for reply, _ in plain]
+
+
+def test_a_users_own_scorers_are_served(llama, tmp_path):
+    (model, folder), prompts = llama, prompts_up_to(100, 4)
+    scorer = f"{Path(__file__).parents[2] / 'examples' / 'own_scorer.py'}:Linear"
+    short = {
+        "length": 64,
+        "max_steps": 2,
+        "calibration_documents": 1,
+        "validation_limit": 1,
+        "train_limit": 2,
+    }
+    run = kvpop.fit(
+        folder, "builtin:docs", scorer=scorer, budget=32, window=8, output=tmp_path, devices=1, **short
+    )
+    settings = {"policy": f"{run.export(tmp_path / 'scorers')}+{scorer}"}
+    with engine(folder, settings) as llm:
+        assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
 
 
 def test_scorers_of_other_weights_are_refused_unless_allowed(llama, tmp_path):

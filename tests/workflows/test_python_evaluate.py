@@ -59,6 +59,24 @@ def test_a_policy_may_be_an_object_whose_rows_are_never_stale():
     assert scores(kvpop.evaluate("tiny:llama", {"mine": policy}, **settings), "mine") != scores(first, "mine")
 
 
+def test_another_adapter_is_another_model_and_one_on_the_head_is_refused():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    model, settings = peft.get_peft_model(tiny_model(), config), {"data": TEXTS, "output": "out"} | SMALL
+    model.add_adapter("other", config)
+    with pytest.raises(KvpopError, match="training mode"):
+        kvpop.evaluate(model, "random", **settings)
+    first = scores(kvpop.evaluate(model.eval(), "random", **settings), "random")
+    model.set_adapter("other")
+    assert scores(kvpop.evaluate(model, "random", **settings), "random") != first
+    with pytest.raises(KvpopError, match="Merge it first"):
+        kvpop.evaluate(
+            peft.get_peft_model(tiny_model(), peft.LoraConfig(target_modules=["lm_head"])).eval(),
+            "random",
+            **settings,
+        )
+
+
 def test_a_suite_by_name_with_records_as_its_problems():
     problems = [{"problem": "1 + 1?", "answer": "2"}]
     settings = {"data": problems, "max_new_tokens": 3, "samples": 1, "device": "cpu"}

@@ -16,6 +16,7 @@ from kvpop import KvpopError
 from kvpop.cli.main import main
 from kvpop.export import read_export
 from kvpop.hf.tiny import FAMILIES, tiny_model, tiny_tokenizer
+from kvpop.hf.wrappers import twin_of
 
 RECORDS = [{"text": " ".join(str(row * step**2) for step in range(30))} for row in range(1, 9)]
 RECIPE = {"budget": 24, "window": 8, "calibration_documents": 1, "warmup_steps": 1, "kl_stage": 0.5}
@@ -83,14 +84,16 @@ def test_four_bit_weights_train_scorers_for_themselves_and_their_base(backbone):
             assert cache.prefill(tokens(50)).isfinite().all()
     with torch.no_grad():
         assert_close(model(tokens(9)).logits, before)
+    twin_of(model).model.layers[0].mlp.up_proj.weight.to("meta")
+    assert not model.model.layers[0].mlp.up_proj.weight.quant_state.absmax.is_meta
     with pytest.raises(KvpopError, match="Quantized weights cannot be trained"):
         kvpop.fit(model, RECORDS, tokenizer=tiny_tokenizer(), backbone="full", **SMALL)
 
 
 def test_a_plain_trainer_calibrates_saves_resumes_and_exports():
-    def train(resumed=None):
+    def train(resumed=None, **changes):
         lightning.seed_everything(0)
-        module = kvpop.ScorerTraining("tiny:llama", **RECIPE)
+        module = kvpop.ScorerTraining("tiny:llama", **RECIPE | changes)
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             "saved", "third", every_n_train_steps=3, save_top_k=-1
         )
@@ -101,8 +104,24 @@ def test_a_plain_trainer_calibrates_saves_resumes_and_exports():
     whole, resumed = train(), train("saved/third.ckpt")
     assert whole.config.budget.allocation == resumed.config.budget.allocation is not None
     torch.testing.assert_close(resumed.scorer.state_dict(), whole.scorer.state_dict(), atol=0, rtol=0)
+    with pytest.raises(KvpopError, match=r"model\.window is 8"):
+        train("saved/third.ckpt", window=9)
     main(["export", "saved/third.ckpt", "earlier"])
     assert read_export(Path("earlier")).config.training["steps"] == 3
+
+
+def test_a_second_run_in_the_folder_leaves_the_first_its_scorers():
+    first, second = (kvpop.fit("tiny:llama", RECORDS, **SMALL | {"budget": slots}) for slots in (24, 40))
+    assert [read_export(run.export("scorers")).config.budget.slots for run in (first, second)] == [24, 40]
+
+
+def test_text_is_checked_again_for_a_second_module():
+    data = kvpop.TextData(RECORDS, length=64, validation_limit=1)
+    lightning.Trainer(**TRAINER).fit(kvpop.ScorerTraining("tiny:llama", **RECIPE), datamodule=data)
+    with pytest.raises(KvpopError, match=r"data\.length \(64\) is not above"):
+        lightning.Trainer(**TRAINER).fit(kvpop.ScorerTraining("tiny:llama", budget=64), datamodule=data)
+    with pytest.raises(KvpopError, match=r"model\.loss must be one of 'listwise'"):
+        kvpop.ScorerTraining("tiny:llama", loss="Listwise")
 
 
 def test_an_own_scorer_decodes_as_the_masked_pass_and_runs_only_code_that_is_named():
@@ -128,6 +147,7 @@ for argv in {commands}:
         main(argv)
 assert not os.path.exists("imported")
 main(["generate", "--policy", "again+own.py:Keyed", "--prompt", "Hello", "--max_new_tokens", "40"])
+main("eval --policy again+own.py:Keyed --data builtin:held-out --length 96 --limit 1 --protect_prompt false".split())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -146,9 +166,13 @@ def test_a_scorer_that_could_not_decode_is_refused(score, message):
     class Wrong(kvpop.LayerScorer):
         def __init__(self, shape):
             super().__init__()
+            self.gain = torch.nn.Parameter(torch.zeros(()))
 
         def forward(self, keys, values, hidden):
-            return score(keys)
+            return score(keys) * self.gain
+
+    # A later class of the same name.
+    type("Wrong", (kvpop.LayerScorer,), {})
 
     with pytest.raises(KvpopError, match=message):
         kvpop.fit("tiny:llama", RECORDS, scorer=Wrong, **SMALL)
