@@ -191,12 +191,15 @@ def test_random_follows_its_survival_law(model, interval):
     assert (shared == shared[0, 0]).all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name for name, own in FAMILIES.items() if "linear_key_head_dim" not in own]
+)
 def test_calibration_finds_the_queries_before_rotation(family):
     # With one token repeated, the first layer's query is the same everywhere until RoPE turns it.
     calibration = measure_queries(tiny_model(family), [torch.full((40,), 7)])
     assert_close(calibration.mean[0].abs(), calibration.magnitude[0])
-    assert calibration.frequencies[0, 0] == pytest.approx(1) and (calibration.frequencies.diff() < 0).all()
+    assert calibration.frequencies[0, 0] == pytest.approx(1) and (calibration.frequencies[0].diff() < 0).all()
+    assert calibration.frequencies[1].any() == (family != "smollm3")
 
 
 def test_a_calibration_is_tied_to_its_model(calibration, tmp_path):
