@@ -149,7 +149,10 @@ def test_rivals_take_turns():
 def test_a_twin_shares_the_weights_but_not_the_config():
     model = tiny_model()
     twin = twin_of(model)
-    assert all(ours is theirs for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True))
+    assert all(
+        ours.data_ptr() == theirs.data_ptr()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True)
+    )
     assert twin.config is not model.config
 
 
