@@ -1,5 +1,6 @@
 """A loaded model's layers: which of them attend, where they compute, and how."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from kvpop.cache.sizing import Room
 from kvpop.hf.configs import LINEAR, layer_kinds, rope_period, shape_of
-from kvpop.hf.traits import frequencies_of, traits_of
+from kvpop.hf.traits import LayerTraits, frequencies_of, traits_of
 from kvpop.kernels import Attention, Rope
 
 
@@ -44,22 +45,30 @@ def room_in(model: PreTrainedModel, memory: int) -> Room:
     return Room(memory, shape_of(model.config), model.dtype, len(list(groupby(layer_devices(model)))))
 
 
-def layer_frequencies(decoder: PreTrainedModel) -> list[Tensor]:
+def layer_frequencies(decoder: PreTrainedModel, traits: Sequence[LayerTraits] = ()) -> list[Tensor]:
     """The model's own, which a cast of the model rounds. A layer without positions turns by 0."""
     kinds = [kind for kind in layer_kinds(decoder.config) if kind != LINEAR]
     return [
         frequencies_of(decoder, kind).float() * layer.turns
-        for kind, layer in zip(kinds, traits_of(decoder.config).layers, strict=True)
+        for kind, layer in zip(kinds, traits or traits_of(decoder.config).layers, strict=True)
     ]
 
 
-def layer_attention(decoder: PreTrainedModel, devices: list[torch.device]) -> list[Attention]:
+def layer_attention(
+    decoder: PreTrainedModel, devices: list[torch.device], traits: Sequence[LayerTraits] = ()
+) -> list[Attention]:
+    """`traits` are for a caller that knows them, and cannot run a miniature."""
     config, period, found = decoder.config, rope_period(decoder.config), []
-    layers = zip(attending(decoder), traits_of(config).layers, shape_of(config).horizons, strict=True)
-    for (layer, traits, horizon), frequencies, device in zip(
-        layers, layer_frequencies(decoder), devices, strict=True
-    ):
+    traits = traits or traits_of(config).layers
+    layers = (
+        attending(decoder),
+        traits,
+        shape_of(config).horizons,
+        layer_frequencies(decoder, traits),
+        devices,
+    )
+    for layer, own, horizon, frequencies, device in zip(*layers, strict=True):
         rope = None if period is None else Rope(frequencies.to(device), period)
-        sinks = weight_of(layer.self_attn, traits.sinks).detach().float().to(device) if traits.sinks else None
-        found.append(Attention(layer.self_attn.scaling, horizon, traits.softcap, sinks, rope))
+        sinks = weight_of(layer.self_attn, own.sinks).detach().float().to(device) if own.sinks else None
+        found.append(Attention(layer.self_attn.scaling, horizon, own.softcap, sinks, rope))
     return found

@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from kvpop.hf.configs import rope_period
 from kvpop.hf.layers import layer_attention
 from kvpop.hf.routing import pass_layer
+from kvpop.hf.traits import LayerTraits
 from kvpop.serving.pages import LAYER, Pages
 from kvpop.serving.settings import Service
 from kvpop.serving.startup import ATTENTION_OPERATOR
@@ -38,7 +39,11 @@ class KvpopForCausalLM(TransformersForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         attention = [layer.self_attn for layer in self.model.layers]
         with set_default_torch_dtype(torch.float32):
-            self.pages = Pages(vllm_config, service, layer_attention(self.model, [device] * len(attention)))
+            # vLLM has changed the model's class by now, so no miniature of it would run. Its families are all plain.
+            plain = [LayerTraits(turns=True, neighbours=0, softcap=None, sinks=None)] * len(attention)
+            self.pages = Pages(
+                vllm_config, service, layer_attention(self.model, [device] * len(plain), plain)
+            )
         self._checkpoint = checkpoint
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         self.text_config._attn_implementation = _IMPLEMENTATION
