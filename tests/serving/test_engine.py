@@ -224,7 +224,10 @@ def test_pages_that_are_bound_again_free_the_old_and_keep_what_a_graph_points_at
     def rebind(model):
         def addresses():
             held = model.pages.engine
-            return [each.data_ptr() for each in (held.pool.bounds, *(layer.bounds for layer in held.layers))]
+            return [
+                each.data_ptr()
+                for each in (*held.pool.bounds.values(), *(layer.bounds for layer in held.layers))
+            ]
 
         before, old = addresses(), weakref.ref(model.pages.kv_cache[0])
         new = torch.full_like(old(), 255)
