@@ -41,5 +41,5 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             positions = torch.arange(len(tokens), device=model.device)[None]
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
-    means = (torch.stack(each) / count for each in (sums, magnitudes))
-    return QueryStatistics(next(means), next(means), frequencies, identity.name, identity.fingerprint)
+    mean, magnitude = torch.stack(sums) / count, torch.stack(magnitudes) / count
+    return QueryStatistics(mean, magnitude, frequencies, identity.name, identity.fingerprint)

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, PretrainedCon
 
 from kvpop.errors import KvpopError, headline
 from kvpop.hf.configs import LINEAR, declared, layer_kinds, shape_of, unsupported
+from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.kernels import Attention, Rope, soft_capped
 
 _IMPLEMENTATION = "kvpop_miniature"
@@ -112,10 +113,11 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
     torch.default_generator.manual_seed(0)
     model = build().eval()
     for weight in model.parameters():
-        # Norms too, or one that follows RoPE would go unnoticed.
-        weight.normal_(0, config.hidden_size**-0.5) if weight.ndim > 1 else weight.add_(
-            torch.randn_like(weight) / 5
-        )
+        if weight.ndim > 1:
+            weight.normal_(0, config.hidden_size**-0.5)
+        else:
+            # Norms too, or one that follows RoPE would go unnoticed.
+            weight.add_(torch.randn_like(weight) / 5)
     return model
 
 
@@ -137,7 +139,7 @@ def _examine(model: PreTrainedModel) -> Traits:
         raise unsupported(
             config, "its layers do not each attend once, through transformers' attention interface"
         )
-    cache = next(dense[name] for name in ("cache", "past_key_values") if name in dense)
+    cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
     for call, held in zip(calls, cache.layers, strict=True):
         plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
         if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):

@@ -9,7 +9,6 @@ from typing import Any, get_origin
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpop.cache.sizing import Room
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_names
 from kvpop.eval.arms import Entrants
@@ -28,8 +27,8 @@ from kvpop.hf.configs import rope_period, shape_of
 from kvpop.hf.identity import adapters_in_use, describe, numerics
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import SUITES
-from kvpop.policy import Policy, parse_bytes
-from kvpop.workflows.models import check_engine, dtype_of, model_name, open_model, placement
+from kvpop.policy import Policy
+from kvpop.workflows.models import check_engine, model_name, open_model, placement, room_for
 
 
 def evaluate(
@@ -66,7 +65,8 @@ class Evaluation:
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         names, self._made = _policies(settings.get("policy"))
-        self.rivals, cases, self.runtime = rivals, _, runtime = _grouped({**settings, "policy": names})
+        rivals, cases, runtime = _grouped({**settings, "policy": names})
+        self.rivals, self.runtime = rivals, runtime
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
         source = ModelSource(model or rivals.model, tokenizer) if model or rivals.model else None
         self.entrants = Entrants(names, Shipped(shape_of(source.config) if source else None), self._made)
@@ -74,10 +74,8 @@ class Evaluation:
             model_name("", list(self.entrants.loaded.values())), tokenizer
         )
         self._check_placement()
-        dtype = dtype_of(source, runtime.device, runtime.dtype)
-        rooms = [
-            Room(parse_bytes(each, "--memory"), shape_of(source.config), dtype) for each in rivals.memory
-        ]
+        self.devices, self.precision = placement(runtime.device, runtime.dtype)
+        rooms = [room_for(each, source, runtime.device, runtime.dtype) for each in rivals.memory]
         protection = None if rivals.protect_prompt == "own" else rivals.protect_prompt
         seeds = list(dict.fromkeys(rivals.seed))
         self.arms = self.entrants.arms(
@@ -101,9 +99,9 @@ class Evaluation:
 
     def run(self, command: str = "") -> Report:
         """`command` is what the report should say that it was made by."""
-        rivals, (devices, precision) = self.rivals, placement(self.runtime.device, self.runtime.dtype)
+        rivals, devices = self.rivals, self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
-        network = self.source.loaded or open_model(self.source.name, here, precision)
+        network = self.source.loaded or open_model(self.source.name, here, self.precision)
         identity, charged = describe(network), rivals.charge_state and not rivals.memory
         self.arms = [
             self.entrants.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged)

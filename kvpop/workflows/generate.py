@@ -21,6 +21,7 @@ from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, encode
 from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_tokenizer
+from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
 from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
 
@@ -97,7 +98,11 @@ def generate(
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     loaded = open_policy(policy, shipped_for(model))
-    room = None if memory is None else room_for(memory, model_name(model, [loaded]), [device], dtype)
+    room = (
+        None
+        if memory is None
+        else room_for(memory, ModelSource(model_name(model, [loaded])), [device], dtype)
+    )
     limits = loaded.budget(budget, sinks, window, protect_prompt, bits, room)
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):

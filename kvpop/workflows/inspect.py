@@ -18,6 +18,7 @@ from kvpop.files import atomic_path, check_writable
 from kvpop.hf.attach import attach
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.models import load_tokenizer
+from kvpop.hf.source import ModelSource
 from kvpop.loading import leader, open_policy
 from kvpop.policy import Budget
 from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
@@ -80,7 +81,7 @@ def inspect(
     check_writable(Path(output), inputs=[file])
     policies = {name: open_policy(name, shipped_for(model)) for name in [*policy, NULL]}
     name = model_name(model, list(policies.values()))
-    room = None if memory is None else room_for(memory, name, [device], dtype)
+    room = None if memory is None else room_for(memory, ModelSource(name), [device], dtype)
     limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt, bits, room)
     if room is not None:
         limits = replace(limits, slots=min(room.slots(each.policy, limits) for each in policies.values()))

@@ -30,8 +30,8 @@ def shipped_for(model: str) -> Shipped:
     return Shipped(shape_of(load_config(model)) if model else None)
 
 
-def room_for(memory: int | str, model: str, devices: Sequence[str], dtype: Precision) -> Room:
-    shape, weights = shape_of(load_config(model)), getattr(torch, placement(devices, dtype)[1])
+def room_for(memory: int | str, source: ModelSource, devices: Sequence[str], dtype: Precision) -> Room:
+    shape, weights = shape_of(source.config), dtype_of(source, devices, dtype)
     return Room(parse_bytes(memory, "--memory"), shape, weights)
 
 
