@@ -6,7 +6,8 @@ from kvpop.data.corpus import Corpus, Document
 from kvpop.data.facts import with_facts
 from kvpop.data.load import load_corpus
 from kvpop.data.prompts import Prompt, read_prompts
-from kvpop.data.readers import read_records, read_text
+from kvpop.data.readers import read_text
+from kvpop.data.tables import read_records
 
 __all__ = [
     "Batch",

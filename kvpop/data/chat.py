@@ -1,6 +1,7 @@
 """A conversation as text: the model's chat template, without the losses that templates cause."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ def render_chat(
 ) -> str:
     """The text of a conversation, special tokens included: tokenize it with `add_special_tokens=False`.
 
-    Reasoning, tool calls and tool results take the template's own form where it has one, and are written
-    into the messages where it would drop them.
+    Reasoning, system messages, tools, their calls and their results take the template's own form where it has
+    one, and are written into the messages where it would drop them.
     """
     from jinja2 import TemplateError
 
@@ -32,13 +33,12 @@ def render_chat(
             f"The tokenizer {tokenizer.name_or_path!r} has no chat template, so it cannot render `messages`. "
             "Use an instruction-tuned model, or give plain `text`."
         )
-    options = {"tools": clean_tools(tools), "add_generation_prompt": add_generation_prompt}
+    offered = clean_tools(tools)
+    options = {"add_generation_prompt": add_generation_prompt, **template_variables}
 
-    def render(conversation: list[Message]) -> str:
+    def render(conversation: list[Message], tools: list[Message] | None = offered) -> str:
         try:
-            return tokenizer.apply_chat_template(
-                conversation, tokenize=False, **options, **template_variables
-            )
+            return tokenizer.apply_chat_template(conversation, tools=tools, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
             raise KvpopError(
                 f"The model's chat template refuses this conversation ({error}). "
@@ -49,7 +49,12 @@ def render_chat(
     for mark, rescue in _RESCUES:
         for index in _dropped(turns, mark, render):
             turns[index] = rescue(turns[index])
+    for index in reversed(_dropped(turns, _mark_system, render)):
+        turns[index : index + 2] = _write_system_into_next(*turns[index : index + 2])
     text = render(turns)
+    if offered and text == render(turns, None):
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in offered)
+        text = render([_after(f"<tools>\n{listed}\n</tools>", turns[0]), *turns[1:]])
     for tag, disguise in _DISGUISES.items():
         text = text.replace(disguise, tag)
     return checked_text(text, "messages")
@@ -70,7 +75,8 @@ def _dropped(
     except KvpopError:
         # Some templates refuse calls or results but take them as text. If not, the last rendering says so.
         text = ""
-    return [index for index, probe in enumerate(marked) if probe and markers[index] not in text]
+    kept = set(re.findall(r"kvpopmark\d+x", text))
+    return [index for index, probe in enumerate(marked) if probe and markers[index] not in kept]
 
 
 def _mark_calls(turn: Message, marker: str) -> Message | None:
@@ -88,6 +94,10 @@ def _mark_result(turn: Message, marker: str) -> Message | None:
     return {**turn, "content": marker} if turn["role"] == "tool" else None
 
 
+def _mark_system(turn: Message, marker: str) -> Message | None:
+    return {**turn, "content": marker} if turn["role"] == "system" and turn["content"] else None
+
+
 def _mark_reasoning(turn: Message, marker: str) -> Message | None:
     reasoning, tag, reply = turn["content"].partition(_END_OF_REASONING)
     return {**turn, "content": reasoning + marker + tag + reply} if tag else None
@@ -102,6 +112,16 @@ def _write_calls_as_text(turn: Message) -> Message:
 
 def _write_result_as_user(turn: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+
+
+def _write_system_into_next(system: Message, following: Message | None = None) -> list[Message]:
+    if following is not None and following["role"] == "user":
+        return [_after(system["content"], following)]
+    return [{"role": "user", "content": system["content"]}, *([following] if following else [])]
+
+
+def _after(text: str, turn: Message) -> Message:
+    return {**turn, "content": f"{text}\n\n{turn['content']}"}
 
 
 def _disguise_reasoning(turn: Message) -> Message:

@@ -130,5 +130,5 @@ def write_corpus(pieces: Iterable[Piece], path: Path) -> None:
 
 
 def _row(piece: Piece) -> dict[str, Any]:
-    digest = digest64(f"{piece.prompt_length}:".encode() + piece.tokens.tobytes())
+    digest = digest64([f"{piece.prompt_length}:".encode(), piece.tokens.tobytes()])
     return {**piece._asdict(), "length": len(piece.tokens), "digest": digest}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -9,25 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from kvpop.data.corpus import Corpus, write_corpus
-from kvpop.data.pieces import Piece, cut_pieces
-from kvpop.data.sources import open_source
+from kvpop.data.pieces import Cutter, Piece, digest64
+from kvpop.data.sources import Source, open_source
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 
 # Raise this whenever the same input would give another Arrow file.
-_CACHE_VERSION = 2
-_RECORDS_AT_ONCE = 64
+_CACHE_VERSION = 3
 _QUIET_SECONDS = 15
+# Tokenizing this many again takes seconds, and telling whether a huge source has changed may take longer.
+_FEW_TOKENS = 2**22
 
 
 def load_corpus(
-    sources: Sequence[str], tokenizer: Any, *, length: int, min_length: int = 2, limit: int | None = None
+    sources: Sequence[str],
+    tokenizer: Any,
+    *,
+    length: int,
+    min_length: int = 2,
+    limit: int | None = None,
+    limit_each: int | None = None,
 ) -> Corpus:
-    """The first `limit` pieces of `sources` that have `min_length` tokens or more.
+    """The first `limit` pieces of `sources` that have `min_length` tokens or more, and `limit_each` of any one file.
 
-    A source is a JSON Lines, Parquet or text file, a folder of them, `hf:owner/name[:config][@split]`,
-    `builtin:docs` or `builtin:code`. A conversation is cut to its first `length` tokens; plain text is
-    split into consecutive pieces of `length`.
+    A conversation is cut to its first `length` tokens; plain text is split into consecutive pieces of `length`.
     """
     import datasets
     from filelock import FileLock
@@ -35,30 +41,28 @@ def load_corpus(
 
     names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     _check_settings(names, length, min_length, limit)
-    opened = [list(open_source(name)) for name in names]
-    recipe = [
-        _CACHE_VERSION,
-        [[part.digest for part in parts] for parts in opened],
-        length,
-        min_length,
-        limit,
-    ]
-    key = hashlib.sha256(json.dumps([recipe, _describe(tokenizer)], default=str).encode()).hexdigest()
+    parts = [(number, part) for number, name in enumerate(names) for part in open_source(name)]
+    cutter = Cutter(tokenizer, length, sparing=bool(limit or limit_each))
+    pieces: Iterable[Piece] = islice(_long_enough(parts, cutter, min_length, limit_each, names), limit)
+    if min(limit or math.inf, (limit_each or math.inf) * len(parts)) * length <= _FEW_TOKENS:
+        pieces = list(pieces)
+        content: list[Any] = [piece._replace(tokens=digest64([piece.tokens.tobytes()])) for piece in pieces]  # type: ignore[arg-type]
+    else:
+        digests = [(number, part.digest()) for number, part in parts]
+        content = [digests, length, min_length, limit, limit_each, _describe(tokenizer)]
+    key = hashlib.sha256(json.dumps([_CACHE_VERSION, content], default=str).encode()).hexdigest()
     path = Path(datasets.config.HF_DATASETS_CACHE) / "kvpop" / f"{key[:32]}.arrow"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # One rank tokenizes while the others wait for its file.
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                entries = ((entry for part in parts for entry in part.entries()) for parts in opened)
-                pieces = cut_pieces(entries, tokenizer, length, _RECORDS_AT_ONCE if limit is None else 1)
-                kept = islice(_long_enough(pieces, min_length, names), limit)
-                progress = tqdm(kept, "Tokenizing", unit=" pieces", delay=_QUIET_SECONDS, disable=None)
+                progress = tqdm(pieces, "Tokenizing", unit=" pieces", delay=_QUIET_SECONDS, disable=None)
                 with progress, atomic_path(path) as draft:
                     write_corpus(progress, draft)
     except OSError as error:
         raise KvpopError(
-            f"Cannot write tokenized data to {path.parent}: {error.strerror or error}. "
+            f"Cannot write tokenized data to {path.parent}: {error.__cause__ or error}. "
             "Set HF_DATASETS_CACHE to a writable folder with free space."
         ) from error
     return Corpus.open(path)
@@ -78,12 +82,18 @@ def _check_settings(names: list[str], length: int, min_length: int, limit: int |
         )
 
 
-def _long_enough(pieces: Iterable[Piece], min_length: int, names: list[str]) -> Iterator[Piece]:
+def _long_enough(
+    parts: list[tuple[int, Source]], cutter: Cutter, min_length: int, limit_each: int | None, names: list[str]
+) -> Iterator[Piece]:
     longest = 0
-    for piece in pieces:
-        longest = max(longest, len(piece.tokens))
-        if len(piece.tokens) >= min_length:
-            yield piece
+    for number, part in parts:
+        taken = 0
+        for piece in cutter.pieces(part.entries()):
+            longest = max(longest, len(piece.tokens))
+            if len(piece.tokens) >= min_length:
+                yield piece._replace(source=number)
+                if (taken := taken + 1) == limit_each:
+                    break
     if longest < max(min_length, 1):
         raise KvpopError(
             f"The longest document in {', '.join(names)} has {longest} tokens, so nothing would be evicted "

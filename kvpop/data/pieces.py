@@ -2,16 +2,23 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvpop.data.chat import render_chat
-from kvpop.data.readers import located
-from kvpop.data.records import checked_text, clean_messages, first_field, record_id
+from kvpop.data.layouts import content_of
+from kvpop.data.readers import BLOCK, Record, located
+from kvpop.data.records import Message, record_id
 from kvpop.data.sources import Entry
+from kvpop.data.tokens import blocks_of, tokenize, tokenize_blocks
 
+# The tokenizer spreads these over the cores.
+_RECORDS_AT_ONCE = 64
+# Where only a file's start is used, its first 16 million characters tell it from others.
+_IDENTIFYING_BLOCKS = 256
 # Llama 3's templates print today's date unless given one.
 # Tokens that changed overnight would stop a run from resuming.
 _TEMPLATE_DATE = "01 Jan 2025"
@@ -27,42 +34,75 @@ class Piece(NamedTuple):
 
 class _Rendered(NamedTuple):
     name: str
-    text: str
+    text: str | Iterator[str]  # a long one comes in blocks
     prompt: str | None  # None for plain text
     group: int
 
 
-def cut_pieces(
-    sources: Iterable[Iterator[Entry]], tokenizer: Any, length: int, records_at_once: int
-) -> Iterator[Piece]:
-    """The pieces of each entry, in order. The tokenizer spreads `records_at_once` records over the cores."""
-    names = _UniqueNames()
-    for source, entries in enumerate(sources):
-        for piece in _cut(entries, tokenizer, length, records_at_once, names):
-            yield piece._replace(source=source)
+class Cutter:
+    """`sparing` reads and tokenizes no further ahead than it must, for a caller that will stop early."""
+
+    def __init__(self, tokenizer: Any, length: int, sparing: bool) -> None:
+        self._tokenizer, self._length, self._sparing = tokenizer, length, sparing
+        self._names, self._start = _UniqueNames(), _start_of_text(tokenizer)
+
+    def pieces(self, entries: Iterator[Entry]) -> Iterator[Piece]:
+        while batch := [
+            self._render(entry) for entry in islice(entries, 1 if self._sparing else _RECORDS_AT_ONCE)
+        ]:
+            short = tokenize(self._tokenizer, [x.text if isinstance(x.text, str) else "" for x in batch])
+            for item, tokens in zip(batch, short, strict=True):
+                runs = [tokens] if isinstance(item.text, str) else tokenize_blocks(self._tokenizer, item.text)
+                yield from self._cut(item, runs)
+
+    def _cut(self, item: _Rendered, runs: Iterable[np.ndarray]) -> Iterator[Piece]:
+        name = self._names.claim(item.name)
+        if item.prompt is None:
+            for number, tokens in enumerate(_in_lengths_of(self._length - len(self._start), runs)):
+                yield Piece(f"{name}#{number}", np.concatenate([self._start, tokens]), None, item.group)
+            return
+        prompt, kept = (
+            next(_in_lengths_of(self._length, each), self._start[:0])
+            for each in (tokenize_blocks(self._tokenizer, blocks_of(item.prompt)), runs)
+        )
+        yield Piece(f"{name}#0", kept, _shared_prefix_length(prompt, kept), item.group)
+
+    def _render(self, entry: Entry) -> _Rendered:
+        name = record_id(entry.record, entry.default_id)
+        if entry.blocks is not None:
+            identifying = islice(entry.blocks(), _IDENTIFYING_BLOCKS if self._sparing else None)
+            return _Rendered(name, entry.blocks(), None, digest64(map(str.encode, identifying)))
+        with located(entry.place):
+            messages, text, tools = content_of(entry.record)
+            prompt, question = None, text
+            if messages is not None:
+                text, prompt = _conversation(self._tokenizer, messages, tools)
+                question = next(
+                    (each["content"] for each in messages if each["role"] == "user"), text
+                ).strip()
+        assert text is not None and question is not None
+        return _Rendered(
+            name, text if len(text) <= BLOCK else blocks_of(text), prompt, digest64([question.encode()])
+        )
 
 
-def _cut(
-    entries: Iterator[Entry], tokenizer: Any, length: int, records_at_once: int, names: "_UniqueNames"
-) -> Iterator[Piece]:
-    start = _start_of_text(tokenizer)
-    step = length - len(start)
-    while batch := [_render(entry, tokenizer) for entry in islice(entries, records_at_once)]:
-        texts = _tokenize(tokenizer, [item.text for item in batch])
-        prompts = _tokenize(tokenizer, [item.prompt or "" for item in batch])
-        for item, tokens, prompt in zip(batch, texts, prompts, strict=True):
-            name = names.claim(item.name)
-            if item.prompt is not None:
-                kept = tokens[:length]
-                yield Piece(f"{name}#0", kept, _shared_prefix_length(prompt, kept), item.group)
-                continue
-            for number, offset in enumerate(range(0, len(tokens), step)):
-                piece = np.concatenate([start, tokens[offset : offset + step]])
-                yield Piece(f"{name}#{number}", piece, None, item.group)
+def _in_lengths_of(length: int, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The last may be shorter."""
+    rest = np.zeros(0, np.int32)
+    for run in runs:
+        rest = np.concatenate([rest, run])
+        while len(rest) >= length:
+            yield rest[:length]
+            rest = rest[length:]
+    if len(rest):
+        yield rest
 
 
-def digest64(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+def digest64(parts: Iterable[bytes]) -> int:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
 class _UniqueNames:
@@ -80,31 +120,14 @@ class _UniqueNames:
         return unique
 
 
-def _render(entry: Entry, tokenizer: Any) -> _Rendered:
-    record = entry.record
-    name = record_id(record, entry.default_id)
-    with located(entry.place):
-        if first_field(record, ("messages", "text")) == "text":
-            text = checked_text(record["text"], "text")
-            return _Rendered(name, text, None, digest64(text.encode()))
-        messages = clean_messages(record["messages"])
-        options: dict[str, Any] = {"tools": record.get("tools"), "date_string": _TEMPLATE_DATE}
-        text = render_chat(tokenizer, messages, **options)
-        roles = [message["role"] for message in messages]
-        if "assistant" not in roles:
-            prompt = text
-        elif opening := messages[: roles.index("assistant")]:
-            prompt = render_chat(tokenizer, opening, add_generation_prompt=True, **options)
-        else:
-            prompt = ""
-    question = messages[roles.index("user")]["content"] if "user" in roles else text
-    return _Rendered(name, text, prompt, digest64(question.strip().encode()))
-
-
-def _tokenize(tokenizer: Any, texts: list[str]) -> list[np.ndarray]:
-    # verbose=False: text beyond the model's context is expected here, and is cut afterwards.
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-    return [np.array(tokens, dtype=np.int32) for tokens in encoded["input_ids"]]
+def _conversation(tokenizer: Any, messages: list[Message], tools: list[Record] | None) -> tuple[str, str]:
+    """Its text, and that of its prompt."""
+    render = partial(render_chat, tokenizer, tools=tools, date_string=_TEMPLATE_DATE)
+    text, roles = render(messages), [message["role"] for message in messages]
+    if "assistant" not in roles:
+        return text, text
+    opening = messages[: roles.index("assistant")]
+    return text, render(opening, add_generation_prompt=True) if opening else ""
 
 
 def _start_of_text(tokenizer: Any) -> np.ndarray:

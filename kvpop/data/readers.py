@@ -1,69 +1,75 @@
-"""The one place where files become text and records."""
+"""The one place where files become text. Each is read only as far as it is used."""
 
-import json
+import bz2
+import gzip
+import io
+import lzma
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from kvpop.errors import KvpopError
 
 PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
 
+BLOCK = 2**16
+"""Characters that are read, and tokenized, at once."""
 _NOT_UTF8 = (
-    "{path} is not UTF-8 text: it has NUL or invalid bytes (binary, compressed or UTF-16?). Save it as UTF-8."
+    "{path} is not UTF-8 text: it has NUL or invalid bytes (binary, an archive or UTF-16?). Save it as UTF-8."
 )
-_PARQUET_BATCH_ROWS = 64
+
+
+def _open_zstd(path: str, _: str) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(path, "zstd")
+
+
+_OPENERS: dict[str, Callable[[str, str], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
+def kind_of(path: PathLike) -> str:
+    """The extension that says what a file holds: `.jsonl` for `a.JSONL.gz`."""
+    name = Path(Path(path).name.lower())
+    return Path(name.stem).suffix if name.suffix in _OPENERS else name.suffix
+
+
+@contextmanager
+def opened(path: PathLike) -> Iterator[TextIO]:
+    """Unpacked, without a BOM, and with `\\n` line ends. The ways in which reading fails become messages."""
+    opener = _OPENERS.get(Path(path).suffix.lower(), open)
+    with reading(path), io.TextIOWrapper(opener(os.fspath(path), "rb"), "utf-8-sig") as file:
+        yield file
+
+
+def read_blocks(path: PathLike) -> Iterator[str]:
+    empty = True
+    with opened(path) as file:
+        while block := file.read(BLOCK):
+            empty = empty and not block.strip()
+            yield without_nul(block, path)
+    if empty:
+        raise KvpopError(f"{path} is empty. Give a file with text in it.")
 
 
 def read_text(path: PathLike) -> str:
-    """The text of a UTF-8 file, without a BOM and with `\\n` line ends."""
-    with reading(path):
-        text = Path(path).read_text(encoding="utf-8-sig")
+    return "".join(read_blocks(path))
+
+
+def without_nul(text: str, path: PathLike) -> str:
+    """UTF-16 without a BOM is valid UTF-8, but for these."""
     if "\0" in text:
         raise KvpopError(_NOT_UTF8.format(path=path))
-    if not text.strip():
-        raise KvpopError(f"{path} is empty. Give a file with text in it.")
     return text
-
-
-def read_records(path: PathLike) -> Iterator[tuple[int, Record]]:
-    """(line number, record) for each line of a JSON Lines file. Top-level keys come in lower case."""
-    empty = True
-    with reading(path), Path(path).open(encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, start=1):
-            if "\0" in line:
-                raise KvpopError(_NOT_UTF8.format(path=path))
-            if line.strip():
-                empty = False
-                with located(f"{path}, line {number}"):
-                    record = _parse_line(line)
-                yield number, record
-    if empty:
-        raise KvpopError(f"{path} is empty. Give a JSON Lines file with one JSON object a line.")
-
-
-def read_parquet(path: PathLike) -> Iterator[tuple[int, Record]]:
-    """(row number, record) for each row of a Parquet file."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with reading(path), pyarrow.parquet.ParquetFile(path) as file:
-            if not file.metadata.num_rows:
-                raise KvpopError(f"{path} is empty. Give a Parquet file with at least one row.")
-            rows = (row for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield number, table_record(row)
-    except pyarrow.ArrowException as error:
-        raise KvpopError(f"{path} is not a whole Parquet file ({error}). Write or fetch it again.") from error
-
-
-def table_record(row: Record) -> Record:
-    """An Arrow row as the record it was written from: Arrow fills each key that a row lacks with null."""
-    return lower_keys(_without_nulls(row))
 
 
 def lower_keys(record: Record) -> Record:
@@ -82,6 +88,8 @@ def reading(path: PathLike) -> Iterator[None]:
         raise KvpopError(f"{path} does not exist. Check the path.") from error
     except OSError as error:
         raise KvpopError(f"Cannot read {path}: {error.strerror or error}. Give a readable file.") from error
+    except (EOFError, zlib.error, lzma.LZMAError) as error:
+        raise KvpopError(f"{path} is cut short or damaged ({error}). Write or fetch it again.") from error
     except UnicodeDecodeError as error:
         raise KvpopError(_NOT_UTF8.format(path=path)) from error
 
@@ -93,25 +101,3 @@ def located(place: str) -> Iterator[None]:
         yield
     except KvpopError as error:
         raise KvpopError(f"{place}: {error}") from error
-
-
-def _parse_line(line: str) -> Record:
-    fix = "JSON Lines holds one whole JSON object a line; fix or remove this one."
-    if line.lstrip().startswith("["):
-        raise KvpopError("Found a JSON array. Write its items one a line, for example with jq -c '.[]'.")
-    try:
-        record = json.loads(line.rstrip())
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise KvpopError(f"Not valid JSON ({cause} at column {error.colno}). {fix}") from error
-    if not isinstance(record, dict):
-        raise KvpopError(f"Found {line.strip()[:30]!r}, which is not an object. {fix}")
-    return lower_keys(record)
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value

@@ -5,25 +5,27 @@ from contextlib import suppress
 from typing import Any
 
 from kvpop.data.readers import Record, located, lower_keys
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, shown
 
 Message = dict[str, Any]
 
 _ROLES = {
     "system": "system",
     "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"
+    ),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _KEYS_BESIDE_CONTENT = {"role", "name", "tool_call_id"}
 
 
 def record_id(record: Record, default: str) -> str:
     given = record.get("id")
-    return default if given in (None, "") else str(given)
+    return shown(default if given in (None, "") else str(given))
 
 
 def first_field(record: Record, names: tuple[str, ...]) -> str:
@@ -64,11 +66,19 @@ def clean_tools(tools: Any) -> list[Record] | None:
 
 
 def _clean_message(message: Message) -> Message:
-    role = _ROLES.get(str(message.get("role")).strip().lower())
+    if "role" not in message:
+        message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
+    speaker = str(message.get("role")).strip().lower()
+    role = _ROLES.get(speaker)
     if role is None:
         found = f"the role {message['role']!r}" if "role" in message else f"only the keys {list(message)}"
         raise KvpopError(f"`role` must be system, user, assistant or tool, but the message has {found}.")
-    calls = message.pop("tool_calls", None)
+    # Before there were lists of calls, a message had one; in ShareGPT's layout it is a turn of its own.
+    single = message.pop("content" if speaker == "function_call" else "function_call", None)
+    calls = [
+        *_objects(message.pop("tool_calls", None) or [], "tool_calls"),
+        *_objects(single or [], "function_call", or_one=True),
+    ]
     spellings = [message.pop(key, None) for key in _REASONING_KEYS]
     reasoning = next(filter(None, spellings), None)
     if "content" not in message and not calls and not reasoning and set(message) - _KEYS_BESIDE_CONTENT:
@@ -81,7 +91,7 @@ def _clean_message(message: Message) -> Message:
     cleaned = {key: value for key, value in message.items() if value is not None}
     cleaned.update(role=role, content=content)
     if calls:
-        cleaned["tool_calls"] = [_clean_call(call) for call in _objects(calls, "tool_calls")]
+        cleaned["tool_calls"] = [_clean_call(call) for call in calls]
     return cleaned
 
 
@@ -117,11 +127,12 @@ def _clean_call(call: Record) -> Record:
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _objects(value: Any, name: str) -> list[Record]:
+def _objects(value: Any, name: str, or_one: bool = False) -> list[Record]:
     if isinstance(value, str):
         # Tables often hold nested fields as JSON strings.
         with suppress(json.JSONDecodeError):
             value = json.loads(value)
+    value = [value] if or_one and isinstance(value, dict) else value
     if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
         raise KvpopError(f"`{name}` must be a list of objects, not {value!r:.40}.")
     return list(value)

@@ -2,20 +2,28 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvpop.data.builtin import BUILTIN
-from kvpop.data.readers import Record, read_parquet, read_records, read_text, reading, table_record
-from kvpop.errors import KvpopError
+from kvpop.data.layouts import has_layout
+from kvpop.data.readers import Record, kind_of, lower_keys, read_blocks, reading
+from kvpop.data.tables import READERS, read_records, without_nulls
+from kvpop.errors import KvpopError, shown
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_SPREADSHEETS = (".csv", ".tsv", ".xlsx")
-# Without .json, which in a folder of data is usually metadata.
-_READ_IN_FOLDERS = (".jsonl", ".ndjson", ".parquet", ".txt", ".md", ".rst")
+_TEXTS = (".txt", ".md", ".rst")
+# In a folder, these often describe the data instead of holding it.
+_PERHAPS_METADATA = (".json", ".csv", ".tsv")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|changelog|notice)(\..*)?", re.IGNORECASE)
+_NAMED_IN_A_WARNING = 8
+_RECORDS = re.compile(
+    r'\s*\[?\s*\{[^{]*"(text|messages|conversations|instruction|prompt)"\s*:', re.IGNORECASE
+)
 _HUB_NAME = re.compile(r"hf:(?P<name>[\w-][\w.-]*/[\w.-]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
 
 
@@ -23,10 +31,11 @@ class Entry(NamedTuple):
     default_id: str
     place: str  # for error messages
     record: Record
+    blocks: Callable[[], Iterator[str]] | None = None  # of a file that is one text, in place of a record
 
 
 class Source(NamedTuple):
-    digest: str  # covers all that decides the entries' ids and records
+    digest: Callable[[], str]  # covers all that decides the entries' ids and records
     entries: Callable[[], Iterator[Entry]]
 
 
@@ -73,39 +82,57 @@ def open_source(name: str) -> list[Source]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    found = [
-        file.relative_to(folder)
-        for file in folder.rglob("*")
-        if file.suffix.lower() in _READ_IN_FOLDERS and not file.is_dir()
-    ]
-    visible = sorted(file for file in found if not any(part.startswith(".") for part in file.parts))
-    if not visible:
+    found = sorted(file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir())
+    visible = [file for file in found if not any(part.startswith(".") for part in file.parts)]
+    reasons = {file: _why_left_out(folder / file) for file in visible}
+    left_out = [f"{file} ({reason})" for file, reason in reasons.items() if reason]
+    more = len(left_out) - _NAMED_IN_A_WARNING
+    said = f"Left out of {folder}: {', '.join(left_out[:_NAMED_IN_A_WARNING])}{f' and {more} more' * (more > 0)}."
+    if len(left_out) == len(visible):
+        kinds = ", ".join([*READERS, *_TEXTS])
         raise KvpopError(
-            f"The folder {folder} has no {', '.join(_READ_IN_FOLDERS)} file. Add one, or name each file."
+            f"The folder {folder} has no {kinds} file of data. Add one. {said * bool(left_out)}".strip()
         )
-    return visible
+    if left_out:
+        logging.getLogger("kvpop").warning(shown(f"{said} To read such a file, name it."))
+    return [file for file, reason in reasons.items() if not reason]
+
+
+def _why_left_out(path: Path) -> str:
+    if _ABOUT_THE_DATA.fullmatch(path.name):
+        return "about the data"
+    if kind_of(path) not in (*READERS, *_TEXTS):
+        return "unknown kind"
+    try:
+        is_data = kind_of(path) not in _PERHAPS_METADATA or has_layout(next(read_records(path)).record)
+    except KvpopError as error:
+        return str(error)
+    return "" if is_data else "no `text` or `messages`"
 
 
 def _file_source(path: Path, label: str) -> Source:
-    suffix = path.suffix.lower()
-    if suffix in _SPREADSHEETS:
-        raise KvpopError(f"{path} is a spreadsheet. Convert it to JSON Lines or Parquet with a `text` field.")
+    if kind_of(path) in (".xlsx", ".xls", ".ods"):
+        raise KvpopError(f"{path} is a spreadsheet. Save it as CSV, with a `text` column.")
     if not path.is_file():
-        # It is read twice, for the digest and for the records, which a pipe does not allow.
+        # It is read more than once, which a pipe does not allow.
         raise KvpopError(f"{path} is not a regular file. Save the data to a file and give its path.")
 
     def entries() -> Iterator[Entry]:
-        if suffix in _JSON_LINES:
-            for line, record in read_records(path):
-                yield Entry(f"{label}:{line}", f"{path}, line {line}", record)
-        elif suffix == ".parquet":
-            for row, record in read_parquet(path):
-                yield Entry(f"{label}:{row}", f"{path}, row {row}", record)
+        if kind_of(path) in READERS:
+            for number, place, record in read_records(path):
+                yield Entry(f"{label}:{number}", place, record)
+        elif _RECORDS.match(next(read_blocks(path))):
+            raise KvpopError(
+                f"{path} holds JSON records, but is named as a plain text. End its name in .json."
+            )
         else:
-            yield Entry(label, str(path), {"text": read_text(path)})
+            yield Entry(label, str(path), {}, partial(read_blocks, path))
 
-    with reading(path), path.open("rb") as file:
-        return Source(f"{label}:{hashlib.file_digest(file, 'sha256').hexdigest()}", entries)
+    def digest() -> str:
+        with reading(path), path.open("rb") as file:
+            return f"{label}:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+    return Source(digest, entries)
 
 
 def _builtin_source(name: str) -> Source:
@@ -119,7 +146,7 @@ def _builtin_source(name: str) -> Source:
         for title, text in texts.items():
             yield Entry(f"{name}/{title}", f"{name}/{title}", {"text": text})
 
-    return Source(f"{name}:{hashlib.sha256(json.dumps(texts).encode()).hexdigest()}", entries)
+    return Source(lambda: f"{name}:{hashlib.sha256(json.dumps(texts).encode()).hexdigest()}", entries)
 
 
 def _hub_source(name: str) -> Source:
@@ -143,10 +170,10 @@ def _table_source(name: str, rows: Any) -> Source:
         for number, row in enumerate(rows, start=1):
             if not isinstance(row, Mapping):
                 raise KvpopError(f'{name}, row {number} is no record. Write a text as {{"text": ...}}.')
-            yield Entry(f"{name}:{number}", f"{name}, row {number}", table_record(dict(row)))
+            yield Entry(f"{name}:{number}", f"{name}, row {number}", lower_keys(without_nulls(dict(row))))
 
-    digest = (
-        getattr(rows, "_fingerprint", None)
-        or hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()
-    )
-    return Source(f"{name}:{digest}", entries)
+    def digest() -> str:
+        known = getattr(rows, "_fingerprint", None)
+        return f"{name}:{known or hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()}"
+
+    return Source(digest, entries)

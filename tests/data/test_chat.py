@@ -92,6 +92,23 @@ def test_a_template_that_refuses_calls_and_results_gets_them_as_text(tokenizer):
     assert text == f"Go{CALL_AS_TEXT}<tool_response>\n42\n</tool_response>"
 
 
+def test_tools_reach_the_text_when_the_template_ignores_them(tokenizer):
+    text = render_chat(tokenizer, [user("Go")], tools=[{"name": "find"}])
+    assert 'user\n<tools>\n{"name": "find"}\n</tools>\n\nGo' in text
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('No system') }}"])
+def test_a_system_message_reaches_the_text_when_the_template_has_no_place_for_it(tokenizer, on_system):
+    tokenizer.chat_template = (
+        f"{{% for m in messages %}}{{% if m.role == 'system' %}}{on_system}{{% else %}}[{{{{ m.content }}}}]"
+        "{% endif %}{% endfor %}"
+    )
+    assert (
+        render_chat(tokenizer, [{"role": "system", "content": "Be brief."}, user("Go")])
+        == "[Be brief.\n\nGo]"
+    )
+
+
 @pytest.mark.parametrize("template", [STRIPS_REASONING, KEEPS_LAST_REASONING])
 @pytest.mark.parametrize(
     "reply",
@@ -122,8 +139,8 @@ def test_unusable_templates(tokenizer, template, cause):
     [
         ([], "is empty"),
         ("Hi", "list of objects"),
-        ([{"from": "human", "value": "Hi"}], "Message 1: `role`.*from"),
-        ([user("Hi"), {"role": "gpt", "content": "Yes"}], "Message 2: `role`.*gpt"),
+        ([{"who": "human", "value": "Hi"}], "Message 1: `role`.*who"),
+        ([user("Hi"), {"role": "judge", "content": "Yes"}], "Message 2: `role`.*judge"),
         ([{"role": "user", "value": "Hi"}], "no `content`"),
         ([user([{"type": "image_url"}])], "image_url"),
         ([user("\ud83d")], "half of a Unicode character"),

@@ -107,7 +107,7 @@ def test_builtin_sources(tokenizer, source):
         ("hf:name", "does not name a Hub data set"),
         ("builtin:doc", "builtin:docs, builtin:code"),
         ("empty", "has no .jsonl"),
-        ("data.csv", "spreadsheet"),
+        ("data.xlsx", "spreadsheet"),
         ("data.parquet", "not a whole Parquet file"),
         ("data.jsonl", r"data\.jsonl, line 2: .*`messages` or `text`.*body"),
     ],
@@ -116,7 +116,7 @@ def test_bad_sources(jsonl, tokenizer, tmp_path, monkeypatch, source, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr("datasets.load_dataset")
     Path("empty").mkdir()
-    for name in ("data.csv", "data.parquet", "data.jsonl"):
+    for name in ("data.xlsx", "data.parquet", "data.jsonl"):
         jsonl([CHAT, {"body": "text"}], name)
     with pytest.raises(KvpopError, match=cause):
         load_corpus([source], tokenizer, length=9)

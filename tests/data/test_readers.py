@@ -11,7 +11,10 @@ LINE = '{"text": "café"}\n'
 def test_records_ignore_bom_crlf_blank_lines_and_key_case(tmp_path):
     path = tmp_path / "data.jsonl"
     path.write_bytes('\ufeff{"Text": "a\u2028b"}\r\n\r\n  \r\n{"text": "é"}'.encode())
-    assert list(read_records(path)) == [(1, {"text": "a\u2028b"}), (4, {"text": "é"})]
+    assert [(x.number, x.record) for x in read_records(path)] == [
+        (1, {"text": "a\u2028b"}),
+        (4, {"text": "é"}),
+    ]
 
 
 def test_text_ignores_bom_and_crlf(tmp_path):

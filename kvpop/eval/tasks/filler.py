@@ -1,10 +1,11 @@
 """The text that stands between a probe's fact and its question."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
-from kvpop.data.readers import located
-from kvpop.data.records import checked_text, clean_messages, first_field
+from kvpop.data.layouts import content_of
+from kvpop.data.readers import BLOCK, located
 from kvpop.data.sources import open_source
 from kvpop.errors import KvpopError
 
@@ -17,7 +18,7 @@ def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
     """Plain tokens from the start of `data`, for cases of `length` tokens."""
     room = max(_CHARACTERS, _CHARACTERS_PER_TOKEN * length)
     parts = []
-    for text in filter(str.strip, _texts(data or [_DEFAULT])):
+    for text in filter(str.strip, _texts(data or [_DEFAULT], room)):
         parts.append(text[:room].strip() + "\n\n")
         room -= len(parts[-1])
         if room <= 0:
@@ -29,13 +30,15 @@ def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
     return list(encoded["input_ids"])
 
 
-def _texts(data: Sequence[str]) -> Iterator[str]:
+def _texts(data: Sequence[str], characters: int) -> Iterator[str]:
+    """Of a file that is one text, only the first so many `characters`."""
     for source in [source for name in data for source in open_source(name)]:
         for entry in source.entries():
-            with located(entry.place):
-                if first_field(entry.record, ("messages", "text")) == "text":
-                    texts = [checked_text(entry.record["text"], "text")]
-                else:
-                    texts = [message["content"] for message in clean_messages(entry.record["messages"])]
+            if entry.blocks is not None:
+                texts = ["".join(islice(entry.blocks(), characters // BLOCK + 2))]
+            else:
+                with located(entry.place):
+                    messages, text, _ = content_of(entry.record)
+                texts = [text or ""] if messages is None else [message["content"] for message in messages]
             # Reasoning tags would make a template or a model take the filler for its own thought.
             yield from (text.replace("<think>", "").replace("</think>", "") for text in texts)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_THINK, _END_OF_THINK = "<think>", "</think>"
+from kvpop.data.reasoning import final_reply
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,3 @@ class Task:
     def grade(self, case: Case, text: str, truncated: bool) -> bool:
         reply = final_reply(text, truncated and self.counts_truncation)
         return bool(reply.strip()) and self.judge(case.answer, reply)
-
-
-def final_reply(text: str, truncated: bool) -> str:
-    """What follows the reasoning: nothing, if the reasoning never ended."""
-    _, closed, reply = text.rpartition(_END_OF_THINK)
-    # Some templates open the tag in the prompt, and some models reason without tags.
-    return "" if _THINK in reply or (truncated and not closed) else reply

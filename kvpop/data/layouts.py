@@ -1,0 +1,81 @@
+"""The ways in which data sets lay out a record, brought into one: a text, or messages with their tools."""
+
+from typing import NamedTuple
+
+from kvpop.data.readers import Record
+from kvpop.data.records import Message, checked_text, clean_messages, clean_tools, first_field
+from kvpop.errors import KvpopError
+
+_CONVERSATIONS = ("conversations", "conversation")
+_REPLIES = ("output", "response", "completion")
+_OF_A_DOCUMENT = ("messages", "text", *_CONVERSATIONS, "instruction", "prompt")
+_OF_A_PROMPT = ("messages", "prompt", "text", *_CONVERSATIONS, "instruction")
+
+
+class Content(NamedTuple):
+    """Either `messages` or `text`."""
+
+    messages: list[Message] | None
+    text: str | None
+    tools: list[Record] | None = None
+
+
+def has_layout(record: Record) -> bool:
+    return any(record.get(name) is not None for name in _OF_A_DOCUMENT)
+
+
+def content_of(record: Record, *, as_prompt: bool = False) -> Content:
+    """`as_prompt` leaves out the reply that an `instruction` or a `prompt` comes with."""
+    field = first_field(record, _OF_A_PROMPT if as_prompt else _OF_A_DOCUMENT)
+    system = checked_text(record.get("system") or record.get("system_prompt") or "", "system")
+    tools = clean_tools(record.get("tools") or record.get("functions"))
+    if field == "text":
+        text = checked_text(record["text"], "text")
+        _check_written_into(text, system, tools)
+        return Content(None, text)
+    if field in ("instruction", "prompt"):
+        messages = _asked(record, field)
+        if not as_prompt:
+            reply = first_field(record, _REPLIES)
+            messages += _turns(record[reply], reply, "assistant")
+    else:
+        messages = clean_messages(record[field])
+    if system and not any(each["role"] == "system" and system in each["content"] for each in messages):
+        own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+        messages.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
+    return Content(messages, None, tools)
+
+
+def _asked(record: Record, field: str) -> list[Message]:
+    """Alpaca's layout has earlier turns as pairs, and puts what an instruction is about in a field of its own."""
+    history = record.get("history") or []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise KvpopError("`history` must be a list of [question, answer] pairs.")
+    earlier = [
+        turn
+        for pair in history
+        for text, role in zip(pair, ("user", "assistant"), strict=True)
+        for turn in _turns(text, "history", role)
+    ]
+    asked = record[field]
+    if field == "instruction":
+        parts = (checked_text(record[name], name) for name in (field, "input", "context") if record.get(name))
+        asked = "\n\n".join(parts)
+    if isinstance(asked, str) and not asked.strip():
+        raise KvpopError(f"`{field}` is empty. Fill it in or remove the record.")
+    return earlier + _turns(asked, field, "user")
+
+
+def _turns(value: object, name: str, role: str) -> list[Message]:
+    if isinstance(value, list):
+        return clean_messages(value)
+    return [{"role": role, "content": checked_text(value, name)}]
+
+
+def _check_written_into(text: str, system: str, tools: list[Record] | None) -> None:
+    names = [str(tool.get("function", tool).get("name")) for tool in tools or ()]
+    for field, parts in (("system", [system.strip()]), ("tools", names)):
+        if not all(part in text for part in parts):
+            raise KvpopError(
+                f"A plain `text` has no place for its record's `{field}`. Give `messages` instead, or remove `{field}`."
+            )
