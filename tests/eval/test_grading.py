@@ -5,6 +5,8 @@ import pytest
 
 from kvpop.eval.tasks import Case, Task, gpqa
 from kvpop.eval.tasks.maths import MathsJudge
+from kvpop.hf.completion import decode
+from kvpop.hf.tiny import tiny_tokenizer
 
 
 def grade(judge, answer, text, truncated=False):
@@ -46,6 +48,17 @@ def test_spellings_of_an_answer(maths, answer, wrong, text):
         (r"<think>So \boxed{72}.", False, False),
         (r"<think>So \boxed{72}.</think>", True, False),
         (r"Hm.</think>It is \boxed{72}, since", True, True),
+        (r"[THINK]\boxed{5}?[/THINK] \boxed{72}", False, True),
+        (r"[THINK]\boxed{72}?", False, False),
+        (r"<Thinking>\boxed{72}? No.</Thinking> It is 5.", False, False),
+        (r"<seed:think>\boxed{5}?</seed:think> It is 72.", False, True),
+        (r"<|begin_of_thought|>\boxed{72}", False, False),
+        (r"<|channel|>analysis \boxed{5}?<|channel|>final It is 72.", False, True),
+        (r"So \boxed{72", False, False),
+        (r"So \boxed{\text{72}", False, False),
+        (r"One term is 72, and the sum is \boxed{", False, False),
+        (r"\boxed{72}. No: \boxed", False, False),
+        (r"The set \{1, 2\} gives {a and \boxed{72}", False, True),
     ],
 )
 def test_an_answer_counts_only_after_the_reasoning(maths, text, truncated, right):
@@ -79,7 +92,29 @@ def test_a_tower_of_powers_is_wrong_in_time_and_grading_goes_on():
         (r"\boxed{A, B}", None),
         ("(A) iron\n(B) neon", None),
         ("A gas is light.", None),
+        *(
+            (rf"\boxed{{{box}}}", "B")
+            for box in ("b", r"\bf B", r"\,B\,", r"\boldsymbol{B}", "\uff22", "B. neon")
+        ),
+        (r"\boxed{\text{Option B}}", "B"),
+        (r"\boxed{\mathrm{(b)}}", "B"),
+        (r"\boxed{\textcolor{red}{B}}", "B"),
+        (r"Answer: $\boldsymbol{C}$", "C"),
+        (r"The answer is (c).", "C"),
+        (r"\boxed{B}, which is \boxed{3.5 eV}", "B"),
+        (r"\boxed{B}. No: \boxed{\text{Option C}}", "C"),
+        (r"\boxed{B}. No: \boxed{A \text{ or } C}", None),
+        (r"\boxed{(A), (B)}", None),
+        (r"\boxed{\text{B vitamins}}", None),
+        ("The answer is B or C.", None),
+        (r"The answer is B: \boxed{B", None),
     ],
 )
 def test_a_choice(text, letter):
     assert [choice for choice in "ABCD" if grade(gpqa.judge, choice, text)] == ([letter] if letter else [])
+
+
+def test_marks_of_reasoning_reach_the_grader_even_if_they_are_special_tokens():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    assert decode(tokenizer, tokenizer("[THINK]a[/THINK]b<|im_end|>")["input_ids"]) == "[THINK]a[/THINK]b"

@@ -140,3 +140,17 @@ def test_bad_input(tmp_path, name, file, records, cause):
 def test_code_needs_the_flag_before_anything_is_read(name):
     with pytest.raises(KvpopError, match="--allow_code"):
         load_task(name, TOKENIZER, data=["missing.jsonl"])
+
+
+def test_two_competitions_are_pooled_though_they_number_their_problems_alike(monkeypatch):
+    def load_dataset(name, config, split):
+        return datasets.Dataset.from_list([{"problem": name, "answer": "1", "problem_idx": 1}])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert [len(cases(name)) for name in ("aime25-26", "hmmt25", "hmmt")] == [2, 2, 1]
+
+
+def test_only_the_medium_problems(tmp_path):
+    records = [CONTEST | {"question_id": level, "difficulty": level} for level in ("easy", "Medium", "hard")]
+    (case,) = cases("livecodebench-medium", write(tmp_path / "a.jsonl", records))
+    assert case.id == "livecodebench-medium/Medium"

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from kvpop.data import Prompt
 from kvpop.data.readers import Record, located
-from kvpop.errors import KvpopError
+from kvpop.data.sources import Entry
+from kvpop.errors import KvpopError, shown
 from kvpop.eval.tasks import gpqa, humaneval, livecodebench, maths
 from kvpop.eval.tasks.entries import LIVECODEBENCH, read_entries
 from kvpop.eval.tasks.execution import Limits
-from kvpop.eval.tasks.problem import Problem
+from kvpop.eval.tasks.problem import Problem, text_field
 from kvpop.eval.tasks.task import Case, Task
 from kvpop.hf.completion import encode
 
@@ -22,14 +23,20 @@ class Benchmark(NamedTuple):
     problem: Callable[[Record], Problem]
     new_judge: Callable[[], Callable[[Any, str], bool]]
     runs_code: bool = False
+    pooled_with: str = ""
+    """A second source, whose problems count as the first's."""
+    difficulty: str = ""
+    """Only the records of this one count."""
 
 
+_AIME26 = "hf:MathArena/aime_2026@train"
 BENCHMARKS = {
     "math500": Benchmark("hf:HuggingFaceH4/MATH-500@test", maths.problem, maths.MathsJudge),
     "gsm8k": Benchmark("hf:openai/gsm8k:main@test", maths.problem, maths.MathsJudge),
     "aime24": Benchmark("hf:Maxwell-Jia/AIME_2024@train", maths.problem, maths.MathsJudge),
     "aime25": Benchmark("hf:math-ai/aime25@test", maths.problem, maths.MathsJudge),
     "hmmt": Benchmark("hf:MathArena/hmmt_feb_2025@train", maths.problem, maths.MathsJudge),
+    "aime26": Benchmark(_AIME26, maths.problem, maths.MathsJudge),
     "gpqa-diamond": Benchmark("hf:Idavidrein/gpqa:gpqa_diamond@train", gpqa.problem, lambda: gpqa.judge),
     "humaneval": Benchmark(
         "hf:openai/openai_humaneval@test",
@@ -42,6 +49,14 @@ BENCHMARKS = {
         livecodebench.problem,
         lambda: partial(livecodebench.judge, Limits()),
         runs_code=True,
+    ),
+}
+# Those of Random Attention's protocol.
+BENCHMARKS |= {
+    "aime25-26": BENCHMARKS["aime25"]._replace(pooled_with=_AIME26),
+    "hmmt25": BENCHMARKS["hmmt"]._replace(pooled_with="hf:MathArena/hmmt_nov_2025@train"),
+    "livecodebench-medium": BENCHMARKS["livecodebench"]._replace(
+        source=f"hf:{LIVECODEBENCH}:release_v6@test", difficulty="medium"
     ),
 }
 _NEW_TOKENS = 32_768
@@ -66,15 +81,16 @@ def load_benchmark(
         raise KvpopError(
             f"{name} needs a chat template, and this model has none. Use an instruction-tuned model."
         )
-    entries = (
-        entry for source in data or [benchmark.source] for entry in read_entries(source, benchmark.source)
-    )
+    sources = data or filter(None, [benchmark.source, benchmark.pooled_with])
+    entries = (entry for source in sources for entry in read_entries(source, benchmark.source))
+    entries = (entry for entry in entries if _has_difficulty(entry, benchmark.difficulty))
     cases = []
     places: dict[str, str] = {}
     for entry in islice(entries, limit):
         with located(entry.place):
             problem = benchmark.problem(entry.record)
-            case_id = f"{name}/{_label(entry.record, problem)}"
+            # Two competitions number their problems alike.
+            case_id = f"{name}/{shown(_label({} if benchmark.pooled_with else entry.record, problem))}"
             # Rows are paired and resumed by id.
             if case_id in places:
                 raise KvpopError(
@@ -86,6 +102,11 @@ def load_benchmark(
     if not cases:
         raise KvpopError(f"There are no problems in {', '.join(data)}. Give a source that has some.")
     return Task(name, cases, benchmark.new_judge(), _NEW_TOKENS)
+
+
+def _has_difficulty(entry: Entry, wanted: str) -> bool:
+    with located(entry.place):
+        return not wanted or text_field(entry.record, "difficulty").strip().lower() == wanted
 
 
 def _label(record: Record, problem: Problem) -> str:

@@ -1,23 +1,33 @@
 """GPQA: a question with four choices."""
 
 import re
+import unicodedata
 from random import Random
 
 from kvpop.data.readers import Record
+from kvpop.eval.tasks.boxes import boxes
 from kvpop.eval.tasks.problem import Problem, text_field
 
 _LETTERS = "ABCD"
 _CHOICES = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
 _REQUEST = "Work step by step, and end with the letter of your choice inside \\boxed{}."
-_MARKUP = r"(?:[\s*$({\[]|\\(?:text|math)\w*|\\[(\[])*"
-_LETTER = rf"{_MARKUP}([A-D])(?![\w'’-])"  # noqa: RUF001
+_TYPESETTING = re.compile(r"\\[a-zA-Z]+|\\[,;:! ()\[\]]|[{}*$`~]|(?<!\w)_+|_+(?!\w)")
+_LEAD = r"(?i:(?:the\s+)?(?:final\s+|correct\s+)?(?:answer|option|choice)(?:\s+is)?[\s:]*)*"
+_ANY_LETTER = re.compile(r"(?<![\w'-])[A-D](?![\w'-])")
+# A letter alone; or one that is set off from the words of its choice, which name no other.
+_IN_A_BOX = (
+    re.compile(rf"{_LEAD}[(\[\s]*([A-Da-d])[\s)\].:]*"),
+    re.compile(
+        rf"{_LEAD}[(\[\s]*([A-D])\s*(?:[)\].:]|\s-\s)(?!\s*(?:,|or\b|and\b|/))(?!.*\([A-D]\)).*", re.DOTALL
+    ),
+)
+_LETTER = r"[\s(\[]*([A-D]|[a-d](?=\s*[).]|\s*\Z))(?![\w'\u2019-])(?![\s)]*(?:or|and|/)[\s(]*[A-D]\b)"
 # Not the article in "Answer: A photon is emitted".
-_NO_ARTICLE = r"(?!(?<=A) (?!is\b|because\b)[a-z])"
+_NO_ARTICLE = r"(?!(?<=A) +(?!is\b|because\b)[a-z])"
 # From the clearest statement of a choice to the weakest.
 _STATEMENTS = (
-    rf"\\boxed{_LETTER}(?!\)?,)",
-    rf"(?i:answer|correct (?:choice|option))[\s*]*(?:is[\s*]*:?|:)(?:[\s*]*(?i:option|choice))?{_LETTER}{_NO_ARTICLE}",
-    rf"\A{_LETTER}(?:[\s*$.)\]}}]*\Z|\**[.)][^\n]*\s*\Z)",
+    rf"(?i:answer|correct (?:choice|option))\s*(?:is\s*:?|:)(?:\s*(?i:option|choice))?{_LETTER}{_NO_ARTICLE}",
+    rf"\A{_LETTER}(?:[\s.)\]]*\Z|\s*[.)][^\n]*\s*\Z)",
 )
 
 
@@ -31,7 +41,24 @@ def problem(record: Record) -> Problem:
 
 
 def judge(answer: str, reply: str) -> bool:
-    for statement in _STATEMENTS:
-        if letters := re.findall(statement, reply):
-            return letters[-1] == answer
-    return False
+    return _choice(reply).upper() == answer
+
+
+def _choice(reply: str) -> str:
+    """The last box that has a letter decides. Empty if the reply makes no one choice."""
+    found = boxes(reply)
+    if found is None:
+        return ""
+    for box in map(_plain, reversed(found)):
+        if named := next(filter(None, (form.fullmatch(box.strip()) for form in _IN_A_BOX)), None):
+            return named[1]
+        if _ANY_LETTER.search(box):
+            return ""
+    letters = (re.findall(statement, _plain(reply)) for statement in _STATEMENTS)
+    return next((each[-1] for each in letters if each), "")
+
+
+def _plain(text: str) -> str:
+    """Without LaTeX or Markdown, and with ordinary letters for bold, wide or circled ones."""
+    text = re.sub(r"\\(?:text)?color\{\w+\}", "", unicodedata.normalize("NFKC", text))
+    return _TYPESETTING.sub(" ", text)

@@ -10,6 +10,7 @@ from subprocess import PIPE
 
 from kvpop.data.readers import Record
 from kvpop.errors import KvpopError
+from kvpop.eval.tasks.boxes import boxes
 from kvpop.eval.tasks.problem import Problem, text_field
 
 _WORKER = Path(__file__).with_name("maths_worker.py")
@@ -40,6 +41,8 @@ class MathsJudge:
         return MathsJudge, (self._seconds,)
 
     def __call__(self, answer: str, reply: str) -> bool:
+        if boxes(reply) is None:
+            return False
         if self._worker is None or self._worker.poll() is not None:
             self._worker = self._start()
         # Held again only once it has answered, so that an interrupt cannot leave a verdict for the next reply.
