@@ -6,19 +6,21 @@ import inspect
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvpop.baselines import BASELINES, build_baseline
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
-from kvpop.export import Export, ModelIdentity, read_export
+from kvpop.export import Export, read_export
 from kvpop.export.hub import locate_export
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.imports import CLASS_PATH, import_class
 from kvpop.kernels import PLAIN
-from kvpop.policy import EVEN, Allocation, Budget, Policy, Shares
+from kvpop.policy import EVEN, Allocation, Budget, ModelIdentity, Policy, Shares
 from kvpop.policy.budget import MOST_SLOTS
+from kvpop.policy.identity import contents_digest
 from kvpop.scorers import ScorerPolicy, import_scorer
 
 
@@ -43,6 +45,26 @@ class LoadedPolicy:
         if self.export is None or not self.export.weights:
             return f"{self.policy.identity} {self.source_digest}".rstrip()
         return f"{self.policy.identity}, {self.export.config.tuning} weights {self.export.weights_digest}"
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """What `identity` leaves out of a user's policy: its attributes, and its code where Python can find that."""
+        own = [kind for kind in type(self.policy).__mro__[:-1] if not kind.__module__.startswith("kvpop.")]
+        if not own:
+            return {}
+        layers = [*(vars(kind) for kind in reversed(own)), vars(self.policy)]
+        attributes = {name: value for layer in layers for name, value in layer.items()}
+        data = {
+            name: value
+            for name, value in attributes.items()
+            # The defaults of `attach` are recorded as they take effect.
+            if not (name.startswith("__") or name in vars(Policy))
+            and (name in layers[-1] or not hasattr(value, "__get__"))
+        }
+        found = {"policy arguments": contents_digest(data)}
+        with suppress(OSError, TypeError):
+            found["policy code"] = contents_digest(inspect.getsource(type(self.policy).score))
+        return found
 
     def budget(
         self,
@@ -99,7 +121,8 @@ class LoadedPolicy:
         return replace(self, policy=policy, lender=lender)
 
     def check_model(self, actual: ModelIdentity, allow_other_weights: bool) -> None:
-        self.policy.check_model(actual.name, None if allow_other_weights else actual.fingerprint)
+        if not allow_other_weights:
+            self.policy.check_model(actual)
         for export in self.exports:
             _check_made_for(export.config.backbone, actual, allow_other_weights)
 
@@ -120,10 +143,10 @@ def _check_made_for(trained: ModelIdentity, actual: ModelIdentity, allow_other_w
             f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
             f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
         )
-    if not trained.has_weights_of(actual) and not allow_other_weights:
+    if not allow_other_weights and (reason := trained.unlike(actual)):
         raise KvpopError(
-            f"These scorers were trained for {trained}, not for {actual}. Train scorers for this model with "
-            "`kvpop fit`, or set allow_other_weights if it is a fine-tune or a quantized copy of that one."
+            f"These scorers were trained for {trained}, not for {actual}: {reason}. Train scorers for this model "
+            "with `kvpop fit`, or set allow_other_weights if it is a close relative of that one, such as a fine-tune."
         )
 
 

@@ -16,7 +16,7 @@ from kvpop.cache.layout import Layout, Store
 from kvpop.cache.pool import Pool
 from kvpop.cache.rounds import RoundsEngine
 from kvpop.kernels import Attention, Requests
-from kvpop.policy import Budget, Eviction, ModelShape, Policy
+from kvpop.policy import Budget, Eviction, ModelIdentity, ModelShape, Policy
 
 ENGINES = {Eviction.RANKED: Engine, Eviction.ROUNDS: RoundsEngine, Eviction.GATED: GrowingEngine}
 
@@ -29,8 +29,9 @@ class Plan(NamedTuple):
     budget: Budget
     attention: list[Attention]
     devices: list[torch.device]
+    model: ModelIdentity
     origin: dict[str, str]
-    """What fills the cache. A saved one is tied to it."""
+    """The policy and the settings that fill the cache. A saved one is tied to them, and to the `model`."""
 
 
 class Sequences:

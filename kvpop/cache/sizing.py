@@ -1,4 +1,4 @@
-"""From the bytes that a sequence may take to its slots."""
+"""From the bytes that a request may take to its slots."""
 
 from bisect import bisect
 from dataclasses import replace

@@ -9,8 +9,6 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from kvpop.cache.growing import GrowingEngine
@@ -18,10 +16,14 @@ from kvpop.cache.history import UNKNOWN, Rows
 from kvpop.cache.sequences import Plan, Sequences
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
+from kvpop.policy import ModelIdentity
+from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT, FORMAT_VERSION = "kvpop-cache", 3
 # What files did not state while it could not be otherwise.
 _UNSTATED = {"bits": "16"}
+_RECORDED_LATER = ("policy arguments", "policy code")
+_AGAIN = "Read the text into a new cache, and save that."
 
 
 def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
@@ -36,23 +38,20 @@ def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
             tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
         tensors |= {f"linear.{name}": state for name, state in held.linear.items()}
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(held.room if held else 0)}
+    plan = held.plan if held else plan
     with atomic_path(path) as draft:
-        save_file(tensors, draft, header | (held.plan if held else plan).origin)
+        write_tensors(draft, tensors, header | plan.origin | {"identity": plan.model.model_dump_json()})
 
 
 def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> Sequences | None:
-    """A file that was filled by shipped scorers goes on with them, even if others have since taken their name."""
+    """A file goes on with the policy that filled it, even if its name has since come to mean another."""
+    tensors, saved = read_tensors(path, _AGAIN)
+    check_format(path, saved, FORMAT, FORMAT_VERSION)
+    if not _has_policy(saved, plan) and _has_policy(saved, earlier := earlier_plan()):
+        plan = earlier
+        warnings.warn(f"{path} goes on with the earlier version of this policy that filled it.", stacklevel=3)
     try:
-        with safe_open(path, "pt") as file:
-            saved = file.metadata() or {}
-            check_format(path, saved, FORMAT, FORMAT_VERSION)
-            if not _has_policy(saved, plan) and _has_policy(saved, earlier := earlier_plan()):
-                plan = earlier
-                warnings.warn(
-                    f"{path} goes on with the earlier pretrained scorers that filled it.", stacklevel=3
-                )
-            _check_origin(path, _UNSTATED | saved, plan.origin)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        _check_origin(path, _UNSTATED | saved, plan)
         if not len(tensors["rows.lengths"]):
             return None
         tensors = _from_version_1(tensors) if saved["format_version"] == "1" else tensors
@@ -62,20 +61,28 @@ def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> 
         return held
     except KvpopError:
         raise
-    except (OSError, SafetensorError, LookupError, ValueError, RuntimeError) as error:
-        raise KvpopError(f"{path} is missing, truncated or not a saved cache ({error}).") from error
+    except (LookupError, ValueError, RuntimeError) as error:
+        raise KvpopError(f"{path} is damaged ({error}). {_AGAIN}") from error
 
 
 def _has_policy(saved: dict[str, str], plan: Plan) -> bool:
     return all(saved.get(name) == plan.origin[name] for name in ("policy", "allocation"))
 
 
-def _check_origin(path: Path, saved: dict[str, str], origin: dict[str, str]) -> None:
-    # The model's name may differ, as a folder's does from a Hub id; its fingerprint may not.
-    for name in (name for name in origin if name != "model" and saved.get(name) != origin[name]):
+def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
+    origin = plan.origin
+    # The model's name may differ, as a folder's does from a Hub id.
+    compared = (name for name in origin if name != "model" and (name in saved or name not in _RECORDED_LATER))
+    for name in (name for name in compared if saved.get(name) != origin[name]):
         raise KvpopError(
             f"{path} was saved from {saved.get('model')} with {name} {saved.get(name)}, and this cache is "
             f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with."
+        )
+    if "identity" in saved and (
+        reason := ModelIdentity.model_validate_json(saved["identity"]).differs(plan.model)
+    ):
+        raise KvpopError(
+            f"{path} was saved from another model than this one: {reason}. Load the model as it was then."
         )
 
 

@@ -12,13 +12,12 @@ import torch
 
 from kvpop.cache import Store
 from kvpop.cache.sizing import Room
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, shown
 from kvpop.eval.rows import DENSE, NULL
-from kvpop.export import ModelIdentity
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
 from kvpop.loading import LoadedPolicy, check_one_size, leader, load_policy, open_policy
-from kvpop.policy import Budget, Policy
+from kvpop.policy import Budget, ModelIdentity, Policy
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
 
@@ -72,6 +71,8 @@ class Entrants:
             label = label.lower() if label.lower() in (DENSE, NULL) else label
             if label in (DENSE, NULL) and source.lower() != label:
                 raise KvpopError(f"The label {label} is taken. Give {source} another.")
+            if shown(label) != label:
+                raise KvpopError(f"The name {label!r} cannot be printed. Give a plain one, as LABEL=POLICY.")
             if label != DENSE:
                 self.sources.setdefault(label, []).append(source)
         self._null_was_named = NULL in self.sources
@@ -114,9 +115,11 @@ class Entrants:
         for label, sources in self.sources.items():
             before = len(arms)
             for (slots, room), bits in product(sizes.items(), self._widths(label, widths)):
-                for seed, source in self._by_seed(label, sources, slots, seeds):
-                    own = None if room else slots
-                    limits = self.loaded[source].budget(own, sinks, window, protect_prompt, bits, room)
+                for seed, source in self._by_seed(label, sources, None if room else slots, seeds):
+                    loaded = self.loaded[source]
+                    # No size binds a gate, so it runs as it was trained, and the report gives its real bytes.
+                    own, fitted = None if room else slots, room if loaded.policy.eviction.bounded else None
+                    limits = loaded.budget(own, sinks, window, protect_prompt, bits, fitted)
                     arms.append(Arm(_with_bits(label, bits), source, seed, slots, limits))
             if len(arms) == before:
                 raise KvpopError(
@@ -168,12 +171,14 @@ class Entrants:
         return policy.eviction.bounded and not (policy.reads_fact or arm.limits.sized_by_prompt)
 
     def _by_seed(
-        self, label: str, sources: list[str], slots: int, seeds: Sequence[int]
+        self, label: str, sources: list[str], slots: int | None, seeds: Sequence[int]
     ) -> list[tuple[int, str]]:
         # A gate evicts the share it was trained to, whatever budget it is given.
         policies = {source: self.loaded[source].policy for source in sources}
         fitting = [
-            name for name, policy in policies.items() if policy.eviction.bounded or policy.budget == slots
+            name
+            for name, policy in policies.items()
+            if policy.eviction.bounded or slots in (None, policy.budget)
         ]
         if len(fitting) > 1 and len(fitting) != len(seeds):
             raise KvpopError(

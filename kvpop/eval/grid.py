@@ -23,6 +23,8 @@ class _Wanted(NamedTuple):
     case: Case
     sample: int
     item: Item
+    first_key: str
+    """Its key in the first release, which knew less of the model."""
 
 
 class Grid:
@@ -35,10 +37,11 @@ class Grid:
         arms: Sequence[Arm],
         model: str,
         settings: dict[str, Any],
+        identity: dict[str, str],
         period: int | None,
     ) -> None:
         self._entrants, self._model, self._settings = entrants, model, settings
-        self._period = period
+        self._identity, self._period = identity, period
         self._versions = {"kvpop": __version__, **{name: version(name) for name in ("torch", "transformers")}}
         dense = [Arm(DENSE, DENSE, seed) for seed in dict.fromkeys(arm.seed for arm in arms)]
         self._wanted = [
@@ -50,6 +53,15 @@ class Grid:
 
     def __len__(self) -> int:
         return len(self._by_key)
+
+    def adopted(self, stored: dict[str, Row]) -> dict[str, Row]:
+        """The first release's rows of a model of this name, under today's keys and judged by today's graders."""
+        found = {}
+        for key, (section, case, *_, first_key) in self._by_key.items():
+            if key not in stored and (row := stored.get(first_key)) and row.model == self._model:
+                outcome = {"score": row.score, "text": row.text, "truncated": row.truncated}
+                found[key] = replace(row, key=key, **section.scored(case, outcome))
+        return found
 
     def jobs(self, finished: Container[str], batch_size: int) -> list[Job]:
         groups: dict[tuple[Section, Any], list[Item]] = {}
@@ -64,7 +76,7 @@ class Grid:
         ]
 
     def row(self, key: str, outcome: Outcome) -> Row:
-        section, case, sample, item = self._by_key[key]
+        section, case, sample, item, _ = self._by_key[key]
         arm, limits = item.arm, item.arm.limits
         return Row(
             task=section.name,
@@ -79,7 +91,7 @@ class Grid:
             window=limits.window if limits else None,
             protect_prompt=limits.protect_prompt if limits else False,
             allocation=str((limits and limits.allocation) or EVEN),
-            settings=self._settings | section.settings,
+            settings=self._settings | self._identity | section.settings,
             versions=self._versions,
             key=key,
             **section.scored(case, outcome),
@@ -88,7 +100,7 @@ class Grid:
     def rows(self, finished: dict[str, Row]) -> list[Row]:
         return [
             replace(finished[item.key], policy=item.arm.label, seed=item.arm.seed)
-            for *_, item in self._wanted
+            for item in (wanted.item for wanted in self._wanted)
         ]
 
     def _rows_of(self, section: Section, arms: Sequence[Arm]) -> Iterator[_Wanted]:
@@ -105,12 +117,10 @@ class Grid:
                     key = _digest(
                         common, arm.identity, arm.budget, arm.limits and arm.limits.record(), sample, seed
                     )
-                    yield _Wanted(
-                        section,
-                        case,
-                        sample,
-                        Item(key, arm, case.tokens, case.prompt_length, case.fact, seed),
+                    item = Item(
+                        _digest(key, self._identity), arm, case.tokens, case.prompt_length, case.fact, seed
                     )
+                    yield _Wanted(section, case, sample, item, key)
 
 
 def _digest(*parts: Any) -> str:

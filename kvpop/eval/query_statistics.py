@@ -42,4 +42,9 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
     mean, magnitude = torch.stack(sums) / count, torch.stack(magnitudes) / count
-    return QueryStatistics(mean, magnitude, frequencies, identity.name, identity.fingerprint)
+    origin = {
+        "model": identity.name,
+        "fingerprint": identity.fingerprint,
+        "identity": identity.model_dump_json(),
+    }
+    return QueryStatistics(mean, magnitude, frequencies, origin)

@@ -1,5 +1,5 @@
 """Trained scorers on disk."""
 
-from kvpop.export.format import Export, ExportConfig, ModelIdentity, Tuning, read_export, write_export
+from kvpop.export.format import Export, ExportConfig, Tuning, read_export, write_export
 
-__all__ = ["Export", "ExportConfig", "ModelIdentity", "Tuning", "read_export", "write_export"]
+__all__ = ["Export", "ExportConfig", "Tuning", "read_export", "write_export"]

@@ -14,7 +14,7 @@ _TUNINGS = {
 def model_card(config: dict[str, Any]) -> str:
     """`config` is an export's configuration, as plain data."""
     backbone, budget = config["backbone"], config["budget"]
-    sharing = "shared out by calibration" if budget["allocation"] else "the same in every head"
+    sharing = "on average, shared out by need" if budget["allocation"] else "the same in every head"
     header = {"library_name": "kvpop", "tags": ["kvpop", "kv-cache"]}
     if backbone["name"].count("/") == 1 and not backbone["name"].startswith(("/", ".")):
         header["base_model"] = backbone["name"]
@@ -23,8 +23,8 @@ def model_card(config: dict[str, Any]) -> str:
 
 # kvpop {config["scorer"]["own"] or config["scorer"]["kind"]} scorers for {backbone["name"]}
 
-They choose which tokens stay in a KV cache of fixed size. They were trained at {budget["slots"]} slots a KV head
-({budget["sinks"]} sinks, a window of {budget["window"]}, {sharing}),
+They choose which tokens stay in a KV cache of fixed size. They were trained to keep {budget["slots"]} tokens
+in each attention head ({budget["sinks"]} sinks, a window of {budget["window"]}, {sharing}),
 for the weights with fingerprint `{backbone["fingerprint"]}`.
 {_TUNINGS[config["tuning"]]}
 Check them with `kvpop eval` on your own text, at your own length and budget.

@@ -9,39 +9,19 @@ from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.export.card import model_card
 from kvpop.files import atomic_path, check_format
-from kvpop.policy import Budget, ModelShape
+from kvpop.policy import Budget, ModelIdentity
 from kvpop.scorers import Scorer, ScorerConfig, build_scorer
+from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT, FORMAT_VERSION = "kvpop-export", 2
 CONFIG_FILE, SCORERS_FILE, CARD_FILE = "config.json", "scorers.safetensors", "README.md"
 BACKBONE_FILE = "backbone.safetensors"
 Tuning = Literal["frozen", "lora", "full"]
-
-
-class ModelIdentity(BaseModel):
-    """The model that something was made for."""
-
-    name: str
-    fingerprint: str
-    shape: ModelShape
-    embeddings: str = ""
-    """A fingerprint of its embeddings alone, which quantizing leaves as they are. Version 1 has none."""
-    quantized: bool = False
-
-    def has_weights_of(self, other: "ModelIdentity") -> bool:
-        if self.quantized or other.quantized:
-            return self.embeddings == other.embeddings
-        return self.fingerprint == other.fingerprint
-
-    def __str__(self) -> str:
-        return f"{self.name} (fingerprint {self.fingerprint})"
 
 
 class ExportConfig(BaseModel):
@@ -86,9 +66,9 @@ def write_weights(
         config = config.model_copy(update={"format_version": FORMAT_VERSION})
         (draft / CONFIG_FILE).write_text(config.model_dump_json(indent=2) + "\n", encoding="utf-8")
         (draft / CARD_FILE).write_text(model_card(config.model_dump()), encoding="utf-8")
-        save_file({name: weight.clone() for name, weight in scorers.items()}, draft / SCORERS_FILE)
+        write_tensors(draft / SCORERS_FILE, {name: weight.clone() for name, weight in scorers.items()})
         if config.tuning != "frozen":
-            save_file(tuned, draft / BACKBONE_FILE)
+            write_tensors(draft / BACKBONE_FILE, tuned)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -139,10 +119,7 @@ def read_config(path: Path) -> ExportConfig:
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        weights = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise KvpopError(f"{path} is missing or truncated ({error}). Export or download it again.") from error
+    weights, _ = read_tensors(path, "Export or download it again.")
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise KvpopError(f"{path} holds NaN or infinite weights. Train again with a lower learning rate.")
     return weights

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -11,10 +12,10 @@ from transformers import PreTrainedModel
 from kvpop.cache.sequences import Plan
 from kvpop.export.shipped import Shipped
 from kvpop.hf.cache import FixedCache, cache_among
-from kvpop.hf.configs import rope_limit, shape_of
+from kvpop.hf.configs import shape_of
 from kvpop.hf.generation import guarded_generation
 from kvpop.hf.identity import describe, numerics
-from kvpop.hf.layers import layer_attention, layer_devices, room_in
+from kvpop.hf.layers import layer_attention, layer_devices, room_in, rope_limit_of
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Attachment, Session
 from kvpop.hf.shadows import refuse_copy, shadowed
@@ -45,15 +46,15 @@ def attach(
 
     Args:
         model: A causal language model from transformers.
-        policy: A baseline (`snapkv`, `snapkv:interval=8`), an export's folder or Hub id, `pretrained`, or a
-            `kvpop.Policy`.
-        budget: Slots for each KV head, on average. By default the policy's own.
-        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as `"6MB"`.
+        policy: What decides which tokens stay: `pretrained`, a folder or Hub id of scorers, a baseline such as
+            `snapkv`, or a `kvpop.Policy`.
+        budget: How many tokens each attention head keeps, on average. By default the policy's own.
+        memory: In place of a budget, the most that a request may take: bytes, or a size such as `"6MB"`.
         bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
-        sinks: Leading tokens that always stay. This and the next three default to the policy's own settings.
-        window: Newest tokens that always stay, the current one included.
-        protect_prompt: True keeps each row's tokens of the first call; a count keeps that many leading tokens.
-        allocation: How the heads share the slots: `even`, an export to take it from, or a share for each layer or
+        sinks: How many of the first tokens always stay. By default the policy's own setting, or 4.
+        window: How many of the newest tokens always stay, the current one included. By default the policy's own, or 32.
+        protect_prompt: Never evict the tokens of the first call (True), or so many of the first tokens.
+        allocation: How the heads share the budget: `even`, scorers to take it from, or a share for each layer or
             for each head of each layer.
         seed: For policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
@@ -75,21 +76,24 @@ def attach(
         loaded.check_model(identity, allow_other_weights)
         # Refuses an allocation that does not fit the model.
         limits.rules(shape)
+        contents = loaded.contents
         loaded.policy.bind(shape, limits, seed, model.device)
         origin = {
             "model": identity.name,
             "fingerprint": identity.fingerprint,
             "dtype": numerics(model),
             "policy": loaded.identity,
+            **contents,
             **{name: str(value) for name, value in limits.arguments().items()},
         }
-        return Plan(shape, loaded.policy, limits, attention, devices, origin)
+        return Plan(shape, loaded.policy, limits, attention, devices, identity, origin)
 
     def earlier_plan() -> Plan:
-        return plan_for(load(Shipped(shape, retired=True)))
+        earlier = load(Shipped(shape, retired=True))
+        return plan_for(replace(earlier, policy=earlier.policy.as_first_released()))
 
     loaded, decode = load(Shipped(shape)), decoder.forward
-    attachment = Attachment(model, plan_for(loaded), earlier_plan, rope_limit(model.config), most)
+    attachment = Attachment(model, plan_for(loaded), earlier_plan, rope_limit_of(decoder), most)
 
     @wraps(decode)
     def through_cache(*args: Any, **kwargs: Any) -> Any:

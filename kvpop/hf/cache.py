@@ -64,12 +64,12 @@ class FixedCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of all per-sequence state: keys, values, bookkeeping, the scorers' memory, and any snapshot."""
+        """Bytes that its requests take: keys, values, bookkeeping, the scorers' memory, and any snapshot."""
         return sum(each.nbytes for each in (self._session.held, self._session.snapshot) if each)
 
     @property
     def peak_slots(self) -> list[int]:
-        """For each sequence, the most tokens that any KV head has held."""
+        """For each request, the most tokens that any KV head has held."""
         return self._session.held.peak_slots().tolist() if self._session.held else []
 
     def positions(self, layer: int) -> Tensor:
@@ -123,15 +123,19 @@ class FixedCache(Cache):
         return logits
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the sequences to one safetensors file."""
+        """Write all that it holds to one safetensors file."""
         with self._session.alone():
             self._session.check_whole()
             save_sequences(self._session.held, Path(path).expanduser(), self._attachment.plan)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote with the same model, policy and budget."""
-        plan, earlier_plan = self._attachment.plan, self._attachment.earlier_plan
-        self._session.replace(load_sequences(plan, earlier_plan, Path(path).expanduser()))
+        block = self._attachment
+        self._session.replace(
+            load_sequences(
+                block.now(block.plan), lambda: block.now(block.earlier_plan()), Path(path).expanduser()
+            )
+        )
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""

@@ -19,8 +19,11 @@ from transformers import (
 )
 
 from kvpop.data import Prompt, render_chat
+from kvpop.data.reasoning import is_mark
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import FixedCache
+
+_CONTEXT = 8
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,20 @@ class Completion(NamedTuple):
 def encode(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> list[int]:
     if prompt.messages is None:
         return list(tokenizer(prompt.text, verbose=False)["input_ids"])
-    text = render_chat(tokenizer, prompt.messages, add_generation_prompt=True)
+    text = render_chat(tokenizer, prompt.messages, tools=prompt.tools, add_generation_prompt=True)
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+    """Without special tokens, but for those that mark reasoning.
+
+    Give the tokens that they come `after`, and a space between the two is kept.
+    """
+    added = tokenizer.added_tokens_decoder
+    hidden = {each for each, token in added.items() if token.special and not is_mark(token.content)}
+    before, own = ([each for each in part if each not in hidden] for part in (after[-_CONTEXT:], tokens))
+    start, whole = tokenizer.decode(before), tokenizer.decode(before + own)
+    return whole[len(start) :] if whole.startswith(start) else tokenizer.decode(own)
 
 
 def complete(
@@ -130,7 +145,7 @@ def complete(
     completions = []
     for tokens in output[:, input_ids.shape[1] :].tolist():
         end = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
-        text = tokenizer.decode(tokens[:end], skip_special_tokens=True)
+        text = decode(tokenizer, tokens[:end])
         completions.append(
             Completion(tokens[:end], text, end is None and len(tokens) == sampling.max_new_tokens)
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvpop.cache.sizing import Room
 from kvpop.hf.configs import LINEAR, layer_kinds, rope_period, shape_of
@@ -45,6 +46,20 @@ def room_in(model: PreTrainedModel, memory: int) -> Room:
     return Room(memory, shape_of(model.config), model.dtype, len(list(groupby(layer_devices(model)))))
 
 
+def rope_limit_of(decoder: PreTrainedModel) -> int | None:
+    """`rope_limit` of the model as it was built, whatever its configuration has been edited to since."""
+    rotary = decoder.rotary_emb
+    kind = getattr(rotary, "rope_type", None)
+    if kind == "dynamic":
+        return int(rotary.original_max_seq_len)
+    if kind != "longrope":
+        return None
+    limit = int(rotary.config.rope_parameters["original_max_position_embeddings"])
+    short, long = rotary.original_inv_freq, getattr(rotary, "long_inv_freq", None)
+    long = ROPE_INIT_FUNCTIONS[kind](rotary.config, seq_len=limit + 1)[0] if long is None else long
+    return None if torch.equal(short, long.to(short)) else limit
+
+
 def layer_frequencies(decoder: PreTrainedModel, traits: Sequence[LayerTraits] = ()) -> list[Tensor]:
     """The model's own, which a cast of the model rounds. A layer without positions turns by 0."""
     kinds = [kind for kind in layer_kinds(decoder.config) if kind != LINEAR]
@@ -58,7 +73,8 @@ def layer_attention(
     decoder: PreTrainedModel, devices: list[torch.device], traits: Sequence[LayerTraits] = ()
 ) -> list[Attention]:
     """`traits` are for a caller that knows them, and cannot run a miniature."""
-    config, period, found = decoder.config, rope_period(decoder.config), []
+    config, found = decoder.config, []
+    period = None if rope_limit_of(decoder) else rope_period(config)
     traits = traits or traits_of(config).layers
     layers = (
         attending(decoder),

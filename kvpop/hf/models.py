@@ -38,6 +38,13 @@ def load_model(
     return model.to(device).eval()
 
 
+def usual_dtype(device: str | torch.device) -> torch.dtype:
+    """bf16 on a GPU, fp16 on one from before Ampere (such as a T4), which would only emulate it, and else fp32."""
+    if torch.device(device).type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if name.startswith(shapes.PREFIX):
         raise KvpopError(

@@ -15,6 +15,7 @@ from kvpop.cache import Batch
 from kvpop.cache.history import Rows
 from kvpop.cache.sequences import Plan, Sequences
 from kvpop.errors import KvpopError
+from kvpop.hf.identity import adapters_in_use
 from kvpop.hf.linear import continuing
 from kvpop.hf.routing import real_tokens, routing_arguments
 
@@ -32,6 +33,10 @@ class Attachment:
     """The most bytes that a sequence may take."""
     open: bool = True
 
+    def now(self, plan: Plan) -> Plan:
+        """`plan`, with the adapter that is on at this moment: it may be switched inside the block."""
+        return plan._replace(model=plan.model.model_copy(update={"adapters": adapters_in_use(self.model)}))
+
     def affords(self, held: Sequences, snapshot: Sequences) -> bool:
         return self.memory is None or held.nbytes + snapshot.nbytes <= self.memory * len(held)
 
@@ -39,8 +44,8 @@ class Attachment:
         if self.rope_limit is not None and length > self.rope_limit:
             raise KvpopError(
                 f"This model changes its RoPE frequencies after {self.rope_limit} tokens, and cached keys cannot "
-                "follow. Stay below that length, or load it with fixed frequencies (for longrope, set "
-                "rope_parameters['short_factor'] to its 'long_factor')."
+                "follow. Stay below that length, or load it with fixed frequencies: for longrope, give from_pretrained "
+                "rope_parameters whose 'short_factor' is their 'long_factor'."
             )
 
 
@@ -76,6 +81,7 @@ class Session:
         """However these tokens `[b, T]` are chunked, they are the prompt if they are the first."""
         first, model, plan = self.held is None, self.attachment.model, self.attachment.plan
         if first:
+            plan = self.attachment.now(plan) if plan.model.adapters else plan
             protected, kind = list(map(plan.budget.protected, real.sum(1).tolist())), model.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
             self.held = Sequences(plan, Rows.before(input_ids, real, protected), max(protected), dtype)

@@ -8,7 +8,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.errors import KvpopError
-from kvpop.hf.models import load_config, load_model, load_tokenizer
+from kvpop.hf.models import load_config, load_model, load_tokenizer, usual_dtype
 from kvpop.hf.traits import traits_of
 from kvpop.hf.wrappers import unwrapped
 
@@ -39,9 +39,9 @@ class ModelSource:
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        """One that was named goes to a GPU in bf16, or else to the CPU in fp32."""
-        dtype, device = (torch.bfloat16, "cuda") if torch.cuda.is_available() else (torch.float32, "cpu")
-        return self.loaded or load_model(self.name, dtype, device)
+        """One that was named goes to a GPU, if there is one."""
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return self.loaded or load_model(self.name, usual_dtype(device), device)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -3,6 +3,7 @@
 from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
+from kvpop.policy.identity import ModelIdentity
 from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import LinearState, ModelShape
@@ -16,6 +17,7 @@ __all__ = [
     "Held",
     "LayerRule",
     "LinearState",
+    "ModelIdentity",
     "ModelShape",
     "Policy",
     "PolicyState",

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.policy.allocation import Allocation
 from kvpop.policy.budget import Budget
+from kvpop.policy.identity import ModelIdentity
 from kvpop.policy.shape import ModelShape
 
 # A policy's memory of a batch of sequences; every tensor is [layers, batch, ...].
@@ -47,6 +48,7 @@ class Tokens:
     """Tokens of one layer, for a policy to score."""
 
     layer: int
+    """Its number, from 0."""
     keys: Tensor
     """`[batch, kv_heads, tokens, head_dim]`, after RoPE, whose positions start again at the trained length."""
     values: Tensor
@@ -64,7 +66,7 @@ class Tokens:
 class Policy:
     """Decides which tokens stay. Subclass it and write `score`.
 
-    The class attributes are the defaults that `kvpop.attach` uses for this policy.
+    The class attributes `budget`, `sinks`, `window` and `protect_prompt` are its defaults in `kvpop.attach`.
     """
 
     budget: int | None = None
@@ -97,8 +99,12 @@ class Policy:
     def inform(self, targets: list[Tensor] | None, fact: tuple[int, int] | None) -> None:
         """Take from an evaluation what only its task knows."""
 
-    def check_model(self, name: str, fingerprint: str | None) -> None:
-        """Refuse a model that it was not made for. Without a `fingerprint`, other weights are allowed."""
+    def check_model(self, model: ModelIdentity) -> None:
+        """Refuse a model that it was not made for."""
+
+    def as_first_released(self) -> "Policy":
+        """What its name meant when a cache of version 1 was saved."""
+        return self
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         """Get ready for one model, before any token arrives."""

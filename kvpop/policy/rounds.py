@@ -1,6 +1,6 @@
 """Policies that score everything they hold, each time the cache is full."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -45,6 +45,14 @@ class Held:
         if self.rule.horizon is not None:
             visible &= age < self.rule.horizon
         return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
+
+    def before_window(self) -> "Held":
+        """Without the newest tokens, which cannot be evicted yet."""
+        count = self.positions.shape[-1] - self.rule.window + 1
+        fields = {
+            name: getattr(self, name)[:, :, :count] for name in ("keys", "values", "received", "positions")
+        }
+        return replace(self, **fields)
 
     def unwrapped_keys(self) -> Tensor:
         """The keys as far behind a query that is turned by all of `now` as attention finds them."""

@@ -24,7 +24,7 @@ from kvpop.eval.shards import run_sharded
 from kvpop.eval.worker import Worker
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import rope_period, shape_of
-from kvpop.hf.identity import adapters_in_use, describe, numerics
+from kvpop.hf.identity import describe, generation_digest, numerics
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import SUITES
 from kvpop.policy import Policy
@@ -39,7 +39,7 @@ def evaluate(
     tokenizer: PreTrainedTokenizerBase | None = None,
     **settings: Any,
 ) -> Report:
-    """Compare policies with Random Attention, at the same memory and protection.
+    """Compare policies with each other and with random eviction, at the same memory.
 
     Args:
         model: A Hub id, a folder or a loaded model. By default the one that the first export was trained for.
@@ -99,6 +99,10 @@ class Evaluation:
 
     def run(self, command: str = "") -> Report:
         """`command` is what the report should say that it was made by."""
+        with self.results.exclusive():
+            return self._run(command)
+
+    def _run(self, command: str) -> Report:
         rivals, devices = self.rivals, self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
@@ -108,12 +112,12 @@ class Evaluation:
             for arm in self.arms
         ]
         self._check_arms()
-        settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)} | adapters_in_use(
-            network
-        )
+        settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)}
         settings |= self.served.row_settings if self.served else {}
         name, period = self.source.name or identity.name, rope_period(self.source.config)
-        grid = Grid(self.sections, self.entrants, self.arms, name, settings, period)
+        exact = {"identity": identity.digest, "generation": generation_digest(network)}
+        grid = Grid(self.sections, self.entrants, self.arms, name, settings, exact, period)
+        self.results.rows |= grid.adopted(self.results.rows)
         jobs = grid.jobs(self.results.rows, self.runtime.batch_size)
         outcomes = self._outcomes(network, devices, jobs)
         del network

@@ -1,7 +1,7 @@
 """Loading the model that a workflow runs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -11,7 +11,7 @@ from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of
-from kvpop.hf.models import load_config, load_model
+from kvpop.hf.models import load_config, load_model, usual_dtype
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy
 from kvpop.policy import parse_bytes
@@ -40,7 +40,7 @@ def dtype_of(source: ModelSource, devices: Sequence[str], dtype: Precision) -> t
 
 
 def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Precision]:
-    """By default a GPU in bf16, or else the CPU in fp32."""
+    """By default a GPU if there is one, in its `usual_dtype`."""
     chosen = [
         ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name for name in devices
     ]
@@ -49,7 +49,7 @@ def placement(devices: Sequence[str], dtype: Precision) -> tuple[list[str], Prec
         if device not in available and f"{device}:0" not in available:
             raise KvpopError(f"There is no device {device!r} here. Choose from: {', '.join(available)}.")
     if dtype == "auto":
-        dtype = "float32" if chosen[0] == "cpu" else "bfloat16"
+        dtype = cast(Precision, str(usual_dtype(chosen[0])).removeprefix("torch."))
     return chosen, dtype
 
 

@@ -1,6 +1,6 @@
 """Letting a model write its own training text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from kvpop.data import Prompt, read_prompts
+from kvpop.data.reasoning import opening_at_end
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
-from kvpop.hf.completion import Completion, Sampling, complete, encode, sample_seed
+from kvpop.files import exclusive
+from kvpop.hf.completion import Completion, Sampling, complete, decode, encode, sample_seed
+from kvpop.hf.identity import describe, generation_digest
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
 from kvpop.serving.offline import complete_all, running_vllm
 from kvpop.workflows.models import check_engine, open_model, placement
 
 FORMAT, FORMAT_VERSION = "kvpop-trace-file", 1
-_THINK = "<think>"
 
 
 class Written(NamedTuple):
@@ -47,17 +49,17 @@ def traces(
 
     Args:
         model: A Hub id or a folder.
-        prompts: A JSON Lines file of `prompt`, `messages` or `text` records.
+        prompts: A JSON, CSV or Parquet file of `prompt`, `messages` or `text` records.
         output: The JSON Lines file to write, which data.train reads as it is.
         samples: Replies to each prompt.
         max_new_tokens: The longest reply.
-        temperature: 0 is greedy. This and the next two default to the model's own.
+        temperature: 0 always takes the likeliest token. The model has defaults for temperature, top_p and top_k.
         top_p: Sample from the likeliest tokens that have this much probability together.
         top_k: Sample from this many likeliest tokens.
         seed: With a prompt's id, decides its samples.
         batch_size: Replies to write at once.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
         engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
         engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
     """
@@ -65,64 +67,89 @@ def traces(
     if min(samples, batch_size) < 1:
         raise KvpopError("--samples and --batch_size must be 1 or more.")
     check_engine(engine, engine_args, [device])
-    wanted = {
-        f"{prompt.id}/{sample}": prompt for prompt in read_prompts(prompts) for sample in range(samples)
-    }
+    asked = {prompt.id: prompt for prompt in read_prompts(prompts)}
+    wanted = {f"{name}/{sample}": prompt for name, prompt in asked.items() for sample in range(samples)}
     settings = {"model": model, "seed": seed, **asdict(sampling)}
-    journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
-    todo = _unfinished(journal, wanted, settings)
-    if todo:
-        tokenizer = load_tokenizer(model)
+    journal, tokenizer = Journal(Path(output), FORMAT, FORMAT_VERSION), load_tokenizer(model)
+    with exclusive(journal.path):
+        written = _written(journal, asked, settings)
+        todo = [name for name in wanted if name not in written]
         encoded = [encode(tokenizer, wanted[name]) for name in todo]
         seeds = [sample_seed(seed, name) for name in todo]
-
-        def from_transformers() -> Iterator[tuple[int, Completion]]:
-            network = open_model(model, device, dtype)
-            for start in range(0, len(todo), batch_size):
-                batch = slice(start, start + batch_size)
-                yield from enumerate(
-                    complete(network, tokenizer, encoded[batch], sampling, seeds[batch]), start
-                )
-
-        def from_vllm() -> Iterator[tuple[int, Completion]]:
-            longest = max(map(len, encoded)) + max_new_tokens
-            defaults = {"dtype": placement([device], dtype)[1], "max_model_len": longest}
-            with running_vllm(model, None, defaults | (engine_args or {})) as llm:
-                yield from complete_all(llm, encoded, sampling, seeds)
-
-        replies = from_vllm() if engine == "vllm" else from_transformers()
+        precision = placement([device], dtype)[1]
+        network = open_model(model, "cpu" if engine == "vllm" else device, precision)
+        identity = f"{describe(network).digest}-{generation_digest(network)}"
+        _check_model(journal, written.values(), model, identity)
+        if engine == "vllm":
+            replies = _from_vllm(model, encoded, sampling, seeds, {"dtype": precision} | (engine_args or {}))
+        else:
+            replies = _from_transformers(network, tokenizer, encoded, sampling, seeds, batch_size)
+        del network
         for index, reply in tqdm(replies, total=len(wanted), initial=len(wanted) - len(todo), unit="trace"):
-            name, ending = todo[index], tokenizer.decode(encoded[index][-16:])
-            journal.append([_record(name, wanted[name], ending, reply) | {"settings": settings}])
+            record = _record(wanted[todo[index]], tokenizer, encoded[index], reply)
+            journal.append([{"id": todo[index], **record, "settings": settings | {"identity": identity}}])
     return Written(output, len(wanted), len(todo))
 
 
-def _unfinished(journal: Journal, wanted: dict[str, Prompt], settings: dict[str, Any]) -> list[str]:
-    todo = dict(wanted)
+def _from_transformers(
+    model: Any, tokenizer: Any, prompts: list[list[int]], sampling: Sampling, seeds: list[int], size: int
+) -> Iterator[tuple[int, Completion]]:
+    for start in range(0, len(prompts), size):
+        batch = slice(start, start + size)
+        yield from enumerate(complete(model, tokenizer, prompts[batch], sampling, seeds[batch]), start)
+
+
+def _from_vllm(
+    model: str, prompts: list[list[int]], sampling: Sampling, seeds: list[int], arguments: dict[str, Any]
+) -> Iterator[tuple[int, Completion]]:
+    if prompts:
+        longest = max(map(len, prompts)) + sampling.max_new_tokens
+        with running_vllm(model, None, {"max_model_len": longest} | arguments) as llm:
+            yield from complete_all(llm, prompts, sampling, seeds)
+
+
+def _written(
+    journal: Journal, asked: dict[str, Prompt], settings: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """The settings of each trace that the file has, once it is clear that they answer these prompts."""
+    written = {}
     for record in journal.read():
-        for name in (name for name in settings if record["settings"][name] != settings[name]):
+        theirs = written[record.get("id", "")] = record.get("settings", {})
+        for name in (name for name in settings if name != "model" and theirs.get(name) != settings[name]):
             raise KvpopError(
-                f"{journal.path} was written with {name} {record['settings'][name]}, not {settings[name]}. "
+                f"{journal.path} was written with {name} {theirs.get(name)}, not {settings[name]}. "
                 "Use the same settings, or another --output."
             )
-        prompt = todo.pop(record["id"], None)
-        if prompt is not None and not _answers(record, prompt):
+        name = str(record.get("id")).rpartition("/")[0]
+        if name not in asked or not _answers(record, asked[name]):
             raise KvpopError(
-                f"The prompt {prompt.id} has changed since {journal.path} answered it. Use another --output."
+                f"The prompt {name} has changed or gone since {journal.path} answered it. Use another --output."
             )
-    return list(todo)
+    return written
+
+
+def _check_model(journal: Journal, written: Iterable[dict[str, Any]], name: str, identity: str) -> None:
+    for settings in written:
+        # The first release recorded only the name.
+        if (settings["identity"] != identity) if "identity" in settings else (settings.get("model") != name):
+            raise KvpopError(
+                f"{journal.path} was written by another model ({settings.get('model')}, as it was then), or in another "
+                "dtype. Use the same, or another --output."
+            )
 
 
 def _answers(record: dict[str, Any], prompt: Prompt) -> bool:
     if prompt.messages is None:
-        return bool(record.get("text", "").startswith(prompt.text))
-    return bool(record.get("messages", [])[:-1] == prompt.messages)
+        text = record.get("text", "")
+        return bool(text[: record.get("prompt_characters", len(prompt.text or ""))] == prompt.text)
+    return bool(record.get("messages", [])[:-1] == prompt.messages and record.get("tools") == prompt.tools)
 
 
-def _record(name: str, prompt: Prompt, prompt_ending: str, reply: Completion) -> dict[str, Any]:
-    if prompt.messages is None:
-        return {"id": name, "text": f"{prompt.text}{reply.text}", "truncated": reply.truncated}
-    # Some templates open the reasoning themselves, and the reply then only closes it.
-    opening = f"{_THINK}\n" if prompt_ending.rstrip().endswith(_THINK) else ""
-    messages = [*prompt.messages, {"role": "assistant", "content": opening + reply.text}]
-    return {"id": name, "messages": messages, "truncated": reply.truncated}
+def _record(prompt: Prompt, tokenizer: Any, tokens: list[int], reply: Completion) -> dict[str, Any]:
+    if prompt.text is not None:
+        text = prompt.text + decode(tokenizer, reply.tokens, after=tokens)
+        return {"text": text, "prompt_characters": len(prompt.text), "truncated": reply.truncated}
+    opening = opening_at_end(tokenizer.decode(tokens[-16:]))
+    answer = {"role": "assistant", "content": f"{opening}\n{reply.text}" if opening else reply.text}
+    tools = {"tools": prompt.tools} if prompt.tools else {}
+    return {"messages": [*(prompt.messages or []), answer], **tools, "truncated": reply.truncated}

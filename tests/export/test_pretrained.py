@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,9 @@ CONFIGS = Path(__file__).parents[2] / "configs" / "pretrained"
 @pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)
 def test_each_model_finds_the_scorers_that_its_config_trained(path):
     config = read_export(ROOT / path.stem).config
-    assert config.training["config"]["model"] == asdict(Recipe(**yaml.safe_load(path.read_text())["model"]))
+    assert Recipe(**config.training["config"]["model"]) == (
+        Recipe(**yaml.safe_load(path.read_text())["model"])
+    )
     assert Shipped(config.backbone.shape).folder() == ROOT / path.stem
 
 
@@ -48,7 +49,7 @@ def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(po
     with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
         assert (feed(model, cache, text, 40)[:, 80:] - expected).abs().max() > 0.01
         for _ in range(2):
-            with pytest.warns(UserWarning, match="earlier pretrained scorers"):
+            with pytest.warns(UserWarning, match="earlier version of this policy"):
                 cache.load(tmp_path / "cache")
             cache.save(tmp_path / "cache")
             assert_close(feed(model, cache, text[:, 80:], 7), expected)

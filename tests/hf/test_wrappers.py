@@ -61,6 +61,15 @@ def test_a_model_in_four_bits_takes_the_scorers_of_its_own_base(model, trained, 
     assert before == describe(own).fingerprint != describe(other).fingerprint
     with pytest.raises(KvpopError, match="allow_other_weights"):
         attach(other, trained["mlp"]).__enter__()
+    other.get_input_embeddings().load_state_dict(own.get_input_embeddings().state_dict())
+    with pytest.raises(KvpopError, match="weights differ"):
+        attach(other, trained["mlp"]).__enter__()
+    with attach(own, "streaming") as cache:
+        cache.prefill(tokens(9))
+        cache.save(tmp_path / "cache")
+    with attach(in_four_bits(model, tmp_path / "again"), "streaming") as cache:
+        cache.load(tmp_path / "cache")
+        assert cache.get_seq_length() == 9
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

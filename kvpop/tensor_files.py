@@ -1,0 +1,43 @@
+"""safetensors files with a checksum, so that one whose numbers have changed on disk is refused."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kvpop.errors import KvpopError
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str] | None = None) -> None:
+    """`path` is a draft from `atomic_path`."""
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(tensors, path, {**(header or {}), "checksum": _checksum(tensors)})
+    except SafetensorError as error:
+        # How it reports a write that failed.
+        raise OSError(str(error)) from error
+
+
+def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the header. `fix` tells the user how to get the file again."""
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            header = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise KvpopError(f"{path} is missing, truncated or of another kind ({error}). {fix}") from error
+    # Files of the first release have none.
+    if "checksum" in header and header["checksum"] != _checksum(tensors):
+        raise KvpopError(f"{path} is damaged: its numbers have changed since it was written. {fix}")
+    return tensors, header
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(name for name in tensors if tensors[name].numel()):
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
