@@ -1,5 +1,6 @@
 """The error that kvpop raises for bad input."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import fields
 from difflib import get_close_matches
@@ -8,6 +9,15 @@ from typing import Any, Literal, get_args, get_origin
 
 class KvpopError(ValueError):
     """Input that kvpop cannot work with. The message names the cause and the fix."""
+
+
+class WriteError(KvpopError, OSError):
+    """A file could not be written."""
+
+
+def shown(text: str) -> str:
+    """With escapes in place of what a terminal would obey, or a UTF-8 file could not hold."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def headline(error: Exception) -> str:

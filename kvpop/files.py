@@ -1,37 +1,79 @@
-"""Stored files: written so that a crash never leaves half of one, and versioned."""
+"""Stored files: written by one run at a time, never left half-done, and versioned."""
 
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, WriteError
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the ways in which writing `path` fails into one message."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Make room or choose another place, and run it again."
+        ) from error
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Refuse other runs that would write `path`, until the block ends or this process dies."""
+    from filelock import FileLock, Timeout
+
+    target = path.resolve()
+    lock = FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise KvpopError(
+                f"Another run is writing {path}. Let it end, or give this one a place of its own."
+            ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path to write a file or a folder to; it takes the place of `path` if the block succeeds."""
     target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
-    try:
-        draft = scratch / target.name
-        yield draft
-        (usual := scratch / f"{target.name}.mode").touch()
-        for file in [draft, *draft.rglob("*")]:
-            if file.is_file():
-                # safetensors makes its files private, whatever the umask.
-                shutil.copymode(usual, file)
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
-        if draft.is_dir() and target.is_dir():
-            # A rename cannot replace a folder that has files in it.
-            target.rename(scratch / f"{target.name}.old")
-        draft.replace(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
+        try:
+            yield scratch / target.name
+            _put_in_place(scratch, target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _put_in_place(scratch: Path, target: Path) -> None:
+    draft = scratch / target.name
+    (usual := scratch / f"{target.name}.mode").touch()
+    for file in [draft, *draft.rglob("*")]:
+        if file.is_file():
+            # safetensors makes its files private, whatever the umask.
+            shutil.copymode(usual, file)
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+    if draft.is_dir() and target.is_dir():
+        # A rename cannot replace a folder that has files in it.
+        target.rename(scratch / f"{target.name}.old")
+    draft.replace(target)
 
 
 def check_writable(path: Path, inputs: Iterable[str] = ()) -> None:
@@ -51,5 +93,6 @@ def check_format(path: Path, header: object, name: str, newest: int) -> None:
         raise KvpopError(f"{path} is not a {name.replace('-', ' ')}. Check the path.")
     if int(version) > newest:
         raise KvpopError(
-            f"{path} has format version {version}, and this kvpop reads up to version {newest}. Upgrade kvpop."
+            f"{path} has format version {version}, which is newer than the {newest} that this kvpop reads. "
+            "Upgrade kvpop."
         )

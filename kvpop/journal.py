@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpop.errors import KvpopError
-from kvpop.files import check_format, check_writable
+from kvpop.files import check_format, check_writable, writing
 
 
 class Journal:
@@ -36,16 +36,19 @@ class Journal:
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
         assert self._whole_bytes is not None, "read() comes first: it finds where the whole lines end."
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._append(records, self._whole_bytes)
+
+    def _append(self, records: Iterable[dict[str, Any]], whole: int) -> None:
         with self.path.open("ab") as file:
             if file.tell() != self._size:
                 raise KvpopError(
                     f"Another run is writing to {self.path}. Let it end, or give this one its own output."
                 )
-            file.truncate(self._whole_bytes)
+            file.truncate(whole)
             lines = "".join(json.dumps(self._header | record) + "\n" for record in records)
-            self._whole_bytes += file.write(lines.encode())
-            self._size = self._whole_bytes
+            self._size = self._whole_bytes = whole + file.write(lines.encode())
             file.flush()
             os.fsync(file.fileno())
 

@@ -1,6 +1,7 @@
 """Reading checkpoints: Lightning's single file, with what kvpop adds under the key `kvpop`."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise KvpopError(
             f"There is no checkpoint {path}. `kvpop fit` writes {LAST} in trainer.default_root_dir."
         )
+    check_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
@@ -30,6 +32,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         path, checkpoint.get("kvpop") if isinstance(checkpoint, dict) else None, FORMAT, FORMAT_VERSION
     )
     return checkpoint
+
+
+def check_intact(path: Path) -> None:
+    """torch writes a checksum for each tensor, but loads without looking at it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, RuntimeError, OSError, EOFError) as error:
+        raise KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.") from error
+    if damaged:
+        raise KvpopError(
+            f"{path} is damaged: its bytes have changed since it was written. Copy it again, or use an earlier one."
+        )
 
 
 def export_checkpoint(checkpoint: dict[str, Any], folder: Path) -> ExportConfig:

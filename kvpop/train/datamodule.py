@@ -22,7 +22,7 @@ class TextData(LightningDataModule):
     """The text to train on.
 
     Args:
-        train: Sources: JSON Lines, Parquet or text files, folders, hf:NAME, builtin:docs or builtin:code.
+        train: Sources: JSON, CSV, Parquet or text files, folders, hf:NAME, builtin:docs or builtin:code.
             From Python also a datasets.Dataset or a list of records.
         validation: Sources to validate on. Without any, some documents are split off the training set.
         validation_fraction: The share of documents to split off.
@@ -30,8 +30,10 @@ class TextData(LightningDataModule):
         batch_size: Sequences in each process's batch.
         packing: Fill a sequence with several documents instead of padding.
         train_limit: Train on this many pieces of text, drawn from each source in turn.
+        train_pool: With train_limit, draw from about this many tokens at the start of each file, or from four times
+            the limit if that is more. With null, all the data is read first.
         facts: The share of training documents that get made-up facts, stated once and asked for much later.
-        validation_limit: Validate on the first this many.
+        validation_limit: How many pieces to validate on.
     """
 
     train: str | list[str]
@@ -43,12 +45,13 @@ class TextData(LightningDataModule):
     train_limit: int | None = None
     facts: float = 0.75
     validation_limit: int | None = 16
+    train_pool: int | None = 2_000_000
 
     def __post_init__(self) -> None:
         super().__init__()
         self.train, self.validation = named(self.train), named(self.validation)
         self._loaded_for: Recipe | None = None
-        for name in ("length", "batch_size", "train_limit", "validation_limit"):
+        for name in ("length", "batch_size", "train_limit", "validation_limit", "train_pool"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise KvpopError(f"data.{name} must be 1 or more; got {getattr(self, name)}.")
         if not 0 <= self.facts <= 1:
@@ -74,17 +77,19 @@ class TextData(LightningDataModule):
             )
         self.seed = seed
 
-        def read(sources: str | list[str], limit: int | None = None) -> Corpus:
+        def read(sources: str | list[str], **limits: int | None) -> Corpus:
             sources = [sources] if isinstance(sources, str) else sources
-            return load_corpus(
-                sources, tokenizer, length=self.length, min_length=recipe.budget + 1, limit=limit
-            )
+            return load_corpus(sources, tokenizer, length=self.length, min_length=recipe.budget + 1, **limits)
 
+        pool = (
+            self.train_limit and self.train_pool and max(4 * self.train_limit, self.train_pool // self.length)
+        )
+        train = read(self.train, limit_each=pool)
         if self.validation:
-            train, self.held_out = read(self.train), read(self.validation, self.validation_limit)
+            self.held_out = read(self.validation, limit=self.validation_limit)
         else:
             # Not the run's seed: runs that differ only in it are compared on the same documents.
-            train, held_out = read(self.train).split(self.validation_fraction, seed=0)
+            train, held_out = train.split(self.validation_fraction, seed=0)
             self.held_out = held_out.take(self.validation_limit or len(held_out))
         if self.train_limit is not None:
             train = train.shuffled(seed=0).balanced().take(self.train_limit)

@@ -7,17 +7,14 @@ from pathlib import Path
 
 import torch
 from rich.filesize import decimal
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
-from kvpop.hf.identity import adapters_in_use, describe, numerics
-from kvpop.policy import parse_bytes
+from kvpop.policy import ModelIdentity, parse_bytes
 from kvpop.scorers import Scorer
 from kvpop.scorers.target import age_bands
+from kvpop.tensor_files import read_tensors, write_tensors
 from kvpop.train.passes import Features
 from kvpop.train.recipe import Recipe
 
@@ -30,22 +27,18 @@ _HEADER_BYTES = 1024
 class FeatureStore:
     """One file a document, named by a hash of all that its content depends on. It has only what `scorer` reads."""
 
-    def __init__(self, folder: Path, model: PreTrainedModel, recipe: Recipe, scorer: Scorer) -> None:
-        identity = describe(model)
+    def __init__(self, folder: Path, identity: ModelIdentity, recipe: Recipe, scorer: Scorer) -> None:
         self.folder, self.shape = folder, identity.shape
         vectors = self.shape.head_dim * scorer.reads_vectors
         self._widths = vectors, vectors, self.shape.hidden_size * scorer.reads_hidden
         self._salt = repr(
             (
                 _FORMAT_VERSION,
-                identity.fingerprint,
-                self.shape,
-                numerics(model),
+                identity.digest,
                 recipe.window,
                 recipe.target_epsilon,
                 float(recipe.target_order),
                 self._widths,
-                *adapters_in_use(model).values(),
             )
         )
         self._rules, self._limit = recipe.limits().rules(self.shape), recipe.keep_features_limit
@@ -91,7 +84,7 @@ class FeatureStore:
                 for name, tensor in features._asdict().items()
             }
             with atomic_path(path) as draft:
-                save_file(tensors, draft)
+                write_tensors(draft, tensors)
         return layers
 
     def _trimmed(self, features: Features) -> Features:
@@ -100,14 +93,9 @@ class FeatureStore:
         return features._replace(keys=keys, values=values, hidden=hidden)
 
     def _load(self, path: Path, device: torch.device) -> list[Features]:
-        try:
-            tensors = load_file(path, device=str(device))
-        except SafetensorError as error:
-            raise KvpopError(
-                f"{path} is damaged ({error}). Delete it, and it will be computed again."
-            ) from error
+        tensors, _ = read_tensors(path, "Delete it, and it will be computed again.")
         return [
-            Features(*(tensors[f"{layer}.{name}"] for name in Features._fields))
+            Features(*(tensors[f"{layer}.{name}"].to(device) for name in Features._fields))
             for layer in range(self.shape.layers)
         ]
 

@@ -1,9 +1,10 @@
 """From a training config to a `Trainer` that has checked it: LightningCLI, with kvpop's own checkpointing."""
 
+import errno
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from kvpop.errors import KvpopError
+from kvpop.files import exclusive, writing
 from kvpop.hf.source import ModelSource
 from kvpop.named_configs import PRESETS
 from kvpop.train import resume
@@ -36,7 +38,16 @@ _COUNTS = (
     "trainer.log_every_n_steps",
     "checkpoint_every",
 )
-_TRAINER_DEFAULTS = {
+RUN_OPTIONS = {
+    "checkpoint_every": (100, f"Steps between saves of {LAST}."),
+    "ckpt_path": (
+        "",
+        "A checkpoint to go on from, with its settings unless they are given again. "
+        "`last` is the one in trainer.default_root_dir, if there is one.",
+    ),
+    "wandb": ("", "Also log to this W&B project."),
+}
+TRAINER_DEFAULTS = {
     "default_root_dir": "runs/kvpop",
     "max_steps": 1000,
     "max_epochs": -1,
@@ -81,7 +92,7 @@ class Launch(LightningCLI):
                 args=[],
                 run=False,
                 seed_everything_default=0,
-                trainer_defaults=_TRAINER_DEFAULTS,
+                trainer_defaults=TRAINER_DEFAULTS,
                 parser_class=parser_class,
                 parser_kwargs={
                     "prog": "kvpop fit",
@@ -93,23 +104,16 @@ class Launch(LightningCLI):
             )
 
     def train(self) -> Trainer:
-        with _quietly():
+        folder = Path(self.trainer.default_root_dir)
+        alone = exclusive(folder / LAST) if self.trainer.is_global_zero else nullcontext()
+        with alone, _naming_a_full_disk(folder), _quietly():
             resumed = self.config.ckpt_path or None
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=resumed, weights_only=True)
         return self.trainer
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--checkpoint_every", type=int, default=100, help=f"Steps between saves of {LAST}."
-        )
-        parser.add_argument(
-            "--ckpt_path",
-            type=str,
-            default="",
-            help="A checkpoint to go on from, with its settings unless they are given again. "
-            "`last` is the one in trainer.default_root_dir, if there is one.",
-        )
-        parser.add_argument("--wandb", type=str, default="", help="Also log to this W&B project.")
+        for name, (default, meaning) in RUN_OPTIONS.items():
+            parser.add_argument(f"--{name}", type=type(default), default=default, help=meaning)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # A first look: what is required may yet come from the checkpoint.
@@ -168,6 +172,18 @@ class Launch(LightningCLI):
         data.load(module.recipe, module.source.tokenizer, self.config.seed_everything)
         if self.checkpoint is not None:
             resume.check_data(self.checkpoint, path, module.settings, data.corpus.fingerprint)
+
+
+@contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """Lightning's loggers do not say what they were writing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        with writing(error.filename or folder / "logs"):
+            raise
 
 
 def _is_no_advertisement(record: logging.LogRecord) -> bool:

@@ -15,9 +15,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpop.data import Batch
 from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
+from kvpop.hf.models import usual_dtype
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.scorers.own import import_scorer, scorer_name
-from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, export_checkpoint, saved_parameters
+from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, check_intact, export_checkpoint, saved_parameters
 from kvpop.train.damage import ladder
 from kvpop.train.datamodule import OneByOne, TextData
 from kvpop.train.distiller import Distiller
@@ -67,6 +68,7 @@ class ScorerTraining(LightningModule):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The model's."""
         return self.source.tokenizer
 
     @property
@@ -86,7 +88,11 @@ class ScorerTraining(LightningModule):
             )
         if not isinstance(self.trainer.datamodule, TextData):  # type: ignore[attr-defined]
             raise KvpopError("Give Trainer.fit the text as datamodule=kvpop.TextData(...).")
-        dtype = _FROZEN_DTYPES[self.trainer.precision]
+        dtype, device = _FROZEN_DTYPES[self.trainer.precision], self.trainer.strategy.root_device
+        if dtype == torch.bfloat16 and usual_dtype(device) == torch.float16:
+            raise KvpopError(
+                "This GPU is older than Ampere, and has no bf16. Set trainer.precision to 32-true."
+            )
         self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
         if self.recipe.init_from is not None and not self.resumes:
             self.distiller.start_from(self.recipe.init_from)
@@ -120,12 +126,15 @@ class ScorerTraining(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, self.resumes = ExportConfig.model_validate(checkpoint["kvpop"]["export"]), True
-        if saved.backbone.fingerprint != self.distiller.identity.fingerprint:
+        if reason := saved.backbone.unlike(self.distiller.identity):
             raise KvpopError(
                 f"The checkpoint was trained for {saved.backbone}, and model.name is now "
-                f"{self.distiller.identity}. Resume with the same weights, or start a new run."
+                f"{self.distiller.identity}: {reason}. Resume with the same weights, or start a new run."
             )
         if self.settings is None:
+            # `kvpop fit` has done both already.
+            if (path := Path(self.trainer.ckpt_path or "")).is_file():
+                check_intact(path)
             own = plain_settings(self.export_config().training["config"])
             check_settings(checkpoint, Path(self.trainer.ckpt_path or "the checkpoint"), own)
         alike = saved.training["config"]["model"]["allocation"] == self.recipe.allocation
@@ -175,7 +184,8 @@ class ScorerTraining(LightningModule):
 
     def on_fit_start(self) -> None:
         corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
-        if news := self.distiller.method.prepare(document.tokens for document in corpus):
+        tokens = (document.tokens for document in corpus)
+        if news := self.distiller.method.prepare(tokens, self.trainer.max_steps):
             rank_zero_info(news)
 
     def on_train_start(self) -> None:

@@ -10,6 +10,7 @@ _FIXED = (
     "scorer",
     "scorer_width",
     "memory_width",
+    "memory_keys",
     "delayed_readout",
     "decay",
     "decay_step",
@@ -21,6 +22,12 @@ _FIXED = (
     "lora_alpha",
     "init_from",
 )
+# What runs did before these settings existed, and so go on doing.
+BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "data.train_pool": None,
+    "model.dms_ramp": 0.0,
+    "model.memory_keys": True,
+}
 # A class path in a stranger's checkpoint would be imported, so objects are never restored.
 _PLAIN = (str, int, float, bool, type(None))
 _NOT_RESTORED = ("config", "ckpt_path", "default_root_dir", "logger", "callbacks", "plugins", "profiler")
@@ -39,7 +46,7 @@ def plain_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 def saved_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Without a scorer's class, which would be imported."""
-    saved = plain_settings(checkpoint["kvpop"]["settings"])
+    saved = BEFORE_THEY_EXISTED | plain_settings(checkpoint["kvpop"]["settings"])
     return {name: value for name, value in saved.items() if name != "model.scorer" or ":" not in str(value)}
 
 
@@ -51,7 +58,7 @@ def _is_plain(name: str, value: Any) -> bool:
 
 def check_settings(checkpoint: dict[str, Any], path: Path, settings: dict[str, Any]) -> None:
     """Every other setting takes effect from the first resumed step."""
-    saved = checkpoint["kvpop"]["settings"]
+    saved = BEFORE_THEY_EXISTED | checkpoint["kvpop"]["settings"]
     for name in (f"model.{name}" for name in _FIXED):
         if name in saved and settings[name] != saved[name]:
             raise KvpopError(

@@ -2,7 +2,7 @@
 
 import shutil
 import signal
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
+from kvpop.signals import noting
 from kvpop.train.checkpoint import LAST, saved_parameters
 
 
@@ -32,17 +33,17 @@ class DirectIO(TorchCheckpointIO):
 
 
 class SaveLast(Checkpoint):
-    """Saves every `every` steps, at the end, and on SIGTERM."""
+    """Saves every `every` steps, at the end, and when asked to stop by SIGTERM or Ctrl-C."""
 
     def __init__(self, every: int) -> None:
         self.every = every
-        self._step, self._saved_step, self._terminating = 0, 0, False
+        self._step, self._saved_step, self._signal, self._handlers = 0, 0, 0, ExitStack()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._step = trainer.global_step
         trainer.strategy.checkpoint_io = DirectIO()
-        # In place of Lightning's handler, which stops in the middle of a step. Lightning restores the original.
-        signal.signal(signal.SIGTERM, self._note_termination)
+        # In place of Lightning's handlers, which stop in the middle of a step.
+        self._handlers.enter_context(noting(self._note, signal.SIGTERM, signal.SIGINT))
         last = Path(trainer.default_root_dir) / LAST
         continues = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last.resolve()
         if not trainer.is_global_zero:
@@ -59,7 +60,7 @@ class SaveLast(Checkpoint):
             return  # Gradients are still accumulating.
         self._step = trainer.global_step
         # A signal may reach only one rank.
-        terminating = trainer.strategy.reduce_boolean_decision(self._terminating, all=False)
+        terminating = trainer.strategy.reduce_boolean_decision(bool(self._signal), all=False)
         finished = self._step == trainer.max_steps
         if terminating or finished or self._step % self.every == 0:
             self._save(trainer)
@@ -70,18 +71,26 @@ class SaveLast(Checkpoint):
             }
             for logger in trainer.loggers:
                 logger.log_metrics(losses, self._step - 1)
-            rank_zero_info(f"\nStopped by SIGTERM after step {self._step}. Go on with --ckpt_path last.")
+            cause = signal.Signals(self._signal or signal.SIGTERM)
+            name = "Ctrl-C" if cause == signal.SIGINT else cause.name
+            rank_zero_info(f"\nStopped by {name} after step {self._step}. Go on with --ckpt_path last.")
             trainer.strategy.barrier()
             # Lightning kills all ranks when one of those it started fails.
-            raise SystemExit(128 + signal.SIGTERM if trainer.is_global_zero else 0)
+            raise SystemExit(128 + cause if trainer.is_global_zero else 0)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         # A time limit or a callback may have ended the run early.
         if self._step != self._saved_step:
             self._save(trainer)
+        self._handlers.close()
 
-    def _note_termination(self, *_: Any) -> None:
-        self._terminating = True
+    def on_exception(self, *_: Any) -> None:
+        self._handlers.close()
+
+    def _note(self, number: signal.Signals) -> None:
+        self._signal = number
+        if number == signal.SIGINT:
+            rank_zero_info("\nFinishing this step, to save it. Press Ctrl-C again to stop without saving.")
 
     def _save(self, trainer: Trainer) -> None:
         last = Path(trainer.default_root_dir) / LAST
@@ -93,11 +102,5 @@ class SaveLast(Checkpoint):
                 "Lower the learning rate, and resume from the last checkpoint."
             )
         self._saved_step = self._step
-        try:
-            with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
-                trainer.save_checkpoint(draft, weights_only=False)
-        except OSError as error:
-            raise KvpopError(
-                f"Cannot save step {self._step} to {last}: {error}. Any earlier checkpoint there is intact: "
-                "make room, and go on with --ckpt_path last."
-            ) from error
+        with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
+            trainer.save_checkpoint(draft, weights_only=False)

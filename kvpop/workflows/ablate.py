@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from kvpop.errors import KvpopError
 from kvpop.eval.report import Report
 from kvpop.eval.rows import DENSE, NULL
 from kvpop.named_configs import PRESETS
+from kvpop.signals import noting
 from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
 from kvpop.workflows.evaluate import Evaluation
 from kvpop.workflows.fit import dotted, launch_of
@@ -85,8 +87,11 @@ def _checked(name: str, recipe: dict[str, Any], output: str) -> dict[str, Any]:
         launch = launch_of(recipe | {"trainer.default_root_dir": output})
     except KvpopError as error:
         raise KvpopError(f"Variant {name}: {error}") from error
-    # The limit changes no result, and version 1 of the checkpoint lacks it.
-    settings = {name: x for name, x in launch.model.settings.items() if name != "model.keep_features_limit"}
+    # These change no result, or only through the data. Leaving them out keeps the names of earlier runs' folders.
+    idle = {"model.keep_features_limit", "data.train_pool"}
+    idle |= set() if launch.model.recipe.scorer == "dms" else {"model.dms_ramp"}
+    idle |= {"model.memory_keys"} if launch.model.recipe.memory_keys else set()
+    settings = {name: x for name, x in launch.model.settings.items() if name not in idle}
     place = launch.model.recipe.scorer.rpartition(":")[0]
     code = {"code": Path(place).read_bytes().hex()} if place.endswith(".py") else {}
     return {"settings": settings, "data": launch.datamodule.corpus.fingerprint, **code}
@@ -120,7 +125,13 @@ def _train(recipe: dict[str, Any], seed: int, folder: Path) -> Path:
             f"--{name}={x if isinstance(x, str) else json.dumps(x)}" for name, x in (recipe | own).items()
         ]
         # A process of its own: on several devices Lightning starts the same command again for each.
-        if subprocess.run([sys.executable, "-m", "kvpop", "fit", *flags], check=False).returncode:
+        # Ctrl-C reaches it too, and it needs time to save.
+        interrupts: list[signal.Signals] = []
+        with noting(interrupts.append, signal.SIGINT):
+            status = subprocess.run([sys.executable, "-m", "kvpop", "fit", *flags], check=False).returncode
+        if interrupts:
+            raise KeyboardInterrupt
+        if status:
             raise KvpopError(f"Training in {folder} stopped. Run the same command again to go on from there.")
         export_checkpoint(read_checkpoint(folder / LAST), export)
     return export

@@ -35,9 +35,10 @@ _KEYS = {
 
 @dataclass(repr=False)
 class Run:
-    """A finished training run."""
+    """What `kvpop.fit` returns."""
 
     checkpoint: Path
+    """The file to resume from."""
     measures: dict[str, float]
     """The last validation's, such as `val/kl`."""
     is_main: bool
@@ -63,6 +64,7 @@ class Run:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The model's."""
         return self._source.tokenizer
 
     def export(self, folder: str | os.PathLike[str]) -> Path:

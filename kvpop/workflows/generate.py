@@ -3,8 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 from kvpop.data import Prompt, read_prompts, read_text
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import Precision
-from kvpop.files import atomic_path, check_writable
+from kvpop.files import check_writable
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
-from kvpop.hf.completion import Completion, Sampling, complete, encode
+from kvpop.hf.completion import Completion, Sampling, complete, decode, encode
 from kvpop.hf.configs import shape_of
+from kvpop.hf.identity import generation_digest
 from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
+from kvpop.policy.identity import contents_digest
 from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
+from kvpop.workflows.replies import Reply, as_line, write_replies
 
 # Takes the text as it comes, with its line ends.
 Show = Callable[[str], object]
@@ -70,31 +73,31 @@ def generate(
     """Generate text inside a fixed cache.
 
     Args:
-        policy: A baseline, pretrained, an export's folder or Hub id, or MODULE:CLASS. POLICY@EXPORT gives it
-            that export's allocation.
+        policy: What decides which tokens stay: pretrained (the scorers that come with kvpop), a folder or Hub id
+            of scorers, a baseline such as snapkv, or FILE.py:CLASS.
         prompt: What to ask. With --file, it follows the file's text.
         file: A text file to use as the prompt.
-        batch: A JSON Lines file of `prompt`, `messages` or `text` records. Replies come as JSON Lines.
+        batch: A JSON, CSV or Parquet file of `prompt`, `messages` or `text` records. Replies come as JSON Lines.
         chat: Hold a conversation, one turn a line of standard input.
-        model: A Hub id or a folder. This and the next four default to the policy's own.
-        budget: Slots for each KV head, on average.
-        sinks: Leading tokens that always stay.
-        window: Newest tokens that always stay.
-        protect_prompt: true, false or a count of leading tokens.
-        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as 6MB.
+        model: A Hub id or a folder. Trained scorers know their model, budget, sinks, window and protect_prompt.
+        budget: How many tokens each attention head keeps, on average.
+        sinks: How many of the first tokens always stay.
+        window: How many of the newest tokens always stay.
+        protect_prompt: Never evict the prompt (true), or so many of the first tokens.
+        memory: In place of a budget, the most that a request may take: bytes, or a size such as 6MB.
         bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
         system: A system message.
         raw: Continue the prompt as plain text, without the chat template.
         max_new_tokens: The longest reply.
-        temperature: 0 is greedy. This and the next two default to the model's own.
+        temperature: 0 always takes the likeliest token. The model has defaults for temperature, top_p and top_k.
         top_p: Sample from the likeliest tokens that have this much probability together.
         top_k: Sample from this many likeliest tokens.
         seed: For sampling, and for the random policy.
-        batch_size: Prompts of --batch to run at once; 1 if an allocation makes room for each whole prompt.
-        output: A file for the replies to --batch, in place of standard output.
+        batch_size: Prompts of --batch to run at once. Scorers that protect the prompt run one.
+        output: A file for the replies to --batch, in place of standard output. After a stop, run it again to go on.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     loaded = open_policy(policy, shipped_for(model))
@@ -124,8 +127,14 @@ def generate(
     with attach(network, loaded, allow_other_weights=allow_other_weights, **settings) as cache:
         session = _Session(network, tokenizer, cache, sampling, seed, _show)
         if batch:
-            size = 1 if limits.sized_by_prompt else batch_size
-            _write_replies(session.batches(prompts, encoded, size), output, _show)
+            replies_after = partial(
+                session.batches, prompts, encoded, 1 if limits.sized_by_prompt else batch_size
+            )
+            if output:
+                write_replies(Path(output), session.digest([prompts, encoded]), replies_after)
+            else:
+                for reply in replies_after(0):
+                    _show(as_line(reply))
         elif raw or not (chat or system or tokenizer.chat_template):
             session.stream(encode(tokenizer, Prompt("", None, text)))
         else:
@@ -154,24 +163,36 @@ class _Session:
     show: Show
     totals: Totals = field(default_factory=Totals)
 
-    def stream(self, prompt: list[int]) -> Completion:
-        return self._run([prompt], streamer=_Streamer(self.tokenizer, self.show))[0]
+    def digest(self, prompts: object) -> str:
+        """Of all that decides the replies to `prompts`."""
+        plan = self.cache._attachment.plan
+        origin = plan.origin | {"model": plan.model.digest, "generation": generation_digest(self.model)}
+        return contents_digest([origin, self.sampling, self.seed, json.dumps(prompts)])
 
-    def batches(self, prompts: list[Prompt], encoded: list[list[int]], size: int) -> Iterator[dict[str, Any]]:
-        for start in range(0, len(prompts), size):
+    def stream(self, prompt: list[int]) -> Completion:
+        return self._run([prompt], self.totals.replies, streamer=_Streamer(self.tokenizer, self.show))[0]
+
+    def batches(
+        self, prompts: list[Prompt], encoded: list[list[int]], size: int, done: int
+    ) -> Iterator[Reply]:
+        for start in range(done, len(prompts), size):
             self.cache.reset()
-            replies = self._run(encoded[start : start + size])
-            for prompt, reply in zip(prompts[start : start + size], replies, strict=True):
+            batch = slice(start, start + size)
+            replies = self._run(encoded[batch], start)
+            for prompt, tokens, reply in zip(prompts[batch], encoded[batch], replies, strict=True):
+                text = (
+                    reply.text if prompt.text is None else decode(self.tokenizer, reply.tokens, after=tokens)
+                )
                 yield {
                     "id": prompt.id,
-                    "text": reply.text,
+                    "text": text,
                     "tokens": len(reply.tokens),
                     "truncated": reply.truncated,
                 }
 
-    def _run(self, prompts: list[list[int]], **options: Any) -> list[Completion]:
+    def _run(self, prompts: list[list[int]], number: int, **options: Any) -> list[Completion]:
         totals = self.totals
-        seeds = [self.seed * 2**20 + totals.replies + row for row in range(len(prompts))]
+        seeds = [self.seed * 2**20 + number + row for row in range(len(prompts))]
         started = time.perf_counter()
         replies = complete(self.model, self.tokenizer, prompts, self.sampling, seeds, self.cache, **options)
         totals.seconds += time.perf_counter() - started
@@ -183,13 +204,3 @@ class _Session:
         totals.cache_bytes = max(totals.cache_bytes, self.cache.nbytes)
         totals.dense_bytes = max(totals.dense_bytes, dense * len(prompts))
         return replies
-
-
-def _write_replies(replies: Iterator[dict[str, Any]], output: str, show: Show) -> None:
-    with ExitStack() as files:
-        if output:
-            show = files.enter_context(
-                files.enter_context(atomic_path(output)).open("w", encoding="utf-8")
-            ).write
-        for reply in replies:
-            show(json.dumps(reply, ensure_ascii=False) + "\n")
