@@ -1,12 +1,37 @@
-"""H2O (arXiv 2306.14048): the attention that a token has received so far."""
+"""H2O (arXiv 2306.14048): half of the budget for the newest tokens, and half for the most attended so far."""
 
+import copy
+
+import torch
 from torch import Tensor
 
+from kvpop.errors import KvpopError
 from kvpop.policy import Held, RoundPolicy
+
+_ABOVE_ANY_SUM = 2.0**40
 
 
 class H2O(RoundPolicy):
+    """`recent` is the newest tokens' share of the budget. At 0 only the window is safe."""
+
     sums_attention = True
 
+    def __init__(self, interval: int | None = None, recent: float = 0.5) -> None:
+        super().__init__(interval)
+        if not 0 <= recent <= 1:
+            raise KvpopError(f"h2o's recent is a share of the budget, from 0 to 1; got {recent}.")
+        self.recent = recent
+
+    @property
+    def identity(self) -> str:
+        return f"H2O(interval={self.freed}{f', recent={self.recent}' if self.recent else ''})"
+
+    def as_first_released(self) -> "H2O":
+        earlier = copy.copy(self)
+        earlier.recent = 0
+        return earlier
+
     def rate(self, held: Held) -> Tensor:
-        return held.received
+        newest = held.positions > held.now - int(self.recent * held.rule.slots)
+        # Finite: where a protected prompt leaves too little room, the oldest of them go.
+        return torch.where(newest, _ABOVE_ANY_SUM + held.positions.double(), held.received.double())

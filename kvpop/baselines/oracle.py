@@ -1,4 +1,4 @@
-"""The paper's training target itself: the ceiling for any scorer of that target."""
+"""The paper's training target itself: the ceiling for a scorer of that target with the same slots."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Random Attention (arXiv 2609.03430): the null that every score must beat."""
+"""Random Attention (arXiv 2609.03430): evicting by chance, which every score must beat."""
 
 import torch
 from torch import Tensor

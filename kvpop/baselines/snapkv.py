@@ -9,8 +9,22 @@ _NEIGHBOURS = 5
 
 
 class SnapKV(RoundPolicy):
+    """With `candidates`, scores are worked out as if the window were not there, as in Random Attention's protocol."""
+
     queries = 64
 
+    def __init__(self, interval: int | None = None, candidates: bool = False) -> None:
+        super().__init__(interval)
+        self.candidates = candidates
+
+    @property
+    def identity(self) -> str:
+        return super().identity + " among candidates" * self.candidates
+
     def rate(self, held: Held) -> Tensor:
+        scores = self.rate_among(held.before_window() if self.candidates else held)
+        return functional.pad(scores, (0, held.positions.shape[-1] - scores.shape[-1]))
+
+    def rate_among(self, held: Held) -> Tensor:
         attention = held.attention().mean(2).sum(2) / held.now.clamp(max=self.queries)
         return functional.avg_pool1d(attention, _NEIGHBOURS, stride=1, padding=_NEIGHBOURS // 2)

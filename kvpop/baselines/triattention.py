@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
-from kvpop.policy import Held, RoundPolicy
+from kvpop.policy import Held, ModelIdentity, RoundPolicy
+from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT, FORMAT_VERSION = "kvpop-calibration", 1
 _DISTANCES = 17  # 1, 2, 4 ... 65,536
@@ -24,14 +23,19 @@ class QueryStatistics:
     """Complex."""
     magnitude: Tensor
     frequencies: Tensor
-    model: str
-    fingerprint: str
+    origin: dict[str, str]
+    """The `model`'s name and `fingerprint`, and its whole `identity` unless the first release wrote the file."""
 
-    def check(self, model: str, fingerprint: str | None) -> None:
-        if fingerprint not in (None, self.fingerprint):
+    def check(self, model: ModelIdentity) -> None:
+        if "identity" in self.origin:
+            made_for = ModelIdentity.model_validate_json(self.origin["identity"])
+        else:
+            made_for = ModelIdentity(
+                name=self.origin["model"], fingerprint=self.origin["fingerprint"], shape=model.shape
+            )
+        if reason := made_for.unlike(model):
             raise KvpopError(
-                f"This calibration is for {self.model} (fingerprint {self.fingerprint}), not for {model} "
-                f"({fingerprint}). Run `kvpop calibrate` for this model."
+                f"This calibration is for {made_for}, not for {model}: {reason}. Run `kvpop calibrate` for this model."
             )
 
     def save(self, path: Path) -> None:
@@ -40,20 +44,18 @@ class QueryStatistics:
             "magnitude": self.magnitude,
             "frequencies": self.frequencies,
         }
-        header = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
         with atomic_path(path) as draft:
-            save_file(tensors, draft, header | {"model": self.model, "fingerprint": self.fingerprint})
+            write_tensors(
+                draft, tensors, self.origin | {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
+            )
 
     @classmethod
     def load(cls, path: Path) -> "QueryStatistics":
-        try:
-            with safe_open(path, "pt") as file:
-                header = file.metadata()
-                check_format(path, header, FORMAT, FORMAT_VERSION)
-                mean, *rest = (file.get_tensor(name) for name in ("mean", "magnitude", "frequencies"))
-        except (OSError, SafetensorError) as error:
-            raise KvpopError(f"{path} is missing or truncated. Make it with `kvpop calibrate`.") from error
-        return cls(torch.view_as_complex(mean), rest[0], rest[1], header["model"], header["fingerprint"])
+        tensors, header = read_tensors(path, "Make it with `kvpop calibrate`.")
+        check_format(path, header, FORMAT, FORMAT_VERSION)
+        return cls(
+            torch.view_as_complex(tensors["mean"]), tensors["magnitude"], tensors["frequencies"], header
+        )
 
 
 def bands(vectors: Tensor, count: int) -> Tensor:
@@ -70,11 +72,12 @@ class TriAttention(RoundPolicy):
     def identity(self) -> str:
         return f"TriAttention(interval={self.freed}, mean magnitude {self.calibration.magnitude.mean():.8g})"
 
-    def check_model(self, name: str, fingerprint: str | None) -> None:
-        self.calibration.check(name, fingerprint)
+    def check_model(self, model: ModelIdentity) -> None:
+        self.calibration.check(model)
 
     def rate(self, held: Held) -> Tensor:
         layer, device, heads = held.rule.layer, held.keys.device, held.keys.shape[1]
+        self._check_frequencies(held)
         mean = self.calibration.mean[layer].to(device).unflatten(0, (heads, -1))
         magnitude = self.calibration.magnitude[layer].to(device).unflatten(0, (heads, -1))
         steps = held.now[..., None] + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
@@ -84,3 +87,13 @@ class TriAttention(RoundPolicy):
         scores = ((mean * rotation) @ keys.conj()).real + (magnitude - mean.abs()) @ keys.abs()
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)
         return ((scores - centre) / spread.clamp(min=1e-6)).amax(2)
+
+    def _check_frequencies(self, held: Held) -> None:
+        """The scores are worked out for these, so not even allow_other_weights excuses others."""
+        rope, ours = held.layer_attention.rope, self.calibration.frequencies[held.rule.layer]
+        if rope and not (
+            ours.shape == rope.frequencies.shape and ours.allclose(rope.frequencies.cpu(), 0.01, 1e-7)
+        ):
+            raise KvpopError(
+                "This calibration is for other RoPE settings. Run `kvpop calibrate` for this model."
+            )

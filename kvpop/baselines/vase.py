@@ -13,13 +13,13 @@ _ABOVE_ANY_DRAW = 1e6
 class Vase(SnapKV):
     @property
     def identity(self) -> str:
-        return f"Vase(interval={self.freed}, seed={self.seed})"
+        return f"Vase(interval={self.freed}, seed={self.seed})" + " among candidates" * self.candidates
 
-    def rate(self, held: Held) -> Tensor:
+    def rate_among(self, held: Held) -> Tensor:
         streams = random_streams(self.seed, held.rule.layer, self.shape.kv_heads).to(held.keys.device)
         uniform = uniform_draws(streams[:, None], held.now, held.positions)
         # The top k of log-weights plus Gumbel noise are a sample without replacement.
-        sampled = super().rate(held).double().clamp(min=1e-300).log() - (-uniform.log()).log()
+        sampled = super().rate_among(held).double().clamp(min=1e-300).log() - (-uniform.log()).log()
         width = (held.values.amax(-1) - held.values.amin(-1)).double()
         contested = held.bounded(width).isfinite()
         rank = (
@@ -27,4 +27,5 @@ class Vase(SnapKV):
             .argsort(dim=-1, descending=True, stable=True)
             .argsort(-1)
         )
-        return torch.where(rank < held.rule.slots // 4, _ABOVE_ANY_DRAW - rank, sampled)
+        widest = (held.rule.slots - held.rule.window * self.candidates) // 4
+        return torch.where(rank < widest, _ABOVE_ANY_DRAW - rank, sampled)

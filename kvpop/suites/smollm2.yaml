@@ -1,18 +1,18 @@
-# Every policy at 75% and 88% compression. eval/reproduce.sh makes the files named here, and gives the text.
+# Every policy in an eighth of the dense cache's bytes. eval/reproduce.sh makes the files named here, and gives the text.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task: [kl, passcode]
-length: 512
-limit: [kl=20, passcode=50]
-budget: [128, 64]
-window: 16
-# The chat template's opening: whole questions do not fit 64 slots.
-protect_prompt: 24
+length: 2048
+last: 1024
+limit: [kl=10, passcode=6]
+memory: [12MB]
+protect_prompt: own
+prompt_length: 64
+against: [mlp]
 batch_size: 10
 policy:
   - mlp=runs/table/mlp
   - mlstm=runs/table/mlstm
-  - dms=runs/table/dms-128
-  - dms=runs/table/dms-64
+  - dms=runs/table/dms
   - triattention=triattention:calibration=runs/table/queries.safetensors
   - streaming
   - recency

@@ -1,5 +1,7 @@
 """Training the `dms` baseline: noisy gates on every token, and no top-k."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -57,6 +59,17 @@ class GatedPass(DensePass):
 class GatedMethod(Method):
     """The KL, and a penalty for evicting less than the budget asks for."""
 
+    _ramp_steps = 0.0
+
+    def prepare(self, documents: Iterable[Tensor], steps: int) -> str:
+        self._ramp_steps = self.recipe.dms_ramp * steps
+        return ""
+
+    def wanted(self, length: int, step: int) -> float:
+        """The share of a document to evict. As in the paper, length over tokens kept rises evenly from 1."""
+        progress = min(1.0, step / self._ramp_steps) if self._ramp_steps else 1.0
+        return 1 - 1 / (1 + progress * (length / self.recipe.budget - 1))
+
     def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
         attend = GatedPass(batch, self.rules, self.scorer, self.budget, step)
         kl = self.kl_loss(batch, attend, 0)
@@ -65,7 +78,7 @@ class GatedMethod(Method):
             return torch.stack([share for key, share in attend.evicted.items() if key[0] == index]).mean()
 
         def shortfall(index: int, span: Span) -> Tensor:
-            return (1 - self.recipe.budget / (span.stop - span.start) - evicted(index, span)).relu()
+            return (self.wanted(span.stop - span.start, step) - evicted(index, span)).relu()
 
         shares = {"score_loss": shortfall, "evicted": evicted}
         return {"kl": kl, **{name: mean_over_rows(batch, 0, share) for name, share in shares.items()}}

@@ -67,7 +67,7 @@ class Naive:
         return torch.cat([logits.softmax(-1).mean(0), torch.zeros(len(alive) - len(seen))])
 
     def h2o(self, head, now, alive):
-        return self.received[head, alive].tolist()
+        return [math.inf if t > now - BUDGET // 2 else self.received[head, t].item() for t in alive]
 
     def tova(self, head, now, alive):
         return sum(self.attention(each, now - 1, alive) for each in range(HEADS)).tolist()
