@@ -111,6 +111,25 @@ def test_two_torchrun_nodes_equal_one_process_with_twice_the_batch():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_four_torchrun_ranks_equal_one_at_the_same_global_batch(strategy):
+    flags = [*QUIET, "--trainer.max_steps=3"]
+    cluster = {
+        "NODES": 1,
+        "NODE_RANK": 0,
+        "DEVICES": 4,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
+    with launched("torchrun.sh", "debug", *flags, f"--trainer.strategy={strategy}", **cluster) as ranks:
+        assert ranks.wait(TIMEOUT) == 0
+    fit(["--config=debug", *flags, "--data.batch_size=4", "--trainer.default_root_dir=alone"])
+    together, alone = (read_checkpoint(path) for path in (LAST, Path("alone/last.ckpt")))
+    assert together["kvpop"]["export"]["training"]["config"]["trainer"]["devices"] == 4
+    torch.testing.assert_close(together["state_dict"], alone["state_dict"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
 def test_a_slurm_job_saves_requeues_and_resumes(capfd):
     with slurm_job(*QUIET, "--trainer.max_steps=100000", "--checkpoint_every=2", tasks=2) as job:
         wait_for(LAST, job)

@@ -1,4 +1,4 @@
-"""Estimates a training config's peak memory on each device. docs/scaling.md explains the formula."""
+"""Estimates a training config's peak memory on each device. kvpop/train/memory.py has the formula."""
 
 import argparse
 import sys

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,10 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 # A running maximum starts here and not at -inf, whose difference from a masked logit would be NaN.
 LOWEST_PEAK = tl.constexpr(-1e30)
+
+
+def before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 class Tiling(NamedTuple):
@@ -34,8 +39,8 @@ class Tilings(NamedTuple):
         """The launch keywords for a query `[..., D]`."""
         dim = query.shape[-1]
         padded = max(16, triton.next_power_of_2(dim))
-        if query.element_size() * padded > 512:
-            # Only the smallest tile of such vectors fits every card's shared memory.
+        if query.element_size() * padded > 512 or before_ampere(query.device):
+            # Only the smallest tile fits the shared memory: of any card for such vectors, and of a T4 for any.
             tiling = self.larger._replace(queries=16, keys=16)
         elif query.element_size() > 2 or padded > 128:
             tiling = self.larger

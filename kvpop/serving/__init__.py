@@ -25,7 +25,10 @@ def check_vllm() -> None:
     try:
         installed = version("vllm").partition("+")[0]
     except PackageNotFoundError as error:
-        raise KvpopError('This needs vLLM. In kvpop\'s folder, run: pip install ".[vllm]"') from error
+        raise KvpopError(
+            f"This needs vLLM. With a GPU, run: pip install vllm=={TESTED_VLLM}\n"
+            "Without one: python -m kvpop.serving.cpu"
+        ) from error
     if installed != TESTED_VLLM:
         raise KvpopError(
             f"kvpop has been tested with vLLM {TESTED_VLLM}, and {installed} is installed. "

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvpop.errors import KvpopError, headline
-from kvpop.hf.completion import Completion, Sampling
+from kvpop.hf.completion import Completion, Sampling, decode
 from kvpop.serving import check_plugin
 from kvpop.serving.settings import Settings
 
@@ -68,5 +68,4 @@ def complete_all(
     while engine.has_unfinished_requests():
         for output in engine.step():
             tokens, truncated = list(output.outputs[0].token_ids), output.outputs[0].finish_reason == "length"
-            text = tokenizer.decode(tokens, skip_special_tokens=True)
-            yield int(output.request_id), Completion(tokens, text, truncated)
+            yield int(output.request_id), Completion(tokens, decode(tokenizer, tokens), truncated)

@@ -11,12 +11,11 @@ from transformers import PretrainedConfig
 from kvpop.cache import Layout, Store
 from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
-from kvpop.export import ModelIdentity
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
-from kvpop.policy import parse_bytes
+from kvpop.policy import ModelIdentity, parse_bytes
 from kvpop.serving import ARCHITECTURE, NAME
 
 # vLLM replaces parts of a model by its own, so each family has to be checked in it.

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from kvpop.errors import KvpopError
-from kvpop.export import ModelIdentity
-from kvpop.hf.identity import embeddings_fingerprint, fingerprint, layer_matrices, sample_of
+from kvpop.hf import identity
 from kvpop.hf.tuning import adapters
+from kvpop.policy import ModelIdentity
 from kvpop.serving.settings import Service
 
 
@@ -18,28 +18,41 @@ class Checkpoint:
     def __init__(self, service: Service) -> None:
         with torch.device("meta"):
             plain = AutoModelForCausalLM.from_config(copy.deepcopy(service.config))
-        self._service, self._matrices = service, [f"model.layers.{name}" for name in layer_matrices(plain)]
+        self._service = service
+        self._matrices, self._sampled = (
+            [f"model.layers.{name}" for name in names(plain)]
+            for names in (identity.layer_matrices, identity.sampled_tensors)
+        )
 
     def checked_and_tuned(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Holds the weights to those that the scorers were trained for, and applies any that the export brings."""
         service, export, signs, embeddings = self._service, self._service.loaded.export, {}, ""
+        values = dict.fromkeys(self._sampled, b"")
         replaced = dict(export.weights) if export and export.config.tuning == "full" else {}
         adapted = adapters(export) if export else {}
         for name, weight in weights:
             if name in self._matrices:
-                signs[name] = sample_of(weight)
+                signs[name] = identity.signs_of(weight)
+            if name in values:
+                values[name] = identity.values_of(weight)
             if name == "model.embed_tokens.weight":
-                embeddings = embeddings_fingerprint(service.config, weight)
+                embeddings = identity.embeddings_fingerprint(service.config, weight)
             if name in replaced and replaced[name].shape == weight.shape:
                 weight = replaced.pop(name)
             elif name.endswith(".weight") and (pair := adapted.pop(name.removesuffix(".weight"), None)):
                 weight = weight.float() + (pair[1].float() @ pair[0].float()).to(weight.device)
             yield name, weight
-        found = fingerprint(service.config, (signs.get(name, b"") for name in self._matrices))
-        identity = ModelIdentity(
-            name=service.config.name_or_path, fingerprint=found, shape=service.shape, embeddings=embeddings
+        found = ModelIdentity(
+            name=service.config.name_or_path,
+            fingerprint=identity.fingerprint(
+                service.config, (signs.get(name, b"") for name in self._matrices)
+            ),
+            shape=service.shape,
+            embeddings=embeddings,
+            sample=identity.joined(values.values()),
+            settings=identity.settings_of(service.config),
         )
-        service.loaded.check_model(identity, service.settings.allow_other_weights)
+        service.loaded.check_model(found, service.settings.allow_other_weights)
         tied = {"lm_head.weight"} if service.config.tie_word_embeddings else set()
         for name in {*replaced, *adapted} - tied:
             raise KvpopError(

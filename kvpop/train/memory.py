@@ -1,4 +1,9 @@
-"""A training run's peak memory on each device. docs/scaling.md explains the formula."""
+"""A training run's peak memory on each device.
+
+The formula counts tensors, from Qwen3's layers, and is not fitted. The budget is not in it, since no attention matrix
+is kept. It counts the paper's scorers, and so leaves out calibration and the hidden state as an input.
+`train/measure_memory.py formula` holds it against small runs on a CPU.
+"""
 
 import copy
 from typing import Any, NamedTuple
@@ -17,9 +22,13 @@ class Estimate(NamedTuple):
     """In bytes."""
 
     state: int
+    """Trained weights with their gradients and moments, and the frozen model."""
     gathered: int
+    """Unsharded weights and gradients, or DDP's buckets."""
     kept: int
+    """Activations of all layers."""
     working: int
+    """The backward pass of one layer, or of the KL."""
 
 
 class Footprint(NamedTuple):

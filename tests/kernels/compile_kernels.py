@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from kvpop.kernels import Attention, Gates, Packing, Rope, random_streams
+from kvpop.kernels import Attention, Gates, Packing, Rope, gpu_tiles, random_streams
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.paged import gpu as paged
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
@@ -28,6 +28,7 @@ from kvpop.kernels.topk import gpu as topk
 
 TYPES = {
     torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.uint8: "*u8",
@@ -108,6 +109,12 @@ if __name__ == "__main__":
     JITFunction.run = functools.partialmethod(compile_launch, capability=card)
     sparse._is_hopper = lambda device: card == 90
     launch_eviction()
-    for head_dim in (64, 128):
-        launch_attention(head_dim, torch.bfloat16)
-        launch_paged(head_dim, torch.bfloat16)
+    gpu_tiles.before_ampere = lambda device: card < 80
+    if card < 80:
+        # Such a card trains in fp32, and generates in fp16.
+        launch_attention(128, torch.float32)
+        launch_paged(128, torch.float16)
+    else:
+        for head_dim in (64, 128):
+            launch_attention(head_dim, torch.bfloat16)
+            launch_paged(head_dim, torch.bfloat16)

@@ -9,7 +9,7 @@ import pytest
 import kvpop
 
 # The most that one block may use. Code for sm_80 must also fit sm_86 and sm_89, which have less than an A100.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = 15
 
 
@@ -31,6 +31,8 @@ def test_kernels_compile_within_the_cards_resources(capability):
     assert len({report["kernel"] for report in reports}) == KERNELS
     for report in reports:
         assert report["shared"] <= SHARED_BYTES[capability], report
+        if capability < 80:
+            continue  # Triton uses no tensor cores there. It has to run, not to be fast.
         assert report["spilled"] == 0, report
         constants = report["constants"]
         multiplies = "BLOCK_K" in constants or bool(constants.get("BITS") and not constants.get("RING"))

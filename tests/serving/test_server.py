@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
@@ -18,6 +19,7 @@ from support import tokens
 from kvpop.export.shipped import DEFAULT_MODEL
 
 pytestmark = needs_vllm
+EXAMPLES = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text())
 TINY = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "4096", "--max-num-seqs", "32"]
 
 
@@ -89,7 +91,17 @@ def test_a_client_chats_with_the_shipped_scorers(tmp_path):
         assert "Paris" in whole and "".join(part.choices[0].delta.content or "" for part in parts) == whole
         samples = chat.create(**asking, temperature=1.5, max_tokens=20, n=3, seed=0).choices
         assert len({choice.message.content for choice in samples}) == 3
+        names = {}
+        exec(EXAMPLES[0].replace("http://localhost:8000", address), names)
+        assert "Paris" in names["reply"].choices[0].message.content
     assert "kvpop: pretrained in 256 slots" in (tmp_path / "log").read_text()
+
+
+def test_the_offline_example_of_the_docs():
+    on_a_cpu = "hf_overrides=overrides, enforce_eager=True, kv_cache_memory_bytes=2**28"
+    source = EXAMPLES[1].replace("hf_overrides=overrides", on_a_cpu)
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and "kvpop: pretrained in 256 slots" in done.stdout + done.stderr
 
 
 def test_thousands_of_requests_leave_nothing_behind_and_a_long_prompt_fails_alone(llama, tmp_path):

@@ -83,4 +83,4 @@ def test_bad_settings_are_refused(given, cause):
 def test_without_vllm_a_command_says_how_to_get_it(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(command.split())
-    assert 'pip install ".[vllm]"' in capsys.readouterr().err
+    assert "pip install vllm==" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.gpu_tiles import Tiling, Tilings, before_ampere
 from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Requests
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
@@ -161,7 +161,7 @@ def _flash_kernel_for(layer: PagedLayer, query: Tensor) -> Callable[..., Tensor]
 
 @functools.cache
 def _flash_kernel(device: torch.device) -> Callable[..., Tensor] | None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if before_ampere(device):
         return None
     try:
         from flash_attn import flash_attn_with_kvcache

@@ -1,4 +1,4 @@
-"""Compiles those of vLLM's own CPU kernels that serving needs: `python compile_kernels.py VLLM_SOURCES OUTPUT.so`.
+"""Compiles those of vLLM's own CPU kernels that serving needs.
 
 vLLM's wheel has kernels only for CUDA, and its full build for CPUs downloads oneDNN. This needs g++ and libnuma-dev.
 """
@@ -53,7 +53,3 @@ def compile_kernels(sources: Path, output: Path) -> None:
         list(threads.map(lambda name: run(*compiler, "-include", "torch.h", "-c", f"{name}.cpp"), names))
     libraries = [*(f"-L{each}" for each in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10", "-lnuma"]
     run("g++", "-shared", "-fopenmp", *(f"{name}.o" for name in names), *libraries, "-o", output)
-
-
-if __name__ == "__main__":
-    compile_kernels(*(Path(argument).resolve() for argument in sys.argv[1:]))

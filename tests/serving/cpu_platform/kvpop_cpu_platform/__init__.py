@@ -1,2 +1,0 @@
-def platform() -> str:
-    return "kvpop_cpu_platform.platform.CpuWithoutTriton"
