@@ -60,6 +60,8 @@ class Report:
             saved = json.loads(self.path.read_text(encoding="utf-8-sig"))
             check_format(self.path, saved, FORMAT, FORMAT_VERSION)
             return dict(saved["measurements"])
+        except KvpopError:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise KvpopError(
                 f"{self.path} is damaged ({error}). Delete it, or give another --output."

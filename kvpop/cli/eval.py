@@ -10,14 +10,15 @@ from kvpop.eval.settings import GROUPS
 from kvpop.named_configs import SUITES
 from kvpop.workflows.evaluate import Evaluation
 
+SUMMARY = "Compare policies with each other and with random eviction, at the same memory."
+
 
 def parse_settings(argv: list[str]) -> dict[str, Any]:
-    summary = "Compare policies with Random Attention, at the same memory and protection."
     return parse(
         GROUPS,
         "eval",
         with_named_configs(argv, SUITES),
-        f"{summary} Suites for --config: {', '.join(SUITES.paths)}.",
+        f"{SUMMARY} Suites for --config: {', '.join(SUITES.paths)}.",
     )
 
 

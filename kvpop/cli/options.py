@@ -40,6 +40,11 @@ def run(function: Callable[..., Result], name: str, argv: list[str]) -> Result:
 def parse(
     signatures: Sequence[Callable[..., Any]], name: str, argv: list[str], summary: str = ""
 ) -> dict[str, Any]:
+    parsed = parser_of(signatures, name, summary).parse_args(argv)
+    return {key: value for key, value in parsed.as_dict().items() if key != "config"}
+
+
+def parser_of(signatures: Sequence[Callable[..., Any]], name: str, summary: str = "") -> ArgumentParser:
     """Keyword-only parameters become flags, unless private; a list takes its items one after another."""
     docstrings = [docstring_parser.parse(each.__doc__ or "") for each in signatures]
     helps = {parameter.arg_name: parameter.description for each in docstrings for parameter in each.params}
@@ -63,7 +68,7 @@ def parse(
             parser.add_argument(f"--{parameter.name}", required=True, **options)
         else:
             parser.add_argument(f"--{parameter.name}", default=default, **options)
-    return {key: value for key, value in parser.parse_args(argv).as_dict().items() if key != "config"}
+    return parser
 
 
 def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:

@@ -12,5 +12,8 @@ def _subject(model: str) -> None:
     """
 
 
+SIGNATURES = (Question, _subject)
+
+
 def main(argv: list[str]) -> None:
-    print(plan(**parse([Question, _subject], "plan", argv)))
+    print(plan(**parse(SIGNATURES, "plan", argv)))

@@ -18,7 +18,7 @@ def protection(text: str) -> bool | int:
     return int(text) if text.isdecimal() else TypeAdapter(bool).validate_python(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser_of_serve() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="kvpop serve",
         usage="kvpop serve MODEL --policy POLICY [options] [vLLM's options]",
@@ -36,16 +36,16 @@ def _parser() -> argparse.ArgumentParser:
 
     add(
         "policy",
-        "Who stays: pretrained, an export's folder or Hub id, a baseline, or FILE.py:CLASS.",
+        "What decides which tokens stay: pretrained, a folder or Hub id of scorers, a baseline, or FILE.py:CLASS.",
         required=True,
     )
     add(
         "budget",
-        "Slots for each KV head, on average. This and the next three default to the policy's.",
+        "How many tokens each attention head keeps, on average. By default the policy's own.",
         type=int,
     )
-    add("sinks", "Leading tokens that always stay.", type=int)
-    add("window", "Newest tokens that always stay.", type=int)
+    add("sinks", "How many of the first tokens always stay.", type=int)
+    add("window", "How many of the newest tokens always stay.", type=int)
     add("protect_prompt", "true keeps each request's prompt; a count keeps so many tokens.", type=protection)
     add("memory", "In place of a budget, the most that a request may take: bytes, or a size such as 6MB.")
     add(
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> None:
-    ours, theirs = _parser().parse_known_args(argv)
+    ours, theirs = parser_of_serve().parse_known_args(argv)
     check_vllm()
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup

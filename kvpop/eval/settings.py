@@ -15,19 +15,21 @@ class Rivals:
     """The caches that are compared.
 
     Args:
-        policy: Baselines, pretrained, exports, or MODULE:CLASS; LABEL=POLICY names one, and POLICY@EXPORT gives
-            one that export's allocation. random is always among them.
-        model: A Hub id or a folder. This, the budget, the sinks and the window default to the first export's.
-        budget: Slots for each KV head, on average.
-        sinks: Leading tokens that always stay.
-        window: Newest tokens that always stay.
-        protect_prompt: true, false or a count of leading tokens for all policies; own gives each its default.
-        memory: In place of a budget, the bytes that a sequence may take, such as 6MB. Each policy gets the slots
-            that fit, and tables name the budget that random gets.
+        policy: What to compare: pretrained, folders or Hub ids of scorers, baselines such as snapkv, or
+            FILE.py:CLASS. LABEL=POLICY names a row. random, which evicts by chance, is always among them.
+        model: A Hub id or a folder. The first trained scorers give the default model, budget, sinks and window.
+        budget: How many tokens each attention head keeps, on average.
+        sinks: How many of the first tokens always stay.
+        window: How many of the newest tokens always stay.
+        protect_prompt: What no policy may evict: the prompt (true), so many of the first tokens, or nothing more
+            (false). With own, each does as it would alone: random and recency keep the prompt, and scorers what
+            they were trained to.
+        memory: In place of a budget, the bytes that a request may take, such as 6MB. Each policy keeps as
+            many tokens as fit, and tables name the budget that random gets.
         bits: 16 stores keys and values in the model's dtype; 8 and 4 round them. random always runs at 16 too.
-        charge_state: Take as many slots from a policy as its own state has bytes.
+        charge_state: Make a policy pay for its own memory out of its budget. --memory always does.
         seed: For sampling and random policies. Policies that share a label take one seed each.
-        against: Labels to compare with, beside random.
+        against: Other rows to compare each with, beside random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
 
@@ -52,15 +54,15 @@ class Cases:
     Args:
         task: kl; a probe (passcode, planted-fact, fact-name, fact-place, fact-phrase, fact-identifier, fact-date,
             fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k, aime24,
-            aime25, hmmt, gpqa-diamond, humaneval, livecodebench).
+            aime25, aime26, aime25-26, hmmt, hmmt25, gpqa-diamond, humaneval, livecodebench, livecodebench-medium).
         data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
         length: Tokens of a kl document, at most, and of a probe.
-        last: Measure kl only on the last this many positions, and only in documents of the full length.
+        last: Measure kl only on so many final tokens, and only in documents of the full length.
         prompt_length: Take this many leading tokens of each kl document as its prompt.
-        limit: Use the first this many cases. TASK=COUNT is for one task.
+        limit: How many cases to use, from the start. TASK=COUNT is for one task.
         samples: Replies to each problem of a benchmark.
         max_new_tokens: A benchmark's longest reply.
-        temperature: 0 is greedy. This and the next two default to the model's own.
+        temperature: 0 always takes the likeliest token. The model has defaults for temperature, top_p and top_k.
         top_p: Sample from the likeliest tokens that have this much probability together.
         top_k: Sample from this many likeliest tokens.
         allow_code: Run the code that the model writes. It is limited in time and memory, but not sandboxed.
@@ -93,7 +95,7 @@ class Runtime:
     Args:
         batch_size: Replies to generate at once.
         device: cpu, cuda or cuda:N. Several devices share the work.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
         engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
         engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
         output: A folder for the rows and the report. Rows that it already holds are not computed again.

@@ -51,7 +51,7 @@ def bench(
             dense, backbone, bits, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time,
             kvpress and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
-        budget: Slots for each KV head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
+        budget: Tokens for each head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
             and throughput four times. Targets are judged only at 512.
         rounds: Samples of each short time, such as a decoding step's. Rivals take turns, round by round.
         steps: Calls in one such sample.
@@ -59,8 +59,8 @@ def bench(
         shrink: Divide all lengths, the window and the default budget by this. Targets are then not judged.
         minutes: Start no further measurement after this long.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU. Only decoding's kernel follows it; the
-            others are timed in bfloat16.
+        dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU. Only decoding's kernel
+            follows it; the others are timed in bfloat16.
         output: A folder for this device's results file and its plot.
     """
     if not minutes > 0:

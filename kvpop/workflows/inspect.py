@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvpop.data import Prompt, read_text
+from kvpop.data import Prompt
+from kvpop.data.readers import BLOCK, read_blocks
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import NULL
 from kvpop.eval.settings import Precision
@@ -22,6 +24,9 @@ from kvpop.hf.source import ModelSource
 from kvpop.loading import leader, open_policy
 from kvpop.policy import Budget
 from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
+
+# In characters, on average over a text.
+_LONGEST_TOKEN = 16
 
 
 class Inspection(NamedTuple):
@@ -56,25 +61,24 @@ def inspect(
     """Write a page that shows how long each token of a text survives, beside the random policy.
 
     Args:
-        policy: Baselines, pretrained, exports' folders or Hub ids, or MODULE:CLASS. POLICY@EXPORT gives one
-            that export's allocation.
+        policy: What to show: pretrained, folders or Hub ids of scorers, baselines such as snapkv, or FILE.py:CLASS.
         output: The HTML file to write.
         prompt: The prompt. The text of --file follows it, or else the dense model's own reply.
         file: A text file: the whole text, or what follows --prompt.
         prompt_tokens: Count this many leading tokens as the prompt. The default is those of --prompt, or else up to 64.
         raw: Use --prompt as plain text, without the chat template.
         length: The text, prompt included, is cut after this many tokens. At most 32768.
-        model: A Hub id or a folder. This and the next three default to the first export's, for all policies.
-        budget: Slots for each KV head, on average.
-        sinks: Leading tokens that always stay.
-        window: Newest tokens that always stay.
-        protect_prompt: true, false or a count of leading tokens. False shows what each policy keeps by itself.
-        memory: In place of a budget, the most that a sequence may take: bytes, or a size such as 6MB.
+        model: A Hub id or a folder. The first trained scorers give the default model, budget, sinks and window.
+        budget: How many tokens each attention head keeps, on average.
+        sinks: How many of the first tokens always stay.
+        window: How many of the newest tokens always stay.
+        protect_prompt: Never evict the prompt (true), or so many of the first tokens.
+        memory: In place of a budget, the most that a request may take: bytes, or a size such as 6MB.
         bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
         seed: For the reply, and for policies that draw at random.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N.
-        dtype: auto is bfloat16 on a GPU and float32 on the CPU.
+        dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
     """
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
@@ -90,7 +94,9 @@ def inspect(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
         )
     tokenizer = load_tokenizer(name)
-    asked, following = _encode(tokenizer, prompt, read_text(file) if file else "", raw)
+    most = length * _LONGEST_TOKEN // BLOCK + 2
+    blocks = list(islice(read_blocks(file), most)) if file else []
+    asked, following = _encode(tokenizer, prompt, "".join(blocks), raw)
     if len(asked) >= length:
         raise KvpopError(f"The prompt alone has {len(asked)} tokens. Raise length above that, or shorten it.")
     tokens = (asked + following)[:length]
@@ -119,7 +125,7 @@ def inspect(
         label: token_ends(network, each, torch.tensor(tokens), **settings) for label, each in policies.items()
     }
 
-    notes = list(_notes(len(tokens), len(asked) + len(following), limits))
+    notes = list(_notes(len(tokens), len(asked) + len(following), len(blocks) == most, limits))
     texts = token_texts(tokenizer, tokens)
     page = survival_page(
         texts, ends, prompt_tokens=prompt_tokens, budget=limits, model=name, seed=seed, notes=notes
@@ -141,9 +147,9 @@ def _encode(
     return encode(tokenizer, Prompt("", messages, prompt)), list(following)
 
 
-def _notes(shown: int, given: int, limits: Budget) -> Iterator[str]:
+def _notes(shown: int, given: int, unread: bool, limits: Budget) -> Iterator[str]:
     if given > shown:
-        yield f"The text was cut from {given} tokens to {shown}. Raise --length to see more."
+        yield f"The text was cut from {'over ' * unread}{given} tokens to {shown}. Raise --length to see more."
     if shown <= limits.slots:
         uneven = ", so only heads with fewer slots evict" if limits.allocation else ""
         yield (

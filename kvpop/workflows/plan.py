@@ -40,15 +40,15 @@ class Question:
     """Say how much memory a request takes; with text and --max_kl, find the least that is good enough.
 
     Args:
-        policy: A baseline, pretrained, or an export. Without one, every head gets the same slots.
+        policy: pretrained, a folder or Hub id of scorers, or a baseline. Without one, every head keeps as many tokens.
         length: Tokens in a request. By default the model's trained length, up to 32768; with --data, 1024.
-        budget: The slots for each KV head to list. By default 256, 1024 and 4096.
-        bits: The widths to list, and to search.
+        budget: The numbers of tokens for each attention head to list. By default 256, 1024 and 4096.
+        bits: How finely keys and values are stored: the choices to list, and to search.
         gpu: The memory of one GPU.
         data: A sample of your text: files, folders or hf:NAME. Only documents of the full length count.
         max_kl: How far the next-token probabilities may be from the dense model's, over the last quarter of a
             document. Try 0.02.
-        limit: Use the first this many documents.
+        limit: How many documents to use, from the start.
         allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: Where to measure: cpu, cuda or cuda:N.
         dtype: auto is bfloat16, except that a measurement on the CPU takes float32.
@@ -88,16 +88,23 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """`budget`, `bits`, `nbytes`, `kl` and `line` tell of the size that was found, if one was asked for."""
+    """What `kvpop.plan` returns. It prints as a table."""
 
     heading: str
     sizes: list[Size]
+    """Each has a `budget`, `bits`, the `nbytes` of a request, and the `requests` that fit one GPU."""
     training_bytes: int
+    """An estimate of what training takes on one GPU."""
     budget: int | None = None
+    """Of the smallest cache that meets `max_kl`, if that was given."""
     bits: int | None = None
+    """Of that cache."""
     nbytes: int | None = None
+    """Of one request in it."""
     kl: float | None = None
+    """What it gave on the sample."""
     line: str = ""
+    """The Python that attaches it."""
 
     def __repr__(self) -> str:
         rows = [("Budget", "Bits", "A request", "Requests a GPU")]

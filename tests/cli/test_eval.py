@@ -159,7 +159,7 @@ def test_a_charged_policy_protects_as_much_as_the_others():
 
 def test_the_policy_in_the_docs_runs_and_an_edit_outdates_its_rows(kvpop):
     (example,) = re.findall(
-        r"```python\n(# value_norm.py\n.*?)```", (DOCS / "policies.md").read_text(), re.DOTALL
+        r"```python\n(# value_norm.py\n.*?)```", (DOCS / "how-to/write-a-scorer.md").read_text(), re.DOTALL
     )
     command = (*SMALL, "--policy", "value_norm.py:ValueNorm", "--budget", 32, "--output", "out")
     for source in (example, example.replace("return ", "return -")):
@@ -221,8 +221,24 @@ def test_every_suite_names_real_tasks_and_policies(name):
     suite = parse_settings(["--config", name])
     assert set(suite["task"]) <= {"kl", *TASKS}
     baselines = Entrants([name for name in suite["policy"] if "runs/" not in name])
-    arms = baselines.arms(suite["budget"], [0], suite["sinks"], suite["window"], suite["protect_prompt"])
-    assert {arm.budget for arm in arms} == set(suite["budget"])
+    budgets = suite["budget"] or [256]
+    assert {arm.budget for arm in baselines.arms(budgets, [0], suite["sinks"], suite["window"], None)} == set(
+        budgets
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "samples"),
+    [("math500", 1024, 2), ("gpqa", 2048, 4), ("competitions", 4096, 16), ("livecodebench", 3072, 4)],
+)
+def test_random_attentions_suites_keep_its_buffer_beside_its_budget(name, kept, samples):
+    suite = parse_settings(["--config", f"random-attention-{name}"])
+    assert (suite["budget"], suite["window"], suite["samples"]) == ([kept + 64], 64, samples)
+
+
+def test_dms_runs_as_trained_beside_a_memory(kvpop):
+    untrained_export(tiny_model(), "dms", Path("dms"))
+    assert "Memory differs" in kvpop(*SMALL, "--policy", "dms", "--memory", "20kB").out
 
 
 @pytest.mark.parametrize(
@@ -230,9 +246,9 @@ def test_every_suite_names_real_tasks_and_policies(name):
 )
 def test_every_shipped_grid_passes_its_checks(refused, path, monkeypatch):
     Path("grid.yaml").write_text(
-        path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny:llama")
+        path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny:llama").replace("12MB", "140kB")
     )
-    Path("text.txt").write_text("A short text, over and over. " * 20)
+    Path("text.txt").write_text("A short text, over and over. " * 80)
     monkeypatch.setattr(
         "kvpop.workflows.ablate.subprocess",
         SimpleNamespace(run=lambda *_, **__: SimpleNamespace(returncode=1)),

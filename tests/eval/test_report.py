@@ -148,13 +148,32 @@ def test_no_rows():
         summarise([])
 
 
+@pytest.mark.parametrize(
+    ("scores", "fields", "expected"),
+    [
+        (HALF, {}, "p is better than random (0.50 times its KL)."),
+        (HALF, {"nbytes": 2_000_000}, "p is better than random (0.50 times its KL), but takes more memory."),
+        ([2 * score for score in NULL], {}, "no policy is better than random, and p is worse."),
+        (NULL, {}, "6 cases cannot tell any policy from random."),
+    ],
+)
+def test_a_report_opens_with_its_conclusion(scores, fields, expected, capsys):
+    oracle = rows_of("oracle", [0.01] * 6, identity="Oracle")
+    summary = summarise(rows_of("random", NULL) + rows_of("p", scores, **fields) + oracle)
+    assert markdown(summary, "").splitlines()[0] == f"On kl at budget 256, {expected}"
+    print_summary(summary)
+    assert capsys.readouterr().out.strip().startswith("On kl at budget 256, ")
+
+
 def test_the_terminal_shows_only_the_columns_that_apply(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("COLUMNS", "100")
     print_summary(summarise(rows_of("random", NULL, top1=0.8) + rows_of("[red]:smile:", HALF, top1=0.9)))
     printed = capsys.readouterr().out
-    assert re.search(r"policy +KL \[95%\] +against random +top-1 +memory\n", printed)
-    assert re.search(r"\[red\]:smile: +0.200 \[0.133, 0.267\] +0.50x better +90.0% +1.0 MB", printed)
-    assert "75% compression" in printed
+    assert re.search(r"policy +KL \[95%\] +against random +same token +memory\n", printed)
+    assert re.search(
+        r"\[red\]:smile: +0.200 \[0.133, 0.267\] +better \(0.50 times its KL\) +90.0% +1.0 MB", printed
+    )
+    assert re.search("budget 256 +1.0 MB", printed)
 
 
 def test_a_narrow_terminal_drops_figures_before_it_cuts_words(capsys, monkeypatch):
@@ -165,7 +184,7 @@ def test_a_narrow_terminal_drops_figures_before_it_cuts_words(capsys, monkeypatc
     )
     printed = capsys.readouterr().out
     assert {"mlstm_with_delay", "distinguishable"} <= set(printed.split())
-    assert "A wider terminal also shows: slots, length" in printed
+    assert "A wider terminal also shows: slots, reply" in printed
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +230,7 @@ def test_markdown_is_one_table(report):
     table = [
         [cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in re.findall(r"(?m)^\|.*", text)
     ]
-    assert table[0][1:3] == ["kl, budget 256 (75% compression)", "passcode, budget 256 (75% compression)"]
+    assert table[0][1:3] == ["kl, budget 256 (1.0 MB)", "passcode, budget 256 (1.0 MB)"]
     assert table[2:] == [
         ["dense", "", "100.0% [54.1, 100.0]", ""],
         ["random", "0.400 [0.267, 0.533]", "0.0% [0.0, 45.9]", "0.0% [0.0, 45.9]"],

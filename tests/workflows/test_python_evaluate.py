@@ -81,7 +81,7 @@ def test_a_suite_by_name_with_records_as_its_problems():
     problems = [{"problem": "1 + 1?", "answer": "2"}]
     settings = {"data": problems, "max_new_tokens": 3, "samples": 1, "device": "cpu"}
     report = kvpop.evaluate("tiny:qwen3", "recency", config="random-attention-math500", **settings)
-    assert {(row.task, row.budget) for row in report.rows} == {("math500", None), ("math500", 1024)}
+    assert {(row.task, row.budget) for row in report.rows} == {("math500", None), ("math500", 1088)}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """What a summary holds."""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 from kvpop.eval.statistics import Comparison, Estimate
 
@@ -45,6 +44,7 @@ class Summary:
     """Dense and the references first, then the best first."""
     against: list[str]
     notes: list[str]
+    conclusion: str = ""
 
     @property
     def tasks(self) -> list[str]:
@@ -57,8 +57,3 @@ class Summary:
             if line.task == task:
                 sections.setdefault(line.budget, []).append(line)
         return sections
-
-
-def compression(budget: int, lines: list[Line]) -> float:
-    """For policies together: their replies, and so their token counts, differ."""
-    return max(0.0, 1 - budget / fmean(line.tokens for line in lines))

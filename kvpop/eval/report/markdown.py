@@ -21,7 +21,9 @@ def markdown(summary: Summary, command: str) -> str:
     notes = [f"- {_escape(note)}" for note in summary.notes]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
     again = [f"{fence}sh", command, fence, ""] if command else []
-    return "\n".join([*table, "", _escape(_legend(summary)), "", *notes, "", *again])
+    return "\n".join(
+        [_escape(summary.conclusion), "", *table, "", _escape(_legend(summary)), "", *notes, "", *again]
+    )
 
 
 def _legend(summary: Summary) -> str:

@@ -12,7 +12,7 @@ from kvpop.eval.rows import Row
 from kvpop.eval.statistics import LEVEL
 from kvpop.policy import EVEN
 
-_BYTES_TOLERANCE = 1.1
+BYTES_TOLERANCE = 1.1
 # With fewer, even a clean sweep has p = 2 / 2**n above the level.
 _FEWEST_CASES = 6
 
@@ -36,8 +36,8 @@ def notes(groups: _Groups, against: Sequence[str]) -> list[str]:
         )
     if any(line.against for line, _ in groups):
         found.append(
-            f"Better or worse needs a 95% interval of the paired difference that excludes 0, and p < {LEVEL} in "
-            "the sign test. Verdicts are not corrected for multiple comparisons."
+            "Better or worse means a gap on the same cases that chance is unlikely to give: its 95% interval "
+            f"excludes 0, and a sign test has p < {LEVEL}. Verdicts are not corrected for multiple comparisons."
         )
     return found
 
@@ -60,7 +60,7 @@ def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iter
     yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in even}, "hold")
     for unit in sorted({line.allocation for line in lines} - {EVEN}):
         names = [line.policy for line in lines if line.allocation == unit]
-        yield f"{_clause(names, 'share', f'out slots {unit}')}, so the budget is the mean over heads."
+        yield f"{_clause(names, 'share', f'the budget out {unit}')}, so some heads keep more tokens than it says."
     yield from _bytes(lines)
     yield from _contrast("Protection", {x.policy: x.protection for x in lines}, "protect")
     yield from _contrast("Seeds", {x.policy: _seeds(x) for x in lines}, "use")
@@ -73,12 +73,12 @@ def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iter
         yield f"{who} evicted nothing in most samples, so these scores say little about eviction."
     if alike := [x.policy for x, rows in table if x.task != KL and not any(row.score for row in rows)]:
         who = "Every policy" if len(alike) == len(lines) > 1 else listing(alike)
-        yield f"{who} solved no case. There the interval is the exact binomial one, not a bootstrap."
+        yield f"{who} solved no case. The interval then shows how good it could still be."
     for name in against:
         if all(line.policy != name for line, _ in everyone):
             yield f"There is no verdict against {name}, which did not run."
     if any(result.cases < _FEWEST_CASES for line in lines for result in line.against.values()):
-        yield f"With fewer than {_FEWEST_CASES} paired cases, no gap can pass the sign test. Run more cases."
+        yield f"With fewer than {_FEWEST_CASES} paired cases, any gap could be chance. Run more cases."
 
 
 def _contrast(topic: str, values: dict[str, str], verb: str) -> Iterator[str]:
@@ -103,10 +103,10 @@ def _seeds(line: Line) -> str:
 
 def _bytes(lines: list[Line]) -> Iterator[str]:
     sizes = [line.nbytes for line in lines]
-    if max(sizes) <= _BYTES_TOLERANCE * min(sizes):
+    if max(sizes) <= BYTES_TOLERANCE * min(sizes):
         return
     # Any two sizes in this band around the median are within the tolerance of each other.
-    middle, reach = median_low(sizes), _BYTES_TOLERANCE**0.5
+    middle, reach = median_low(sizes), BYTES_TOLERANCE**0.5
     usual = sorted(size for size in sizes if middle / reach <= size <= middle * reach)
     band = " to ".join(dict.fromkeys([decimal(usual[0]), decimal(usual[-1])]))
     shown = {x.policy: band if x.nbytes in usual else decimal(x.nbytes) for x in lines}

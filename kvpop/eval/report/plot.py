@@ -99,7 +99,7 @@ def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> lis
     axes.set_xscale("log")
     axes.set_xticks([budget or 0 for budget in sections], [str(budget) for budget in sections])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("budget, in slots for each KV head")
+    axes.set_xlabel("budget, in tokens for each head")
     return handles
 
 

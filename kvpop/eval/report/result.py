@@ -14,10 +14,12 @@ from kvpop.eval.rows import Row
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`rows` has one result for each case, policy, budget and seed. `summary.lines` has their means and verdicts."""
+    """What `kvpop.evaluate` returns. It prints as its table, and a notebook shows its page."""
 
     rows: list[Row]
+    """One result for each case, policy, budget and seed."""
     summary: Summary
+    """Its `conclusion` is one sentence, and its `lines` have the means, intervals and verdicts."""
     command: str = ""
 
     @property

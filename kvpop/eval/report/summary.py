@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from kvpop.errors import KvpopError
+from kvpop.eval.report.conclusion import conclusion
 from kvpop.eval.report.lines import KL, Line, Summary
 from kvpop.eval.report.notes import notes
 from kvpop.eval.report.words import protection
@@ -33,7 +34,9 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (NULL,)) -> Summary:
     policies = _ranked(lines, [DENSE, *references])
     lines.sort(key=lambda x: (x.task != KL, x.task, -(x.budget or math.inf), policies.index(x.policy)))
     ordered = [(line, groups[line.task, line.budget, line.policy]) for line in lines]
-    return Summary(lines, policies, references, notes(ordered, references))
+    controls = {row.policy for row in rows if row.identity.startswith(("Oracle", "Planted"))}
+    opening = conclusion(lines, next(iter(references), NULL), controls)
+    return Summary(lines, policies, references, notes(ordered, references), opening)
 
 
 def _line(rows: list[Row], scores: dict[str, float], rivals: dict[str, dict[str, float]]) -> Line:

@@ -11,12 +11,17 @@ from rich.table import Table
 from rich.text import Text
 
 from kvpop.eval.report import words
-from kvpop.eval.report.lines import KL, Line, Summary, compression
+from kvpop.eval.report.lines import KL, Line, Summary
 
 _STYLES = {"better": "green", "worse": "red", "not distinguishable": ""}
 _WIDEST_NAME = 24
 # What a narrow terminal loses first. The notes tell where slots and memory differ.
-_SPARE = ("slots", "length", "memory", "evicted", "cut off", "top-1")
+_SPARE = ("slots", "reply", "memory", "evicted", "cut off", "same token")
+
+_TERMS = (
+    "The budget is how many tokens each head keeps; the dense model keeps all. KL is how far the next-token "
+    "probabilities move from that model's. Brackets hold 95% intervals."
+)
 
 _Figures = dict[str, Callable[[Line], str]]
 
@@ -24,6 +29,8 @@ _Figures = dict[str, Callable[[Line], str]]
 def print_summary(summary: Summary) -> None:
     # Names come from users: nothing here is markup or an emoji code.
     console = Console(markup=False, emoji=False, highlight=False)
+    console.print()
+    console.print(summary.conclusion, style="bold")
     for task in summary.tasks:
         console.print()
         console.print(_title(summary, task))
@@ -32,7 +39,7 @@ def print_summary(summary: Summary) -> None:
     notes = Table.grid(padding=(0, 1))
     notes.add_column()
     notes.add_column(overflow="fold")
-    for note in summary.notes:
+    for note in [_TERMS, *summary.notes]:
         notes.add_row("-", note)
     console.print(notes)
 
@@ -46,7 +53,7 @@ def _table(summary: Summary, task: str, width: int) -> Table:
     lines = [line for line in summary.lines if line.task == task]
     references = [name for name in summary.against if any(name in line.against for line in lines)]
     names = min(_WIDEST_NAME, max(len("budget 1024"), *(cell_len(line.policy) for line in lines)))
-    scores = max(len("75% compression"), *(len(row) for x in lines for row in _score(x).plain.splitlines()))
+    scores = max(len("accuracy [95%]"), *(len(row) for x in lines for row in _score(x).plain.splitlines()))
     verdicts = len("distinguishable") + 2 if references else 0
     figures, hidden = _fitting(lines, width - names - 2 - scores - verdicts)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -60,9 +67,7 @@ def _table(summary: Summary, task: str, width: int) -> Table:
         table.add_column(name, justify="right", no_wrap=True)
     for budget, section in summary.sections(task).items():
         if budget is not None:
-            table.add_row(
-                f"budget {budget}", f"{compression(budget, section):.0%} compression", style="italic"
-            )
+            table.add_row(f"budget {budget}", words.size(section), style="italic")
         for line in section:
             judged = [_verdicts(line, len(references) > 1)] if references else []
             table.add_row(line.policy, _score(line), *judged, *(show(line) for show in figures.values()))
@@ -85,8 +90,8 @@ def _figures(lines: list[Line]) -> _Figures:
     """The narrow columns, without those that would say nothing."""
     bounded = [line for line in lines if line.budget is not None]
     columns: list[tuple[str, bool, Callable[[Line], str]]] = [
-        ("top-1", any(x.top1 is not None for x in lines), partial(_figure, "top1", ".1%")),
-        ("length", any(x.generated is not None for x in lines), partial(_figure, "generated", ".0f")),
+        ("same token", any(x.top1 is not None for x in lines), partial(_figure, "top1", ".1%")),
+        ("reply", any(x.generated is not None for x in lines), partial(_figure, "generated", ".0f")),
         ("cut off", any(x.truncated for x in lines), partial(_figure, "truncated", ".0%")),
         ("evicted", any(x.evicted < 1 for x in bounded), partial(_figure, "evicted", ".0%")),
         ("slots", any(x.peak_slots != x.budget for x in bounded), partial(_figure, "peak_slots", "d")),
@@ -111,8 +116,8 @@ def _verdicts(line: Line, named: bool) -> Text:
     return Text("\n").join(
         Text.assemble(
             f"{name}: " if named else "",
-            f"{words.effect(line.task, result)} ",
             (result.verdict, _STYLES[result.verdict]),
+            f" ({words.effect(line.task, result)})",
         )
         for name, result in line.against.items()
     )

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from kvpop.eval.report.lines import KL, Line, compression
-from kvpop.eval.rows import Row
+from rich.filesize import decimal
+
+from kvpop.eval.report.lines import KL, Line
+from kvpop.eval.rows import NULL, Row
 from kvpop.eval.statistics import Comparison, Estimate
 
 
@@ -39,8 +41,8 @@ def difference(task: str, comparison: Comparison) -> str:
 def effect(task: str, comparison: Comparison) -> str:
     """The size of a gap in few characters."""
     if comparison.ratio is not None:
-        return f"{comparison.ratio.value:.2f}x"
-    return number(task, comparison.difference.value, "+")
+        return f"{comparison.ratio.value:#.{2 if comparison.ratio.value < 1 else 3}g} times its KL"
+    return number(task, comparison.difference.value, "+") + ("" if task == KL else " points")
 
 
 def measure(task: str) -> str:
@@ -48,7 +50,12 @@ def measure(task: str) -> str:
 
 
 def budget(slots: int | None, lines: list[Line]) -> str:
-    return "no budget" if slots is None else f"budget {slots} ({compression(slots, lines):.0%} compression)"
+    return "no budget" if slots is None else f"budget {slots} ({size(lines)})"
+
+
+def size(lines: list[Line]) -> str:
+    """The memory that a table's budget stands for: that of `random`, which keeps nothing but its slots."""
+    return decimal(min(lines, key=lambda line: (line.policy != NULL, line.nbytes)).nbytes)
 
 
 def count(amount: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-# The paper's mLSTM scorer at 75% compression, on 8 GPUs. docs/scaling.md lists the settings that are ours.
+# The paper's mLSTM scorer at 75% compression, on 8 GPUs. docs/how-to/reproduce-the-papers.md has the settings that are ours.
 model:
   name: Qwen/Qwen3-4B-Instruct-2507
   budget: 4096

@@ -1,4 +1,4 @@
-# The paper's MLP scorer at 88% compression, on 8 GPUs. docs/scaling.md lists the settings that are ours.
+# The paper's MLP scorer at 88% compression, on 8 GPUs. docs/how-to/reproduce-the-papers.md has the settings that are ours.
 model:
   name: Qwen/Qwen3-8B
   budget: 2048
