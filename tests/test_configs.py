@@ -110,8 +110,9 @@ def test_the_paper_recipes_and_baselines_are_what_their_names_say():
     assert all(config == shared[0] for config in shared)
 
 
-def test_the_docs_give_the_formulas_memory_for_every_gpu_recipe():
+def test_the_docs_give_the_formulas_memory_for_their_recipes():
     table_row = runpy.run_path(str(ROOT / "train" / "estimate_memory.py"))["table_row"]
-    page = (ROOT / "docs" / "scaling.md").read_text()
+    page = (ROOT / "docs/how-to/several-gpus.md").read_text()
     rows = [table_row(path) for path in CONFIGS if path.stem.startswith("qwen3")]
-    assert len(rows) == 13 and [row for row in rows if row not in page] == []
+    shown = re.findall(r"(?m)^\| `qwen3.*", page)
+    assert len(shown) == 3 and set(shown) <= set(rows)

@@ -1,19 +1,20 @@
-# Is the sparse pass's own LSE as good a normaliser as the exact one? Give --train and --validation.
+# Does the training target need the dense model's normaliser (LSE), or will the sparse pass's own do?
+# Give --train and --validation.
 fit:
-  config: paper
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
-    budget: 128
-    window: 16
-    kl_weight: 0
-    scorer_lr: 3.0e-3
-  data: {length: 512, train_limit: 64, validation_limit: 1}
-  trainer: {max_steps: 192, devices: 1}
+    budget: 256
+    calibration_documents: 4
+  data: {length: 1024, train_limit: 45, validation_limit: 1}
+  trainer: {max_steps: 100, devices: 1}
 seed: [0, 1, 2]
 eval:
-  length: 512
-  limit: [20]
-  protect_prompt: 24
+  length: 2048
+  last: 1024
+  limit: [10]
+  memory: [12MB]
+  protect_prompt: own
+  prompt_length: 64
 variants:
   dense LSE: {model.lse: dense, model.keep_features: runs/features}
   sparse LSE: {model.lse: sparse}

@@ -1,24 +1,24 @@
-# Does a memory help a scorer, once its bytes come out of the budget? Give --train and --validation.
+# Does a memory help a scorer, once its bytes come out of the cache? Give --train and --validation.
 fit:
-  config: paper
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
-    budget: 128
-    window: 16
-    kl_weight: 0
-    scorer_lr: 3.0e-3
-    lse: dense
+    budget: 256
+    calibration_documents: 4
     keep_features: runs/features
-  data: {length: 512, train_limit: 64, validation_limit: 1}
-  trainer: {max_steps: 192, devices: 1}
+  data: {length: 1024, train_limit: 45, validation_limit: 1}
+  trainer: {max_steps: 100, devices: 1}
 seed: [0, 1, 2]
 eval:
-  length: 512
-  limit: [20]
-  protect_prompt: 24
-  charge_state: true
+  length: 2048
+  last: 1024
+  limit: [10]
+  memory: [12MB]
+  protect_prompt: own
+  prompt_length: 64
 variants:
   mlp: {model.scorer: mlp}
-  mlstm, no delay: {model.scorer: mlstm, model.delayed_readout: false}
   mlstm, delayed: {model.scorer: mlstm}
+  mlstm, no delay: {model.scorer: mlstm, model.delayed_readout: false}
+  mlstm, no keys: {model.scorer: mlstm, model.memory_keys: false}
+  mlstm, no keys, small: {model.scorer: mlstm, model.memory_keys: false, model.memory_width: 8}
 output: runs/ablations/state

@@ -25,6 +25,8 @@ class ScorerConfig:
     decay_step: int = 1
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
+    memory_keys: bool = field(default=True, repr=False)
+    """Whether the mLSTM reads keys as well as values. The shapes of its weights show it too."""
     own: str = field(default="", repr=False)
     """For the kind `own`, the name of the user's class."""
     decay_budget: int | None = field(default=None, repr=False, compare=False)
@@ -72,11 +74,11 @@ class HeadLinear(nn.Module):
         )
 
 
-def normed_pair(keys: Tensor, values: Tensor) -> Tensor:
-    """`[key; value]` in fp32, each half RMS-normed: their scales differ widely between heads."""
-    pair = torch.stack([keys, values], dim=-2).float()
-    scale = torch.linalg.vector_norm(pair, dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
-    return pair.mul_(scale * pair.shape[-1] ** 0.5).flatten(-2)
+def normed(*vectors: Tensor) -> Tensor:
+    """Side by side in fp32, each RMS-normed: the scales of keys and values differ widely between heads."""
+    stacked = torch.stack(vectors, dim=-2).float()
+    scale = torch.linalg.vector_norm(stacked, dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
+    return stacked.mul_(scale * stacked.shape[-1] ** 0.5).flatten(-2)
 
 
 class Scorer(nn.Module):

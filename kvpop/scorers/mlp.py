@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
-from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed_pair
+from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed
 
 
 class HiddenMlp(nn.Module):
@@ -25,8 +25,8 @@ class HiddenMlp(nn.Module):
         """`[L, b, H, T]`."""
         hidden, layers = inputs.hidden, inputs.layers
         assert hidden is not None
-        normed = functional.rms_norm(hidden.float().flatten(1, 2), hidden.shape[-1:], eps=1e-6)
-        features = functional.silu(torch.baddbmm(self.bias[layers], normed, self.up_weight[layers]))
+        scaled = functional.rms_norm(hidden.float().flatten(1, 2), hidden.shape[-1:], eps=1e-6)
+        features = functional.silu(torch.baddbmm(self.bias[layers], scaled, self.up_weight[layers]))
         return (features @ self.down_weight[layers]).unflatten(1, hidden.shape[1:3]).mT
 
 
@@ -50,5 +50,5 @@ class MlpScorer(DecayingScorer):
         self.down = HeadLinear(shape, config.width, 1)
 
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
-        features = self.up(normed_pair(inputs.keys, inputs.values), inputs.layers)
+        features = self.up(normed(inputs.keys, inputs.values), inputs.layers)
         return self.down(functional.silu(features), inputs.layers).squeeze(-1)

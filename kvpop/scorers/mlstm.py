@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
-from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed_pair
+from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed
 from kvpop.scorers.mlp import HiddenMlp
 from kvpop.scorers.recurrence import Memory, mlstm_chunkwise, mlstm_step
 
@@ -18,9 +18,9 @@ class MlstmScorer(DecayingScorer):
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
-        size = config.memory_width
-        self.write = HeadLinear(shape, 2 * shape.head_dim, 2 * size + 2)
-        self.up = HeadLinear(shape, 2 * shape.head_dim, size + config.width)
+        size, read = config.memory_width, (1 + config.memory_keys) * shape.head_dim
+        self.write = HeadLinear(shape, read, 2 * size + 2)
+        self.up = HeadLinear(shape, read, size + config.width)
         self.read = HeadLinear(shape, size, config.width)
         self.down = HeadLinear(shape, config.width, 1)
         self.hidden = HiddenMlp(shape, config.width) if config.hidden_state else None
@@ -38,8 +38,9 @@ class MlstmScorer(DecayingScorer):
 
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
         size, layers = self.config.memory_width, inputs.layers
-        newest = normed_pair(inputs.keys, inputs.values)
-        judged = newest if inputs.lagged is None else normed_pair(*inputs.lagged)
+        used = slice(0 if self.config.memory_keys else 1, None)
+        newest = normed(*(inputs.keys, inputs.values)[used])
+        judged = newest if inputs.lagged is None else normed(*inputs.lagged[used])
         keys, values, input_gate, forget_gate = self.write(newest, layers).split([size, size, 1, 1], dim=-1)
         queries, features = self.up(judged, layers).split([size, self.config.width], dim=-1)
         if inputs.counts is not None:

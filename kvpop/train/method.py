@@ -43,8 +43,8 @@ class Method:
         """What else a `finished` hard pass tells."""
         return {}
 
-    def prepare(self, documents: Iterable[Tensor]) -> str:
-        """Get ready for the training documents' tokens. Returns anything that the user should know."""
+    def prepare(self, documents: Iterable[Tensor], steps: int) -> str:
+        """Get ready for so many `steps` on these documents' tokens. Returns anything that the user should know."""
         return ""
 
     def allocate(self, allocation: Allocation | None) -> None:

@@ -26,9 +26,9 @@ class RankingMethod(Method):
         if not (recipe.soft_gates or recipe.score_weight):
             scorer.requires_grad_(False)
         folder = recipe.keep_features
-        self.store = FeatureStore(Path(folder), models.student, recipe, scorer) if folder else None
+        self.store = FeatureStore(Path(folder), models.identity, recipe, scorer) if folder else None
 
-    def prepare(self, documents: Iterable[Tensor]) -> str:
+    def prepare(self, documents: Iterable[Tensor], steps: int) -> str:
         return self.store.plan(documents) if self.store else ""
 
     def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:

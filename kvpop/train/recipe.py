@@ -25,7 +25,7 @@ class _Subject:
 
     Args:
         name: The model: a Hub id, a folder, or tiny:FAMILY for a small random one.
-        budget: Slots for each KV head, on average.
+        budget: How many tokens each attention head keeps, on average.
     """
 
     name: str
@@ -85,6 +85,7 @@ class Recipe(
             self.decay_step,
             self.decay_unit,
             hidden_state=self.hidden_state and self.ranks_tokens,
+            memory_keys=self.memory_keys or self.scorer != "mlstm",
             own=self.scorer.rpartition(":")[2] if kind == "own" else "",
             decay_budget=self.budget,
         )

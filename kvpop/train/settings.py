@@ -37,10 +37,10 @@ class SlotSettings(Settings):
     """Which tokens always stay, and how heads share the other slots.
 
     Args:
-        allocation: Give each head or each layer the slots that calibration finds it needs, or all the same.
-        calibration_documents: Training documents to calibrate on.
-        sinks: Leading tokens that always stay.
-        window: Newest tokens that always stay.
+        allocation: Share the budget out by what each head needs, or each layer; or give all the same (even).
+        calibration_documents: Training documents on which to measure what each head needs.
+        sinks: How many of the first tokens always stay.
+        window: How many of the newest tokens always stay.
         protect_prompt: Also keep each document's prompt (true), or this many leading tokens.
     """
 
@@ -65,9 +65,11 @@ class ScorerSettings(Settings):
         hidden_state: Whether the scorer reads the layer's hidden state. The MLP then reads nothing else.
         scorer_width: The width of its hidden layer.
         memory_width: The width of the mLSTM's keys and values.
+        memory_keys: Whether the mLSTM reads keys as well as values, which unlike them do not change with position.
         delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
-        decay: The starting value of each head's learned decay: by default 0.4 a budget, or 0.999 a token.
-        decay_unit: Whether that is over a span that follows the head's slots, or over one token.
+        decay: Where each head's learned preference for newer tokens starts; nearer 1 is weaker. By default 0.4, or
+            0.999 with decay_unit token.
+        decay_unit: Whether decay is what a score loses over as many tokens as its head keeps, or over one token.
         decay_step: Tokens for each application of the decay.
         init_from: An export whose scorers training starts from.
     """
@@ -76,6 +78,7 @@ class ScorerSettings(Settings):
     hidden_state: bool = True
     scorer_width: int = 64
     memory_width: int = 32
+    memory_keys: bool = True
     delayed_readout: bool = True
     decay: float | None = None
     decay_unit: DecayUnit = "budget"
@@ -119,10 +122,11 @@ class ScoreLossSettings(Settings):
     """The loss that teaches a scorer the attention to come.
 
     Args:
-        loss: The score loss.
+        loss: Match the order of all tokens (listwise), or each choice of which to evict (boundary).
         target_order: The target is the mean of the future attention (1), or its root mean square (2).
         score_weight: The weight of the score loss; for dms, of evicting too little.
-        lse: What normalises the target: the sparse pass's own LSE, or the exact dense one.
+        dms_ramp: The share of the steps over which dms goes from keeping every token to keeping the budget.
+        lse: Whether future attention is a share of what the dense model attends to, or of the tokens kept (sparse).
         loss_temperature: Divides priority differences in the boundary loss.
         margin_weight: How much more a decision counts for each nat of the target's margin.
         target_epsilon: Added to the future attention before its logarithm.
@@ -131,6 +135,7 @@ class ScoreLossSettings(Settings):
     loss: Literal["listwise", "boundary"] = "listwise"
     target_order: float = 2.0
     score_weight: float = 1.0
+    dms_ramp: float = 0.5
     lse: Literal["sparse", "dense"] = "dense"
     loss_temperature: float = 1.0
     margin_weight: float = 1.0
@@ -140,6 +145,7 @@ class ScoreLossSettings(Settings):
         super().__post_init__()
         self._positive("target_order", "loss_temperature", "target_epsilon")
         self._not_negative("score_weight", "margin_weight")
+        self._require("dms_ramp", 0 <= self.dms_ramp < 1, "at least 0, and below 1")
 
 
 @dataclass(frozen=True, kw_only=True)

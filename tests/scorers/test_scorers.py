@@ -47,3 +47,12 @@ def test_a_decay_by_budget_spans_a_heads_slots_and_more_above_the_mean():
     scorer = build_scorer(ScorerConfig("mlp", decay=0.5, decay_unit="budget"), SHAPE)
     priorities = scorer.aged(torch.zeros(1, 2, 201), 0, Budget(50).decay_spans(torch.tensor([20, 100])))[0]
     assert [priorities[0, 20].exp(), priorities[1, 200].exp()] == pytest.approx([2, 2])
+
+
+@torch.no_grad()
+def test_an_mlstm_without_keys_reads_only_values():
+    scorer = build_scorer(ScorerConfig("mlstm", delay=5, memory_keys=False), SHAPE)
+    (keys, values, other), hidden = torch.randn(3, 1, 2, 30, 8), torch.randn(1, 30, 16)
+    before = scorer.score_sequence(1, keys, values, hidden)
+    assert torch.equal(scorer.score_sequence(1, other, values, hidden), before)
+    assert not torch.equal(scorer.score_sequence(1, keys, other, hidden), before)
