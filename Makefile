@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-vllm lint
+.PHONY: quickstart test test-vllm lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/kvpop fit --config quickstart
@@ -25,6 +25,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Writes the reference pages from the code, and builds the manual into site/.
+docs: .venv/.installed-dev
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/mkdocs build --strict
+
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .
@@ -35,5 +40,7 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml constraints.txt
-	PYTHON=$(PYTHON) tests/serving/cpu_platform/install.sh .venv-vllm
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet -c constraints.txt pytest -e .
+	.venv-vllm/bin/python -m kvpop.serving.cpu
 	touch $@
