@@ -9,7 +9,7 @@ from serving.harness import saved_model
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-    for name, value in (local | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}).items():
+    for name, value in local.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv(
         "VLLM_ENABLE_V1_MULTIPROCESSING", os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
