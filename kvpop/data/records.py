@@ -33,6 +33,8 @@ def first_field(record: Record, names: tuple[str, ...]) -> str:
     for name in names:
         if record.get(name) is not None:
             return name
+    if empty := [name for name in names if name in record]:
+        raise KvpopError(f"`{empty[0]}` has no value. Fill it in, or remove the record.")
     wanted = " or ".join(f"`{name}`" for name in names)
     filled = [key for key, value in record.items() if value is not None]
     raise KvpopError(f"A record needs {wanted}, but this one has only {filled}. Add or rename a field.")

@@ -157,3 +157,17 @@ def test_only_what_is_used_is_tokenized(tmp_path, tokenizer, monkeypatch, limits
     monkeypatch.setattr(tokens, "tokenize", lambda *args: (read.extend(args[1]), tokenize(*args))[1])
     assert len(decoded(tmp_path / "long.txt", tokenizer, **limits)) == 4
     assert 0 < sum(map(len, read)) < 100_000
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.jsonl", '{"id": "a", "prompt": null}'),
+        ("a.json", '[{"prompt": null}]'),
+        ("a.csv", "id,prompt\na,\n"),
+    ],
+)
+def test_a_field_without_a_value_is_named(tmp_path, name, contents):
+    (tmp_path / name).write_text(contents)
+    with pytest.raises(KvpopError, match="`prompt` has no value"):
+        read_prompts(tmp_path / name)
