@@ -61,6 +61,11 @@ def read_blocks(path: PathLike) -> Iterator[str]:
         raise KvpopError(f"{path} is empty. Give a file with text in it.")
 
 
+def blocks_for(characters: int) -> int:
+    """How many blocks hold so many characters, with one to spare."""
+    return characters // BLOCK + 2
+
+
 def read_text(path: PathLike) -> str:
     return "".join(read_blocks(path))
 

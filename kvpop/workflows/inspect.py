@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from kvpop.data import Prompt
-from kvpop.data.readers import BLOCK, read_blocks
+from kvpop.data.readers import blocks_for, read_blocks
 from kvpop.errors import KvpopError
 from kvpop.eval.rows import NULL
 from kvpop.eval.settings import Precision
@@ -94,7 +94,7 @@ def inspect(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
         )
     tokenizer = load_tokenizer(name)
-    most = length * _LONGEST_TOKEN // BLOCK + 2
+    most = blocks_for(length * _LONGEST_TOKEN)
     blocks = list(islice(read_blocks(file), most)) if file else []
     asked, following = _encode(tokenizer, prompt, "".join(blocks), raw)
     if len(asked) >= length:

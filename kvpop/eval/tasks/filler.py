@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from kvpop.data.layouts import content_of
-from kvpop.data.readers import BLOCK, located
+from kvpop.data.readers import blocks_for, located
 from kvpop.data.sources import open_source
 from kvpop.errors import KvpopError
 
@@ -35,7 +35,7 @@ def _texts(data: Sequence[str], characters: int) -> Iterator[str]:
     for source in [source for name in data for source in open_source(name)]:
         for entry in source.entries():
             if entry.blocks is not None:
-                texts = ["".join(islice(entry.blocks(), characters // BLOCK + 2))]
+                texts = ["".join(islice(entry.blocks(), blocks_for(characters)))]
             else:
                 with located(entry.place):
                     messages, text, _ = content_of(entry.record)
