@@ -27,7 +27,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.") from error
+        raise _unreadable(path) from error
     check_format(
         path, checkpoint.get("kvpop") if isinstance(checkpoint, dict) else None, FORMAT, FORMAT_VERSION
     )
@@ -40,11 +40,15 @@ def check_intact(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             damaged = archive.testzip()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, RuntimeError, OSError, EOFError) as error:
-        raise KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.") from error
+        raise _unreadable(path) from error
     if damaged:
         raise KvpopError(
             f"{path} is damaged: its bytes have changed since it was written. Copy it again, or use an earlier one."
         )
+
+
+def _unreadable(path: Path) -> KvpopError:
+    return KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.")
 
 
 def export_checkpoint(checkpoint: dict[str, Any], folder: Path) -> ExportConfig:
