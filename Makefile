@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-vllm lint docs
+.PHONY: quickstart test test-slow test-vllm lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/kvpop fit --config quickstart
@@ -11,7 +11,10 @@ quickstart: .venv/.installed
 		--prompt "Explain what a Python generator is, with an example."
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # In an environment of its own, since vLLM pins many packages.
 test-vllm: .venv-vllm/.installed

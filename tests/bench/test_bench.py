@@ -81,7 +81,6 @@ def test_nothing_is_timed_if_a_kernel_is_wrong(tmp_path, monkeypatch, wrong):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_prefill_memory_is_a_curve_for_each_rival(tmp_path, device, monkeypatch):
     monkeypatch.setattr("kvpop.bench.prefill.MEMORY_LENGTHS", [8000])
     figures = smoke_run(tmp_path, device, "--only", "prefill-memory")["measurements"]["prefill-memory"][

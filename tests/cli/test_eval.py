@@ -117,7 +117,6 @@ def test_the_batch_size_and_a_kill_change_no_row(kvpop, problems, monkeypatch):
         assert rows("killed") == rows("whole") and len(computed) == 18 - 7
 
 
-@pytest.mark.slow
 def test_two_devices_give_the_rows_of_one(kvpop, problems):
     kvpop(*problems, "--output", "one")
     kvpop(*problems, "--output", "two", "--device", "cpu", "cpu")
@@ -191,7 +190,6 @@ def test_bad_input(refused, options, message):
     assert not Path("out").exists()
 
 
-@pytest.mark.slow
 def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
     grid = {
         "fit": {"config": "debug", "trainer": {"max_steps": 2}},

@@ -139,7 +139,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(kvpop, refused, monkeypatch)
     assert sorted(path.name for path in Path("runs/debug").iterdir()) == ["last.ckpt", "logs"]
 
 
-@pytest.mark.slow
 def test_wandb_without_an_account_logs_to_a_folder(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
     environment |= {

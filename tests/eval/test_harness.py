@@ -152,7 +152,6 @@ def test_bad_input_is_refused_and_leaves_the_model_as_it_was(model, policy, opti
     model(torch.tensor([[5, 6]]))
 
 
-@pytest.mark.slow
 def test_the_command_runs_a_local_task(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model.save_pretrained("model")

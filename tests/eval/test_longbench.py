@@ -19,8 +19,6 @@ from lm_eval.tasks import TaskManager
 
 from kvpop.eval.harness import main
 
-pytestmark = pytest.mark.slow
-
 CONTEXT = " ".join(f"Passage {n}: boat {n} is moored at pier {n * 7}." for n in range(8))
 NEW_TOKENS = 32
 

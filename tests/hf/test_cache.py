@@ -199,7 +199,6 @@ def test_position_one_million(model, policy):
     assert results[0][0][0][0][-1] == 1_000_059
 
 
-@pytest.mark.slow
 def test_a_saved_document_answers_questions_in_another_process(model, trained, tmp_path):
     policies = [*map(str, trained.values()), "random"]
     document, questions = tokens(200), tokens(9, seed=1, rows=3)

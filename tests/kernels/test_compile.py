@@ -22,8 +22,9 @@ def run_python(*arguments):
     return done.stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (75, 80))]
+)
 def test_kernels_compile_within_the_cards_resources(capability):
     pytest.importorskip("triton")
     output = run_python(Path(__file__).with_name("compile_kernels.py"), str(capability))
@@ -39,7 +40,6 @@ def test_kernels_compile_within_the_cards_resources(capability):
         assert report["tensor_cores"] == multiplies, report
 
 
-@pytest.mark.slow
 def test_importing_the_kernels_loads_neither_triton_nor_numba():
     loaded = run_python("-c", "import sys, kvpop.kernels; print(*sys.modules)").split()
     assert not {"triton", "numba"} & set(loaded)

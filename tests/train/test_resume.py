@@ -17,7 +17,6 @@ from kvpop.hf.tiny import tiny_model
 from kvpop.train.checkpoint import export_checkpoint, read_checkpoint
 
 pytest.importorskip("datasets")
-pytestmark = pytest.mark.slow
 
 # Five documents: with four a step the second epoch begins before the kill, and the third after it.
 RUN = "--config debug --data.length 96 --data.train_limit 5 --data.validation_limit 3 --trainer.max_steps 6"
@@ -81,9 +80,9 @@ def assert_generates(checkpoint, folder):
     ("layout", "model"),
     [
         ("one", "--model.scorer mlstm"),
-        ("ddp", "--model.backbone lora"),
-        ("fsdp2", "--model.scorer mlstm"),
-        ("fsdp2", "--model.backbone full"),
+        pytest.param("ddp", "--model.backbone lora", marks=pytest.mark.slow),
+        pytest.param("fsdp2", "--model.scorer mlstm", marks=pytest.mark.slow),
+        pytest.param("fsdp2", "--model.backbone full", marks=pytest.mark.slow),
     ],
 )
 def test_six_steps_equal_three_a_kill_and_three(tmp_path, layout, model):
