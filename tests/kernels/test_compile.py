@@ -23,7 +23,7 @@ def run_python(*arguments):
 
 
 @pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (75, 80))]
+    "capability", [pytest.param(each, marks=() if each == 90 else pytest.mark.slow) for each in SHARED_BYTES]
 )
 def test_kernels_compile_within_the_cards_resources(capability):
     pytest.importorskip("triton")
