@@ -41,6 +41,44 @@ def test_spellings_of_an_answer(maths, answer, wrong, text):
 
 
 @pytest.mark.parametrize(
+    ("answer", "box"),
+    [
+        *(
+            ("7", box)
+            for box in (
+                *("7 DVDs", r"7\ DVDs", r"7\,DVDs", "7~DVDs", r"\text{7 DVDs}", r"\textbf{7} DVDs"),
+                *("7 more red cars.", "7 km/h", "7 T-shirts", "7 années", "He has 7", "DVDs: 7"),
+                *("x = 7 DVDs", "3 + 4 = 7 DVDs", "7 more than Ann's sister"),
+            )
+        ),
+        ("1200", r"\$1{,}200 each month"),
+        ("95", r"\text{The boots cost $95.}"),
+        ("19.5", "£19.50 in all"),
+        ("0.5", r"\frac{1}{2} pizza"),
+        ("25", r"25\% of them"),
+        ("-3", "-3 goals"),
+        ("2abcd", "2 abcd"),
+    ],
+)
+def test_words_beside_a_boxed_number_are_no_variables(maths, answer, box):
+    text = rf"That is 5 + 6. So \boxed{{{box}}}"
+    assert grade(maths, answer, text)
+    assert not grade(maths, "11", text)
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        *("7x", "7 x", "7 xy", "7 abc", r"7 \pi", "7 sin x", "7 million", "7 squared", "7 or 8 DVDs"),
+        *("not 7 DVDs", "more than 7 DVDs", "7 and a half pizzas", "-7 goals", "17 DVDs", "0.7 pizzas"),
+        *("x - 7 pizzas", "7 DVDs and 2 books", "7,000 DVDs", "minus 7"),
+    ],
+)
+def test_a_box_that_only_mentions_the_number_is_wrong(maths, box):
+    assert not grade(maths, "7", rf"So \boxed{{{box}}}")
+
+
+@pytest.mark.parametrize(
     ("text", "truncated", "right"),
     [
         (r"<think>So \boxed{72}. Wait", True, False),

@@ -12,6 +12,7 @@ from kvpop.data.readers import Record
 from kvpop.errors import KvpopError
 from kvpop.eval.tasks.boxes import boxes
 from kvpop.eval.tasks.problem import Problem, text_field
+from kvpop.eval.tasks.worded_numbers import without_words
 
 _WORKER = Path(__file__).with_name("maths_worker.py")
 _MEMORY = 4 * 2**30
@@ -48,7 +49,7 @@ class MathsJudge:
         # Held again only once it has answered, so that an interrupt cannot leave a verdict for the next reply.
         worker, self._worker = self._worker, None
         assert worker.stdin and worker.stdout
-        print(json.dumps([answer, _plain(reply)]), file=worker.stdin, flush=True)
+        print(json.dumps([answer, without_words(answer, _plain(reply))]), file=worker.stdin, flush=True)
         verdict = worker.stdout.readline()
         if not verdict:
             _stop(worker)
