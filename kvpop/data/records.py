@@ -37,7 +37,10 @@ def first_field(record: Record, names: tuple[str, ...]) -> str:
         raise KvpopError(f"`{empty[0]}` has no value. Fill it in, or remove the record.")
     wanted = " or ".join(f"`{name}`" for name in names)
     filled = [key for key, value in record.items() if value is not None]
-    raise KvpopError(f"A record needs {wanted}, but this one has only {filled}. Add or rename a field.")
+    raise KvpopError(
+        f"A record needs {wanted}, but this one has only {filled}. Add or rename a field. "
+        "If this is a CSV file, remove any title above the row of field names."
+    )
 
 
 def checked_text(value: Any, name: str) -> str:

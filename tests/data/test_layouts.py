@@ -120,6 +120,8 @@ def test_a_json_array_longer_than_a_block(tmp_path):
         ("a.csv", b"id;text\n1;a\n", "no commas"),
         ("a.csv", b"text\na, b\n", "row 2: It has 2"),
         ("a.csv", b"text,text\na,b\n", "one name"),
+        ("a.csv", b"My export\nMarch\n\ntext,id\na,1\n", "remove any title"),
+        ("a.csv", b"My export,\n,\ntext,id\na,1\n", "remove any title"),
         ("a.data", LINES, "holds JSON records"),
     ],
 )
