@@ -47,6 +47,7 @@ def stored_bytes(cache):
 
 @torch.no_grad()
 def main(model, tokens, scored, sizes):
+    torch.manual_seed(0)  # Compactor projects the keys at random
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="sdpa")
     tokens, layers, inputs = torch.tensor([tokens]), [layer.self_attn for layer in network.model.layers], {}
     for layer in layers:
