@@ -5,10 +5,10 @@ set -euo pipefail
 usage="Usage: eval/pretrained.sh TRACES.jsonl BOOK.txt CHATS.jsonl [GSM8K.jsonl]"
 traces=${1:?$usage} book=${2:?$usage} chats=${3:?$usage} gsm8k=${4:-hf:openai/gsm8k}
 here=$(dirname "$0") out=runs/pretrained
-shipped=(eval --policy pretrained --protect_prompt own)
+shipped=(eval --policy pretrained)
 
 measure() {
-    kvpop "${shipped[@]}" --output "$out/$1" "${@:2}"
+    kvpop "${shipped[@]}" --output "$out/$1" --budget 256 "${@:2}"
 }
 packed() {
     python "$here/widened.py" -m kvpop "${shipped[@]}" --output "$out/$1" \

@@ -35,8 +35,8 @@ from kvpop.workflows.models import open_model
 
 ARMS = {
     "dense": None,
-    "random": {"policy": "random", "protect_prompt": 34},
-    "pretrained": {"policy": "pretrained"},
+    "random": {"policy": "random", "protect_prompt": 34, "bits": 16},
+    "pretrained": {"policy": "pretrained", "bits": 16},
     "pretrained, 4 bits": {"policy": "pretrained", "bits": 4},
 }
 

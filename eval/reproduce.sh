@@ -15,7 +15,7 @@ scorers=()
 for run in runs/ablations/state/runs/mlp-*/seed-*; do scorers+=("mlp=$run/scorers"); done
 for run in runs/ablations/state/runs/mlstm-delayed-*/seed-*; do scorers+=("mlstm=$run/scorers"); done
 kvpop eval --policy "${scorers[@]}" --against mlp --seed 0 1 2 --budget 254 --data "$validation" --length 2048 \
-    --last 1024 --limit 10 --protect_prompt own --prompt_length 64 --output runs/slots
+    --last 1024 --limit 10 --prompt_length 64 --output runs/slots
 
 # The table's scorers are the ablation's first seed.
 kvpop export runs/ablations/state/runs/mlp-*/seed-0 runs/table/mlp

@@ -11,15 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvpop.baselines import BASELINES, build_baseline
-from kvpop.cache.sizing import Room
 from kvpop.errors import KvpopError
 from kvpop.export import Export, read_export
 from kvpop.export.hub import locate_export
-from kvpop.export.shipped import ANY_MODEL, Shipped
+from kvpop.export.shipped import ANY_MODEL, PRETRAINED, Shipped
 from kvpop.imports import CLASS_PATH, import_class
-from kvpop.kernels import PLAIN
-from kvpop.policy import EVEN, Allocation, Budget, ModelIdentity, Policy, Shares
-from kvpop.policy.budget import MOST_SLOTS
+from kvpop.policy import EVEN, Allocation, ModelIdentity, ModelShape, Policy, Shares
 from kvpop.policy.identity import contents_digest
 from kvpop.scorers import ScorerPolicy, import_scorer
 
@@ -34,6 +31,9 @@ class LoadedPolicy:
     """Of the file that defines a user's policy, so that results do not outlive an edit."""
     lender: Export | None = None
     """The export whose allocation it uses, if not its own."""
+    allocation_given: bool = False
+    default_length: int | None = None
+    """For `pretrained`, the tokens of a training document. They decide its size when it is given none."""
 
     @property
     def exports(self) -> list[Export]:
@@ -66,38 +66,6 @@ class LoadedPolicy:
             found["policy code"] = contents_digest(inspect.getsource(type(self.policy).score))
         return found
 
-    def budget(
-        self,
-        slots: int | None,
-        sinks: int | None,
-        window: int | None,
-        protect_prompt: bool | int | None,
-        bits: int = PLAIN,
-        room: Room | None = None,
-    ) -> Budget:
-        """The settings given, with the policy's own defaults for those that are None.
-
-        A `room` takes the place of `slots`.
-        """
-        policy = self.policy
-        sinks, window = policy.sinks if sinks is None else sinks, policy.window if window is None else window
-        protect_prompt = policy.protect_prompt if protect_prompt is None else protect_prompt
-        check_one_size(slots, room)
-        if room is not None:
-            slots = room.slots(policy, Budget(MOST_SLOTS, sinks, window, protect_prompt, bits=bits))
-        slots = policy.budget if slots is None else slots
-        if slots is None:
-            raise KvpopError("This policy has no budget of its own. Give one, such as a budget of 256.")
-        allocation = policy.allocation
-        allocation = allocation.by_layer() if allocation and policy.eviction.whole_layers else allocation
-        budget = Budget(slots, sinks, window, protect_prompt, allocation, bits)
-        if bits != PLAIN and not policy.eviction.steady:
-            raise KvpopError(
-                f"{bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
-                "streaming. dms and the baselines with an interval work only at 16."
-            )
-        return budget
-
     def allocated(self, allocation: "AllocationLike", shipped: Shipped = ANY_MODEL) -> "LoadedPolicy":
         """This policy, with its slots shared out in another way."""
         policy, lender = copy.copy(self.policy), None
@@ -118,36 +86,35 @@ class LoadedPolicy:
             )
         if policy.allocation is not None and not policy.eviction.bounded:
             raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
-        return replace(self, policy=policy, lender=lender)
+        return replace(self, policy=policy, lender=lender, allocation_given=True)
+
+    def check_shape(self, shape: ModelShape) -> None:
+        for trained in (export.config.backbone for export in self.exports):
+            if str(trained.shape) != str(shape):
+                raise KvpopError(
+                    f"These scorers were trained for {trained.name} ({trained.shape}), not for a model with "
+                    f"{shape}. Use that model, or train scorers for this one with `kvpop fit`."
+                )
+
+    def check_weights(self, actual: ModelIdentity) -> None:
+        self.policy.check_model(actual)
+        for trained in (export.config.backbone for export in self.exports):
+            if reason := trained.unlike(actual):
+                raise KvpopError(
+                    f"These scorers were trained for {trained}, not for {actual}: {reason}. Train scorers for this "
+                    "model with `kvpop fit`, or set allow_other_weights if it is a close relative of that one, such "
+                    "as a fine-tune."
+                )
 
     def check_model(self, actual: ModelIdentity, allow_other_weights: bool) -> None:
+        self.check_shape(actual.shape)
         if not allow_other_weights:
-            self.policy.check_model(actual)
-        for export in self.exports:
-            _check_made_for(export.config.backbone, actual, allow_other_weights)
-
-
-def check_one_size(budget: object, memory: object) -> None:
-    if budget is not None and memory is not None:
-        raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
+            self.check_weights(actual)
 
 
 def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:
     """Whose defaults a comparison shares: the first export's, else those of the first policy that has a budget."""
     return min(policies, key=lambda each: (each.export is None, each.policy.budget is None))
-
-
-def _check_made_for(trained: ModelIdentity, actual: ModelIdentity, allow_other_weights: bool) -> None:
-    if str(trained.shape) != str(actual.shape):
-        raise KvpopError(
-            f"These scorers were trained for {trained.name} ({trained.shape}), not for {actual.name} "
-            f"({actual.shape}). Use that model, or train scorers for this one with `kvpop fit`."
-        )
-    if not allow_other_weights and (reason := trained.unlike(actual)):
-        raise KvpopError(
-            f"These scorers were trained for {trained}, not for {actual}: {reason}. Train scorers for this model "
-            "with `kvpop fit`, or set allow_other_weights if it is a close relative of that one, such as a fine-tune."
-        )
 
 
 PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
@@ -172,7 +139,10 @@ def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolic
             "pretrained; or an instance of kvpop.Policy."
         )
     export = read_export(folder)
-    return LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)
+    loaded = LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)
+    if isinstance(policy, str) and policy.lower() == PRETRAINED:
+        loaded.default_length = export.config.training["config"]["data"]["length"]
+    return loaded
 
 
 def _with_lender(name: str) -> tuple[str, str] | None:

@@ -6,6 +6,7 @@ import torch
 from transformers import AttentionInterface
 
 import kvpop
+from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.export import Export, ExportConfig, write_export
 from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import describe
@@ -33,6 +34,10 @@ def untrained_export(model, kind, folder, allocation=None):
 
 def attach(model, policy, budget=BUDGET, **settings):
     return kvpop.attach(model, policy, budget, **{"window": WINDOW, "protect_prompt": False, **settings})
+
+
+def budget_of(policy, shape, dtype=torch.float32, **settings):
+    return resolve(policy, CacheConfig(**settings), Placement(shape, dtype)).budget
 
 
 def held(cache):

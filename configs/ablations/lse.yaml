@@ -13,7 +13,7 @@ eval:
   last: 1024
   limit: [10]
   memory: [12MB]
-  protect_prompt: own
+  bits: [16]
   prompt_length: 64
 variants:
   dense LSE: {model.lse: dense, model.keep_features: runs/features}

@@ -12,7 +12,6 @@ eval:
   task: [kl, passcode]
   length: 1024
   limit: [kl=10, passcode=10]
-  protect_prompt: own
   prompt_length: 64
 variants:
   default: {}

@@ -13,7 +13,7 @@ eval:
   last: 1024
   limit: [10]
   memory: [12MB]
-  protect_prompt: own
+  bits: [16]
   prompt_length: 64
 variants:
   mlp: {model.scorer: mlp}

@@ -22,8 +22,8 @@ from kvpop.workflows.models import open_model
 LENGTH, SCORED = 4096, 256
 SHARES = (32, 16, 8, 4)
 OURS = {
-    "random": {"policy": "random", "protect_prompt": 64},
-    "kvpop, 16 bits": {"policy": "pretrained"},
+    "random": {"policy": "random", "protect_prompt": 64, "bits": 16},
+    "kvpop, 16 bits": {"policy": "pretrained", "bits": 16},
     "kvpop, 4 bits": {"policy": "pretrained", "bits": 4},
 }
 

@@ -24,9 +24,13 @@ class Pool:
                 f"At this budget a sequence takes {layout.nbytes:,} bytes, and {pages} of them do not fit the "
                 f"{room:,} bytes of {device}. Lower the budget or the batch size."
             )
-        pool = cls(layout, torch.zeros(pages, layout.nbytes, dtype=torch.uint8, device=device))
-        pool.view("positions").fill_(EMPTY)
+        pool = cls(layout, torch.empty(pages, layout.nbytes, dtype=torch.uint8, device=device))
+        pool.clear()
         return pool
+
+    def clear(self) -> None:
+        self.memory.zero_()
+        self.view("positions").fill_(EMPTY)
 
     def view(self, name: str) -> Tensor:
         """One field of every page: `[pages, ...]`."""

@@ -32,6 +32,11 @@ class Plan(NamedTuple):
     model: ModelIdentity
     origin: dict[str, str]
     """The policy and the settings that fill the cache. A saved one is tied to them, and to the `model`."""
+    seed: int = 0
+
+    @property
+    def smoothed(self) -> bool:
+        return any(layer.smoothing for layer in self.attention)
 
 
 class Sequences:
@@ -58,6 +63,23 @@ class Sequences:
                 "recent": zeros(*linear.recent, dtype=dtype),
                 "memory": zeros(*linear.memory, dtype=torch.float32),
             }
+
+    def can_restart(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> bool:
+        """Say whether new sequences of these arguments would have the very pages that these have."""
+        same_plan = plan.policy is self.plan.policy and plan.attention is self.plan.attention
+        same_sizes = len(rows.lengths) == len(self) and plan.budget.rules(plan.shape, room) == self.rules
+        return same_plan and same_sizes and dtype == self.dtype and plan.policy.eviction.steady
+
+    def restart(self, plan: Plan, rows: Rows, room: int) -> None:
+        """Become blank sequences, in place. See `can_restart`."""
+        self.plan = plan
+        self.room = room
+        for own, new in zip(self.rows, rows, strict=True):
+            own.copy_(new)
+        for state in self.linear.values():
+            state.zero_()
+        for engine in self.engines:
+            engine.pool.clear()
 
     def __len__(self) -> int:
         return len(self.rows.lengths)

@@ -1,8 +1,9 @@
 """From the bytes that a request may take to its slots."""
 
 from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
 
@@ -27,32 +28,33 @@ def sequence_bytes(
     return layout.nbytes + padding + _COUNTERS + shape.linear_bytes(dtype.itemsize)
 
 
-class Room(NamedTuple):
-    """`memory` bytes for one sequence, in a model whose layers lie on `devices` devices."""
+def most_slots(
+    policy: Policy,
+    choices: Sequence[Budget],
+    memory: int,
+    shape: ModelShape,
+    dtype: torch.dtype,
+    devices: int = 1,
+) -> Budget:
+    """Return the one of `choices` that has most slots in `memory` bytes, with those slots. A tie goes to the first."""
+    if not policy.eviction.bounded:
+        raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
+    first = choices[0]
+    protected = 0 if first.protect_prompt is True else first.protect_prompt
+    least = max(first.sinks + 1, protected) + first.window
+    policy.bind(shape, replace(first, slots=least, allocation=None), 0, torch.device("cpu"))
 
-    memory: int
-    shape: ModelShape
-    dtype: torch.dtype
-    devices: int = 1
+    def nbytes(choice: Budget, slots: int) -> int:
+        # No allocation takes more than even heads do.
+        return sequence_bytes(policy, replace(choice, slots=slots, allocation=None), shape, dtype, devices)
 
-    def slots(self, policy: Policy, settings: Budget) -> int:
-        """The largest budget that fits, with the other `settings`. No allocation takes more than even heads do."""
-        if not policy.eviction.bounded:
-            raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
-        settings = replace(settings, allocation=None)
-        count = 0 if settings.protect_prompt is True else settings.protect_prompt
-        least = max(settings.sinks + 1, count) + settings.window
-        policy.bind(self.shape, replace(settings, slots=least), 0, torch.device("cpu"))
-
-        def nbytes(slots: int) -> int:
-            return sequence_bytes(
-                policy, replace(settings, slots=slots), self.shape, self.dtype, self.devices
-            )
-
-        fitting = bisect(range(least, max(least, _NEVER_FULL) + 1), self.memory, key=nbytes)
-        if not fitting:
-            raise KvpopError(
-                f"{self.memory:,} bytes do not hold the smallest cache of these settings, whose {least} slots take "
-                f"{nbytes(least):,}. Raise memory, or lower window."
-            )
-        return least + fitting - 1
+    sizes = range(least, max(least, _NEVER_FULL) + 1)
+    fitting = [bisect(sizes, memory, key=partial(nbytes, choice)) for choice in choices]
+    if not max(fitting):
+        smallest = min(nbytes(choice, least) for choice in choices)
+        raise KvpopError(
+            f"{memory:,} bytes do not hold the smallest cache of these settings, whose {least} slots take "
+            f"{smallest:,}. Raise memory, or lower window."
+        )
+    best = choices[fitting.index(max(fitting))]
+    return replace(best, slots=sizes[max(fitting) - 1])

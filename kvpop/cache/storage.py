@@ -3,26 +3,32 @@
 The file has each head's slots in no order, but the plain before the packed, so that it outlives a change of layout.
 """
 
-import warnings
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from kvpop.cache.growing import GrowingEngine
 from kvpop.cache.history import UNKNOWN, Rows
 from kvpop.cache.sequences import Plan, Sequences
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, headline
 from kvpop.files import atomic_path, check_format
-from kvpop.policy import ModelIdentity
+from kvpop.kernels import Smoothing
+from kvpop.policy import EVEN, Budget, ModelIdentity
 from kvpop.tensor_files import read_tensors, write_tensors
 
-FORMAT, FORMAT_VERSION = "kvpop-cache", 3
+FORMAT, FORMAT_VERSION = "kvpop-cache", 4
 # What files did not state while it could not be otherwise.
 _UNSTATED = {"bits": "16"}
 _RECORDED_LATER = ("policy arguments", "policy code")
+_BUDGET = TypeAdapter(Budget)
 _AGAIN = "Read the text into a new cache, and save that."
 
 
@@ -37,36 +43,83 @@ def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
         for name in held.engines[0].pool.layout.state:
             tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
         tensors |= {f"linear.{name}": state for name, state in held.linear.items()}
-    header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "room": str(held.room if held else 0)}
     plan = held.plan if held else plan
+    for layer, attention in enumerate(plan.attention):
+        if attention.smoothing:
+            tensors[f"layers.{layer}.smoothing"] = attention.smoothing.table
+    header = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "room": str(held.room if held else 0),
+        "identity": plan.model.model_dump_json(),
+        "settings": _BUDGET.dump_json(plan.budget).decode(),
+        "seed": str(plan.seed),
+    }
     with atomic_path(path) as draft:
-        write_tensors(draft, tensors, header | plan.origin | {"identity": plan.model.model_dump_json()})
+        write_tensors(draft, tensors, header | plan.origin)
 
 
-def load_sequences(plan: Plan, earlier_plan: Callable[[], Plan], path: Path) -> Sequences | None:
-    """A file goes on with the policy that filled it, even if its name has since come to mean another."""
-    tensors, saved = read_tensors(path, _AGAIN)
-    check_format(path, saved, FORMAT, FORMAT_VERSION)
-    if not _has_policy(saved, plan) and _has_policy(saved, earlier := earlier_plan()):
-        plan = earlier
-        warnings.warn(f"{path} goes on with the earlier version of this policy that filled it.", stacklevel=3)
-    try:
-        _check_origin(path, _UNSTATED | saved, plan)
-        if not len(tensors["rows.lengths"]):
-            return None
-        tensors = _from_version_1(tensors) if saved["format_version"] == "1" else tensors
-        held = _restore(plan, tensors, int(saved["room"]))
-        if int(saved["format_version"]) < 3:
-            _wrap_stored_vectors(held)
-        return held
-    except KvpopError:
-        raise
-    except (LookupError, ValueError, RuntimeError) as error:
-        raise KvpopError(f"{path} is damaged ({error}). {_AGAIN}") from error
+class SavedCache:
+    """A file that `save_sequences` wrote, in this release or an earlier one."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._tensors, header = read_tensors(path, _AGAIN)
+        check_format(path, header, FORMAT, FORMAT_VERSION)
+        self._header = _UNSTATED | header
 
-def _has_policy(saved: dict[str, str], plan: Plan) -> bool:
-    return all(saved.get(name) == plan.origin[name] for name in ("policy", "allocation"))
+    @property
+    def is_empty(self) -> bool:
+        with self._naming_damage():
+            return not len(self._tensors["rows.lengths"])
+
+    def settings(self) -> dict[str, Any]:
+        """Return what it was saved with, as `kvpop.attach` names it."""
+        header = self._header
+        with self._naming_damage():
+            if "settings" in header:
+                return _BUDGET.validate_json(header["settings"]).arguments() | {"seed": int(header["seed"])}
+            # Before version 4 a file has only a digest of its allocation, and a seed only in its policy's name.
+            names = ("budget", "sinks", "window", "protect_prompt", "bits")
+            found = {name: json.loads(header[name].lower()) for name in names}
+            if header["allocation"] == EVEN:
+                found["allocation"] = EVEN
+            if seed := re.search(r"seed=(-?\d+)", header["policy"]):
+                found["seed"] = int(seed[1])
+            return found
+
+    def smoothing(self, devices: Sequence[torch.device]) -> list[Smoothing | None]:
+        """Return each layer's. Its packed keys mean nothing under any other."""
+        tables = (self._tensors.get(f"layers.{layer}.smoothing") for layer in range(len(devices)))
+        return [
+            None if table is None else Smoothing(table.to(device))
+            for table, device in zip(tables, devices, strict=True)
+        ]
+
+    def has_policy_of(self, plan: Plan) -> bool:
+        return all(self._header.get(name) == plan.origin[name] for name in ("policy", "allocation"))
+
+    def sequences(self, plan: Plan) -> Sequences | None:
+        """Restore them, or refuse a `plan` that is not the one that filled them."""
+        with self._naming_damage():
+            _check_origin(self.path, self._header, plan)
+            if self.is_empty:
+                return None
+            version = int(self._header["format_version"])
+            tensors = _from_version_1(self._tensors) if version == 1 else self._tensors
+            held = _restore(plan, tensors, int(self._header["room"]))
+            if version < 3:
+                _wrap_stored_vectors(held)
+            return held
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except KvpopError:
+            raise
+        except (LookupError, ValueError, RuntimeError) as error:
+            raise KvpopError(f"{self.path} is damaged ({headline(error)}). {_AGAIN}") from error
 
 
 def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
@@ -76,7 +129,8 @@ def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
     for name in (name for name in compared if saved.get(name) != origin[name]):
         raise KvpopError(
             f"{path} was saved from {saved.get('model')} with {name} {saved.get(name)}, and this cache is "
-            f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with."
+            f"for {origin['model']} with {name} {origin[name]}. Attach with the settings it was saved with, "
+            "or leave them out."
         )
     if "identity" in saved and (
         reason := ModelIdentity.model_validate_json(saved["identity"]).differs(plan.model)

@@ -3,11 +3,12 @@
 import argparse
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
 
 import docstring_parser
 from jsonargparse import ActionYesNo, ArgumentParser
 
+from kvpop.cache_config import CacheConfig
 from kvpop.errors import KvpopError
 from kvpop.named_configs import NamedConfigs
 
@@ -40,35 +41,60 @@ def run(function: Callable[..., Result], name: str, argv: list[str]) -> Result:
 def parse(
     signatures: Sequence[Callable[..., Any]], name: str, argv: list[str], summary: str = ""
 ) -> dict[str, Any]:
+    """Return the keyword arguments that `argv` gives."""
     parsed = parser_of(signatures, name, summary).parse_args(argv)
-    return {key: value for key, value in parsed.as_dict().items() if key != "config"}
+    arguments = {key: value for key, value in parsed.as_dict().items() if key != "config"}
+    for parameter in _parameters(signatures):
+        if parameter.annotation is CacheConfig:
+            arguments[parameter.name] = CacheConfig.taken_from(arguments)
+    return arguments
 
 
 def parser_of(signatures: Sequence[Callable[..., Any]], name: str, summary: str = "") -> ArgumentParser:
     """Keyword-only parameters become flags, unless private; a list takes its items one after another."""
-    docstrings = [docstring_parser.parse(each.__doc__ or "") for each in signatures]
-    helps = {parameter.arg_name: parameter.description for each in docstrings for parameter in each.params}
-    parser = _Parser(prog=f"kvpop {name}", description=summary or docstrings[0].short_description)
+    description = summary or docstring_parser.parse(signatures[0].__doc__ or "").short_description
+    parser = _Parser(prog=f"kvpop {name}", description=description)
     parser.add_argument("--config", action="config", help="A YAML file of these options. Later flags win.")
-    for parameter in (
-        parameter for each in signatures for parameter in inspect.signature(each).parameters.values()
-    ):
-        if parameter.name.startswith("_"):
-            continue
-        kind, default = parameter.annotation, parameter.default
-        options: dict[str, Any] = {"help": helps[parameter.name], "type": kind}
-        if get_origin(kind) in (list, Sequence):
-            options.update(type=get_args(kind)[0], nargs="+")
-            default = list(default) if isinstance(default, tuple) else default
-        elif kind is bool:
-            options = {"help": options["help"], "action": ActionYesNo, "nargs": "?"}
-        if parameter.kind is not parameter.KEYWORD_ONLY:
-            parser.add_argument(parameter.name, **options)
-        elif parameter.default is parameter.empty:
-            parser.add_argument(f"--{parameter.name}", required=True, **options)
-        else:
-            parser.add_argument(f"--{parameter.name}", default=default, **options)
+    add_options(parser, signatures)
     return parser
+
+
+def add_options(parser: ArgumentParser, signatures: Sequence[Callable[..., Any]]) -> None:
+    """A parameter that is a `CacheConfig` gives a flag for each of its settings."""
+    helps = {
+        parameter.arg_name: parameter.description
+        for each in signatures
+        for parameter in docstring_parser.parse(each.__doc__ or "").params
+    }
+    for parameter in _parameters(signatures):
+        if parameter.annotation is CacheConfig:
+            add_options(parser, [CacheConfig])
+        elif not parameter.name.startswith("_"):
+            _add_option(parser, parameter, helps[parameter.name])
+
+
+def _parameters(signatures: Sequence[Callable[..., Any]]) -> list[inspect.Parameter]:
+    return [parameter for each in signatures for parameter in inspect.signature(each).parameters.values()]
+
+
+def _add_option(parser: ArgumentParser, parameter: inspect.Parameter, meaning: str | None) -> None:
+    kind = parameter.annotation
+    if get_origin(kind) is Annotated:
+        # The type that a command line can give.
+        kind = get_args(kind)[1]
+    default = parameter.default
+    options: dict[str, Any] = {"help": meaning, "type": kind}
+    if get_origin(kind) in (list, Sequence):
+        options.update(type=get_args(kind)[0], nargs="+")
+        default = list(default) if isinstance(default, tuple) else default
+    elif kind is bool:
+        options = {"help": meaning, "action": ActionYesNo, "nargs": "?"}
+    if parameter.kind is not parameter.KEYWORD_ONLY:
+        parser.add_argument(parameter.name, **options)
+    elif parameter.default is parameter.empty:
+        parser.add_argument(f"--{parameter.name}", required=True, **options)
+    else:
+        parser.add_argument(f"--{parameter.name}", default=default, **options)
 
 
 def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:

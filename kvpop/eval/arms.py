@@ -4,19 +4,19 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from uuid import uuid4
 
 import torch
 
 from kvpop.cache import Store
-from kvpop.cache.sizing import Room
+from kvpop.cache_config import CacheConfig, Placement, default_size, resolve
 from kvpop.errors import KvpopError, shown
 from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.settings import Rivals
 from kvpop.export.shipped import ANY_MODEL, Shipped
 from kvpop.kernels import PLAIN
-from kvpop.loading import LoadedPolicy, check_one_size, leader, load_policy, open_policy
+from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
 from kvpop.policy import Budget, ModelIdentity, Policy
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
@@ -86,53 +86,83 @@ class Entrants:
         for loaded in self.loaded.values():
             # Stand-ins, so that the controls can be sized and checked. Workers load their own.
             loaded.policy.inform(targets=[], fact=(0, 0))
+        self.leader = leader([self.loaded[NULL], *self.loaded.values()])
 
-    def arms(
-        self,
-        budgets: Sequence[int],
-        seeds: Sequence[int],
-        sinks: int | None,
-        window: int | None,
-        protect_prompt: bool | int | None,
-        widths: Sequence[int] = (PLAIN,),
-        rooms: Sequence[Room] = (),
-    ) -> list[Arm]:
-        """What is not given comes from the first export, and is then the same for all.
+    def sizes(self, rivals: Rivals, placement: Placement) -> list[CacheConfig]:
+        """Return the sizes to compare at: those that were asked for, or else what `attach` gives the first export."""
+        if rivals.budget and rivals.memory:
+            raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
+        sizes = [CacheConfig(budget=each) for each in rivals.budget] + [
+            CacheConfig(memory=each) for each in rivals.memory
+        ]
+        return sizes or [default_size(self.leader, placement)]
 
-        In one of `rooms`, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
+    def arms(self, rivals: Rivals, placement: Placement) -> list[Arm]:
+        """Sinks and a window that are not given come from the first export, and are then the same for all.
+
+        In a memory, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
         """
-        check_one_size(budgets or None, rooms or None)
-        null = self.loaded[NULL]
-        defaults = leader([null, *self.loaded.values()])
-        sinks = defaults.policy.sinks if sinks is None else sinks
-        window = defaults.policy.window if window is None else window
-        sizes: dict[int, Room | None] = {
-            null.budget(None, sinks, window, False, room=room).slots: room for room in rooms
-        }
-        asked: Sequence[int | None] = budgets or [None]
-        sizes = sizes or {defaults.budget(slots, sinks, window, False).slots: None for slots in asked}
+        shared = CacheConfig(
+            sinks=self.leader.policy.sinks if rivals.sinks is None else rivals.sinks,
+            window=self.leader.policy.window if rivals.window is None else rivals.window,
+            protect_prompt=None if rivals.protect_prompt == "own" else rivals.protect_prompt,
+        )
+        sizes = {}
+        for size in self.sizes(rivals, placement):
+            plain = replace(size.or_else(shared), bits=PLAIN, protect_prompt=False)
+            sizes[resolve(self.loaded[NULL], plain, placement).budget.slots] = size.or_else(shared)
         arms: list[Arm] = []
-        for label, sources in self.sources.items():
-            before = len(arms)
-            for (slots, room), bits in product(sizes.items(), self._widths(label, widths)):
-                for seed, source in self._by_seed(label, sources, None if room else slots, seeds):
-                    loaded = self.loaded[source]
-                    # No size binds a gate, so it runs as it was trained, and the report gives its real bytes.
-                    own, fitted = None if room else slots, room if loaded.policy.eviction.bounded else None
-                    limits = loaded.budget(own, sinks, window, protect_prompt, bits, fitted)
-                    arms.append(Arm(_with_bits(label, bits), source, seed, slots, limits))
-            if len(arms) == before:
+        for label in self.sources:
+            own = [
+                arm
+                for slots, size in sizes.items()
+                for arm in self._arms_at(label, slots, size, rivals, placement)
+            ]
+            if not own:
                 raise KvpopError(
                     f"{label} runs only at the budget it was trained for. Give that as --budget."
                 )
+            arms += own
         return arms
 
-    def _widths(self, label: str, widths: Sequence[int]) -> list[int]:
-        """The null always runs plain. A policy that cannot be packed runs only so, if that was asked for at all."""
-        if label == NULL:
-            return list(dict.fromkeys([PLAIN, *(widths if self._null_was_named else ())]))
+    def _arms_at(
+        self, label: str, slots: int, size: CacheConfig, rivals: Rivals, placement: Placement
+    ) -> list[Arm]:
+        seeds = list(dict.fromkeys(rivals.seed))
+        arms = []
+        for bits in self._widths(label, rivals.bits, size):
+            for seed, source in self._by_seed(label, self.sources[label], size.budget, seeds):
+                loaded = self.loaded[source]
+                config = replace(size, bits=bits)
+                if not loaded.policy.eviction.bounded:
+                    # No size binds a gate, so it runs as it was trained, and the report gives its real bytes.
+                    config = replace(config, memory=None)
+                limits = resolve(loaded, config, placement).budget
+                arms.append(Arm(_with_bits(label, limits.bits), source, seed, slots, limits))
+        return list(dict.fromkeys(arms))
+
+    def _widths(self, label: str, asked: Sequence[int], size: CacheConfig) -> list[int | None]:
+        """Return the bits to run at. None leaves them to `resolve`, as `attach` does.
+
+        The null always runs plain too. A policy that cannot be packed runs only so, if that was asked for at all.
+        """
         packs = all(self.loaded[source].policy.eviction.steady for source in self.sources[label])
-        return [PLAIN] if PLAIN in widths and not packs else list(dict.fromkeys(widths))
+        if not asked:
+            own = size.bits if packs else PLAIN
+            return [PLAIN, own] if label == NULL else [own]
+        if label == NULL:
+            return [PLAIN, *(asked if self._null_was_named else ())]
+        return [PLAIN] if PLAIN in asked and not packs else list(asked)
+
+    def row_named(self, name: str, arms: Sequence[Arm]) -> str:
+        """Return the label that `name` stands for. It may leave out the bits of a policy with one width."""
+        labels = list(dict.fromkeys(arm.label for arm in arms))
+        if name in (*labels, DENSE):
+            return name
+        found = {arm.label for arm in arms if arm.limits and arm.label == _with_bits(name, arm.limits.bits)}
+        if len(found) != 1:
+            raise KvpopError(f"--against {name} is none of the policies: {'; '.join(labels)}.")
+        return found.pop()
 
     def bound(
         self,
@@ -141,8 +171,9 @@ class Entrants:
         dtype: torch.dtype,
         allow_other_weights: bool,
         charge_state: bool,
+        smoothed: bool,
     ) -> Arm:
-        """Check `arm` against the model, and fill in what depends on it."""
+        """Check `arm` against the model, and fill in what depends on it. `smoothed` says whether its packed keys are."""
         assert arm.limits is not None
         loaded, shape, limits = load_policy(self.loaded[arm.source]), model.shape, arm.limits
         loaded.check_model(model, allow_other_weights)
@@ -155,7 +186,10 @@ class Entrants:
             loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         # A user's policy may draw from torch's generator, which is seeded for it.
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
-        return replace(arm, limits=limits, identity=_with_bits(loaded.identity + drawn, limits.bits))
+        identity = _with_bits(loaded.identity + drawn, limits.bits)
+        if smoothed and limits.bits != PLAIN:
+            identity += ", smoothed"
+        return replace(arm, limits=limits, identity=identity)
 
     def suits(self, arm: Arm, knows_future: bool, has_fact: bool) -> bool:
         policy = self.loaded[arm.source].policy if arm.limits else None

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
 from kvpop.export.shipped import Shipped
-from kvpop.hf.attach import attach
+from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
-from kvpop.hf.configs import shape_of
 from kvpop.hf.head import TOKENS_AT_ONCE
-from kvpop.hf.layers import room_in
-from kvpop.loading import PolicyLike, check_one_size, load_policy
-from kvpop.policy import Budget, parse_bytes
-from kvpop.policy.budget import MOST_SLOTS
+from kvpop.hf.layers import placement_of
+from kvpop.loading import PolicyLike, load_policy, open_policy
 
 try:
     from lm_eval.__main__ import cli_evaluate
@@ -40,21 +37,13 @@ class _Row(NamedTuple):
 
 
 class KvpopLM(HFLM):
-    """lm-eval's Hugging Face model under a policy. `options` are HFLM's; the rest are `kvpop.attach`'s."""
+    """lm-eval's Hugging Face model under a policy. `options` are those of `kvpop.attach` and of HFLM."""
 
     def __init__(
         self,
         pretrained: str | PreTrainedModel,
         policy: PolicyLike | None = None,
         budget: int | None = None,
-        *,
-        memory: int | str | None = None,
-        bits: int = 16,
-        sinks: int | None = None,
-        window: int | None = None,
-        protect_prompt: bool | int | None = None,
-        seed: int = 0,
-        allow_other_weights: bool = False,
         **options: Any,
     ) -> None:
         if policy is None:
@@ -62,48 +51,47 @@ class KvpopLM(HFLM):
         batch_size = str(options.get("batch_size", 1))
         if not batch_size.isdigit() or int(batch_size) < 1:
             raise KvpopError(f"batch_size must be a number, 1 or more; got {batch_size}.")
-        # The shipped scorers and the slots in `memory` depend on the model. All else is checked before it loads.
-        room = None if memory is None else parse_bytes(memory, "memory")
-        check_one_size(budget, room)
-        slots = budget if room is None else MOST_SLOTS
-        if load_policy(policy).budget(slots, sinks, window, protect_prompt, bits).sized_by_prompt:
-            options["batch_size"] = 1
+        options["budget"] = budget
+        config = CacheConfig.taken_from(options)
+        opened = open_policy if isinstance(policy, str) else load_policy
+        # The shipped scorers and the slots in a memory depend on the model. The name is checked before it loads.
+        opened(policy)
         super().__init__(pretrained, **options)
-        shape = shape_of(self.model.config)
-        self._policy = load_policy(policy, Shipped(shape))
-        within = None if room is None else room_in(self.model, room)
-        self._limits = self._policy.budget(budget, sinks, window, protect_prompt, bits, within)
-        self._settings: dict[str, Any] = {"seed": seed, "allow_other_weights": allow_other_weights}
+        placement = placement_of(self.model)
+        self._plan = resolve(opened(policy, Shipped(placement.shape)), config, placement)
+        if self._plan.budget.sized_by_prompt:
+            self.batch_size_per_gpu = 1
         self._name = policy if isinstance(policy, str) else repr(policy)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        with self._attached(self._limits):
+        with self._attached(self._plan):
             return super().loglikelihood(requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        limits = self._limits
-        if limits.protect_prompt is True:
+        plan = self._plan
+        if plan.budget.protect_prompt is True:
             # Plain text has no prompt, and the context of lm-eval's last window may be nearly all of it.
-            limits = replace(limits, protect_prompt=limits.protected(None))
-        with self._attached(limits):
+            plan = plan.protecting(plan.budget.protected(None))
+        with self._attached(plan):
             return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        with self._attached(self._limits):
+        with self._attached(self._plan):
             return super().generate_until(requests, disable_tqdm)
 
     def get_model_info(self) -> dict[str, Any]:
-        settings = {"policy": self._name, **self._limits.arguments(), **self._settings}
+        settings = {"policy": self._name, **self._plan.budget.arguments(), "seed": self._plan.seed}
+        settings["allow_other_weights"] = self._plan.config.allow_other_weights
         settings["allocation"] = str(settings["allocation"])
         return {**super().get_model_info(), "kvpop": settings}
 
     @contextmanager
-    def _attached(self, limits: Budget) -> Iterator[None]:
+    def _attached(self, plan: CachePlan) -> Iterator[None]:
         mixed = self.mixed_precision_dtype
         with (
             torch.no_grad(),
             torch.autocast(self.device.type, mixed, enabled=mixed is not None),
-            attach(self.model, self._policy, **limits.arguments(), **self._settings) as cache,
+            attach_plan(self.model, plan) as cache,
         ):
             self._cache: FixedCache = cache
             try:

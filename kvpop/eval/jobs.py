@@ -28,6 +28,7 @@ class Job(NamedTuple):
     sampling: Sampling | None = None
     last: int | None = None
     """The positions of the document that count. By default, all from the budget on."""
+    compile: bool | None = None
 
     @property
     def protection(self) -> bool | int:

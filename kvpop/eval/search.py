@@ -3,19 +3,17 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from scipy import stats
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from kvpop.cache_config import CachePlan
 from kvpop.data import Document
 from kvpop.eval.kl import TeacherForcing
-from kvpop.hf.attach import attach
-from kvpop.loading import LoadedPolicy
-from kvpop.policy import Budget
+from kvpop.hf.attach import attach_plan
 
 FEWEST_DOCUMENTS = 4
 _CONFIDENCE = 0.95
@@ -23,7 +21,7 @@ _CONFIDENCE = 0.95
 
 class Candidate(NamedTuple):
     nbytes: int
-    limits: Budget
+    plan: CachePlan
 
 
 class Found(NamedTuple):
@@ -34,15 +32,9 @@ class Found(NamedTuple):
 class Search:
     """The KL is the mean over each document's `last` positions."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        policy: LoadedPolicy,
-        documents: Sequence[Document],
-        last: int,
-        **options: Any,
-    ) -> None:
-        self._model, self._policy, self._last, self._options = model, policy, last, options
+    def __init__(self, model: PreTrainedModel, documents: Sequence[Document], last: int) -> None:
+        self._model = model
+        self._last = last
         self._texts = [
             (TeacherForcing(model, each.tokens.tolist()), each.prompt_length) for each in documents
         ]
@@ -55,7 +47,7 @@ class Search:
 
             def passes(candidate: Candidate) -> bool:
                 if candidate not in measured:
-                    measured[candidate] = self._divergences(candidate.limits)
+                    measured[candidate] = self._divergences(candidate.plan)
                     progress.update()
                 return upper_bound(measured[candidate]) <= max_kl
 
@@ -66,12 +58,11 @@ class Search:
                     best = Found(first, fmean(measured[first]))
         return best
 
-    def _divergences(self, limits: Budget) -> list[float]:
+    def _divergences(self, plan: CachePlan) -> list[float]:
         found = []
         for text, prompt_length in self._texts:
             # The whole text goes through in one call, so True would protect all of it.
-            own = replace(limits, protect_prompt=limits.protected(prompt_length))
-            with attach(self._model, self._policy, **own.arguments(), **self._options) as cache:
+            with attach_plan(self._model, plan.protecting(plan.budget.protected(prompt_length))) as cache:
                 found.append(text.compare(cache, text.input_ids.shape[1] - self._last)[0])
         return found
 

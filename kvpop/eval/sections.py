@@ -56,14 +56,15 @@ class Divergence(Section):
     """The task `kl`. A job is one document under all arms, which share its dense pass."""
 
     def _load(self, model: ModelSource, budget: int) -> None:
-        length, last, prompt_length = self._asked.length, self._asked.last, self._asked.prompt_length
+        length, last, prompt_length = self._asked.tokens, self._asked.last, self._asked.prompt_length
         if not self._sources:
             raise KvpopError(
                 "The task kl needs text. Give --data a file, a folder, hf:NAME or builtin:held-out."
             )
         if length <= budget:
             raise KvpopError(
-                f"--length {length} is not above the budget of {budget}, so nothing would be evicted."
+                f"--length {length} is not above the budget of {budget}, so nothing would be evicted. "
+                "Raise it, or give a smaller --budget or --memory."
             )
         if last is not None and not 0 < last <= length:
             raise KvpopError(f"--last must lie between 1 and --length ({length}); got {last}.")
@@ -102,7 +103,7 @@ class Replies(Section):
             self.name,
             model.tokenizer,
             data=self._sources,
-            length=asked.length,
+            length=asked.tokens,
             limit=self._limit,
             allow_code=asked.allow_code,
         )

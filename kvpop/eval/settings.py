@@ -8,6 +8,7 @@ from kvpop.errors import KvpopError, check_choices
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["transformers", "vllm"]
+_USUAL_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,16 +18,17 @@ class Rivals:
     Args:
         policy: What to compare: pretrained, folders or Hub ids of scorers, baselines such as snapkv, or
             FILE.py:CLASS. LABEL=POLICY names a row. random, which evicts by chance, is always among them.
-        model: A Hub id or a folder. The first trained scorers give the default model, budget, sinks and window.
+        model: A Hub id or a folder. The first trained scorers give the default model, size, sinks and window.
         budget: How many tokens each attention head keeps, on average.
         sinks: How many of the first tokens always stay.
         window: How many of the newest tokens always stay.
-        protect_prompt: What no policy may evict: the prompt (true), so many of the first tokens, or nothing more
-            (false). With own, each does as it would alone: random and recency keep the prompt, and scorers what
-            they were trained to.
+        protect_prompt: With own, each policy does as it does when served: random and recency keep the prompt, and
+            scorers what they were trained to. Or what no policy may evict: the prompt (true), so many of the first
+            tokens, or nothing more (false).
         memory: In place of a budget, the bytes that a request may take, such as 6MB. Each policy keeps as
             many tokens as fit, and tables name the budget that random gets.
-        bits: 16 stores keys and values in the model's dtype; 8 and 4 round them. random always runs at 16 too.
+        bits: 16 stores keys and values in the model's dtype; 8 and 4 round them. By default each policy has
+            what it has when served: 16 with a budget, and 4 in a memory if it can. random always runs at 16 too.
         charge_state: Make a policy pay for its own memory out of its budget. --memory always does.
         seed: For sampling and random policies. Policies that share a label take one seed each.
         against: Other rows to compare each with, beside random.
@@ -38,9 +40,9 @@ class Rivals:
     budget: Sequence[int] = ()
     sinks: int | None = None
     window: int | None = None
-    protect_prompt: bool | int | Literal["own"] = True
+    protect_prompt: bool | int | Literal["own"] = "own"
     memory: Sequence[int | str] = ()
-    bits: Sequence[int] = (16,)
+    bits: Sequence[int] = ()
     charge_state: bool = False
     seed: Sequence[int] = (0,)
     against: Sequence[str] = ()
@@ -56,7 +58,8 @@ class Cases:
             fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k, aime24,
             aime25, aime26, aime25-26, hmmt, hmmt25, gpqa-diamond, humaneval, livecodebench, livecodebench-medium).
         data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
-        length: Tokens of a kl document, at most, and of a probe.
+        length: Tokens of a kl document, at most, and of a probe. By default 1024; for pretrained with no size,
+            half the length that it was trained on.
         last: Measure kl only on so many final tokens, and only in documents of the full length.
         prompt_length: Take this many leading tokens of each kl document as its prompt.
         limit: How many cases to use, from the start. TASK=COUNT is for one task.
@@ -70,7 +73,7 @@ class Cases:
 
     task: Sequence[str] = ("kl",)
     data: Sequence[str] = ()
-    length: int = 1024
+    length: int | None = None
     last: int | None = None
     prompt_length: int | None = None
     limit: Sequence[int | str] = ()
@@ -80,6 +83,10 @@ class Cases:
     top_p: float | None = None
     top_k: int | None = None
     allow_code: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return _USUAL_LENGTH if self.length is None else self.length
 
     def __post_init__(self) -> None:
         if self.samples < 1:
@@ -98,6 +105,7 @@ class Runtime:
         dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
         engine: What generates. vllm is far faster with many long replies, and needs kvpop's vllm extra.
         engine_args: Arguments for vllm.LLM, as JSON, such as '{"tensor_parallel_size": 2}'.
+        compile: On a GPU, compile the model's step first. By default only if max_new_tokens is 2048 or more.
         output: A folder for the rows and the report. Rows that it already holds are not computed again.
     """
 
@@ -106,6 +114,7 @@ class Runtime:
     dtype: Precision = "auto"
     engine: EngineName = "transformers"
     engine_args: dict[str, Any] | None = None
+    compile: bool | None = None
     output: str = ""
 
     def __post_init__(self) -> None:

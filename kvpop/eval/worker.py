@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache as memoised
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvpop.cache_config import CacheConfig, CachePlan
 from kvpop.eval.arms import Opener
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
 from kvpop.export.shipped import Shipped
-from kvpop.hf.attach import attach
+from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
-from kvpop.hf.completion import Sampling, complete
+from kvpop.hf.completion import complete
 from kvpop.hf.configs import shape_of
 from kvpop.policy import Policy
 
@@ -33,12 +33,8 @@ class Worker:
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
         for job in jobs:
-            items, sampling, last = job
-            outcomes = (
-                self._teacher_forced(items, last)
-                if sampling is None
-                else self._generated(items, sampling, job.protection)
-            )
+            items = job.items
+            outcomes = self._teacher_forced(items, job.last) if job.sampling is None else self._generated(job)
             yield from zip((item.key for item in items), outcomes, strict=True)
 
     def _teacher_forced(self, items: list[Item], last: int | None) -> Iterator[Outcome]:
@@ -53,11 +49,13 @@ class Worker:
                 outcome = {"score": kl, "top1": top1, **self._usage(item, cache, 0, len(item.tokens))}
             yield outcome
 
-    def _generated(self, items: list[Item], sampling: Sampling, protection: bool | int) -> list[Outcome]:
+    def _generated(self, job: Job) -> list[Outcome]:
+        assert job.sampling is not None
+        items = job.items
         first = items[0]
-        with self._attached(first, protection) as cache:
+        with self._attached(first, job.protection) as cache:
             prompts, seeds = [item.tokens for item in items], [item.sampling_seed for item in items]
-            replies = complete(self.model, self.tokenizer, prompts, sampling, seeds, cache)
+            replies = complete(self.model, self.tokenizer, prompts, job.sampling, seeds, cache, job.compile)
             return [
                 reply_outcome(reply)
                 | self._usage(first, cache, row, len(prompts[row]) + len(reply.tokens) - 1)
@@ -73,9 +71,9 @@ class Worker:
         loaded = self._open(arm.source)
         loaded.policy.inform(targets, item.fact)
         torch.manual_seed(arm.seed)
-        settings: dict[str, Any] = {**arm.limits.arguments(), "protect_prompt": protection}
         # The weights were checked when the arms were made.
-        return attach(self.model, loaded, seed=arm.seed, allow_other_weights=True, **settings)
+        plan = CachePlan(loaded, arm.limits, CacheConfig(seed=arm.seed, allow_other_weights=True))
+        return attach_plan(self.model, plan.protecting(protection))
 
     def _usage(self, item: Item, cache: FixedCache | None, row: int, tokens: int) -> Outcome:
         """Of a row that saw `tokens`. One that ends early is fed padding afterwards, which does not count."""

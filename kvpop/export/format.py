@@ -33,7 +33,7 @@ class ExportConfig(BaseModel):
     tuning: Tuning = "frozen"
     lora_scale: float = 1.0
     training: dict[str, Any] = {}
-    """How the scorers were made. For people to read; loading does not depend on it."""
+    """How the scorers were made. Only for `pretrained` does loading read it."""
 
 
 @dataclass

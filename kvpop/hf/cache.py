@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from kvpop.cache.storage import load_sequences, save_sequences
+from kvpop.cache.storage import SavedCache, save_sequences
 from kvpop.errors import KvpopError
 from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.hf.routing import real_tokens
@@ -74,7 +74,7 @@ class FixedCache(Cache):
 
     def positions(self, layer: int) -> Tensor:
         """The position of the token in each slot, `[batch, kv_heads, slots]`, in no order; -1 where empty."""
-        held, plan = self._session.held, self._attachment.plan
+        held, plan = self._session.held, self._session.plan
         if not held:
             return torch.full((0, plan.shape.kv_heads, plan.budget.rules(plan.shape)[layer].capacity), EMPTY)
         heads = [head.T for head in held.heads("positions", range(len(self))[layer])]
@@ -83,14 +83,15 @@ class FixedCache(Cache):
         return positions.where(ages <= (plan.shape.horizons[layer] or torch.inf), EMPTY)
 
     def reset(self) -> None:
-        """Forget everything. The next call may have any batch size."""
-        self._session.replace(None)
+        """Forget everything. The next call may have any batch size; one of the same size reuses the memory."""
+        self._session.reset()
 
     def fork(self) -> "FixedCache":
         """A second cache that has seen the same tokens, and goes on independently of this one."""
         session, twin = self._session, Session(self._attachment)
         with session.alone():
             session.check_whole()
+            twin.plan = session.plan
             twin.replace(session.held.select() if session.held else None)
         return FixedCache(twin)
 
@@ -126,16 +127,18 @@ class FixedCache(Cache):
         """Write all that it holds to one safetensors file."""
         with self._session.alone():
             self._session.check_whole()
-            save_sequences(self._session.held, Path(path).expanduser(), self._attachment.plan)
+            save_sequences(self._session.held, Path(path).expanduser(), self._session.plan)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Continue from a file that `save` wrote with the same model, policy and budget."""
-        block = self._attachment
-        self._session.replace(
-            load_sequences(
-                block.now(block.plan), lambda: block.now(block.earlier_plan()), Path(path).expanduser()
-            )
-        )
+        """Continue from a file that `save` wrote with the same model and policy.
+
+        Each setting that `attach` was not given comes from the file, until the next `reset`.
+        """
+        saved = SavedCache(Path(path).expanduser())
+        with self._session.alone():
+            plan = self._attachment.plan_for(saved)
+            self._session.replace(saved.sequences(self._attachment.now(plan)))
+            self._session.plan = plan
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""

@@ -120,9 +120,12 @@ def complete(
     sampling: Sampling,
     seeds: Sequence[int],
     cache: FixedCache | None = None,
+    compile: bool | None = None,
     **options: Any,
 ) -> list[Completion]:
     """Continue each prompt, in `cache` or else densely. `options` go on to `generate`."""
+    if compile is not None:
+        options["disable_compile"] = not compile
     own = model.generation_config
     eos = tokenizer.eos_token_id if own.eos_token_id is None else own.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]

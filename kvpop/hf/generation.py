@@ -23,6 +23,9 @@ from kvpop.hf.session import Session
 from kvpop.hf.shadows import shadowed
 from kvpop.hf.wrappers import check_call
 
+WORTH_COMPILING = 2048
+"""New tokens. On a GPU transformers compiles every step unless told not to, which a short reply never pays back."""
+
 
 def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
     generate = model.generate
@@ -65,6 +68,10 @@ def _generate(
     overrides = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
     kwargs |= {name: value for name, value in overrides.items() if setting(name) not in (None, value)}
     input_ids = kwargs.get("input_ids") if inputs is None else inputs
+    if setting("disable_compile") is None and setting("compile_config") is None:
+        prompt_length = 0 if input_ids is None else input_ids.shape[1]
+        longest_reply = setting("max_new_tokens") or (setting("max_length") or 0) - prompt_length
+        kwargs["disable_compile"] = longest_reply < WORTH_COMPILING
     if input_ids is None or kwargs.get("inputs_embeds") is not None:
         return generate(inputs, generation_config, *args, **kwargs)
 
@@ -130,5 +137,5 @@ def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, r
     index = (matches * (1 + 2 * held.rows.opening_lengths + torch.eye(*matches.shape).to(matches))).argmax(1)
     rows = held.rows.select(index, real.device)
     rows = rows._replace(lengths=0 * rows.lengths, columns=0 * rows.columns, checksums=0 * rows.checksums)
-    session.replace(Sequences(held.plan, rows, held.room, held.dtype))
+    session.start(held.plan, rows, held.room, held.dtype)
     return True

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kvpop.cache.sizing import Room
+from kvpop.cache_config import Placement
 from kvpop.hf.configs import LINEAR, layer_kinds, rope_period, shape_of
 from kvpop.hf.traits import LayerTraits, frequencies_of, traits_of
 from kvpop.kernels import Attention, Rope
@@ -42,8 +42,9 @@ def _device_of(layer: nn.Module) -> torch.device:
     return torch.device(next((each for each in places if each is not None), next(layer.parameters()).device))
 
 
-def room_in(model: PreTrainedModel, memory: int) -> Room:
-    return Room(memory, shape_of(model.config), model.dtype, len(list(groupby(layer_devices(model)))))
+def placement_of(model: PreTrainedModel) -> Placement:
+    runs = list(groupby(layer_devices(model)))
+    return Placement(shape_of(model.config), model.dtype, len(runs))
 
 
 def rope_limit_of(decoder: PreTrainedModel) -> int | None:

@@ -3,61 +3,55 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from kvpop.cache import Batch
 from kvpop.cache.history import Rows
 from kvpop.cache.sequences import Plan, Sequences
 from kvpop.errors import KvpopError
-from kvpop.hf.identity import adapters_in_use
+from kvpop.hf.attachment import Attachment
 from kvpop.hf.linear import continuing
 from kvpop.hf.routing import real_tokens, routing_arguments
 
 
-@dataclass
-class Attachment:
-    """What the caches of one `attach` block share."""
-
-    model: PreTrainedModel
-    plan: Plan
-    earlier_plan: Callable[[], Plan]
-    """What the same call gave in an earlier release, for the caches that were saved then."""
-    rope_limit: int | None
-    memory: int | None
-    """The most bytes that a sequence may take."""
-    open: bool = True
-
-    def now(self, plan: Plan) -> Plan:
-        """`plan`, with the adapter that is on at this moment: it may be switched inside the block."""
-        return plan._replace(model=plan.model.model_copy(update={"adapters": adapters_in_use(self.model)}))
-
-    def affords(self, held: Sequences, snapshot: Sequences) -> bool:
-        return self.memory is None or held.nbytes + snapshot.nbytes <= self.memory * len(held)
-
-    def check_length(self, length: int) -> None:
-        if self.rope_limit is not None and length > self.rope_limit:
-            raise KvpopError(
-                f"This model changes its RoPE frequencies after {self.rope_limit} tokens, and cached keys cannot "
-                "follow. Stay below that length, or load it with fixed frequencies: for longrope, give from_pretrained "
-                "rope_parameters whose 'short_factor' is their 'long_factor'."
-            )
-
-
 class Session:
     def __init__(self, attachment: Attachment) -> None:
-        self.attachment, self.generating, self._lock = attachment, False, threading.RLock()
+        self.attachment = attachment
+        self.generating = False
+        self.plan = attachment.plan
+        """That of the attach block, or of the file that was loaded last."""
+        self._lock = threading.RLock()
+        self._spare: Sequences | None = None
         self.replace(None)
 
     def replace(self, held: Sequences | None) -> None:
         with self.alone():
             self.snapshot: Sequences | None = None
             self.held, self.whole, self.interrupted = held, True, False
+            self._spare = None
+
+    def reset(self) -> None:
+        with self.alone():
+            spare = self.held or self._spare
+            self.replace(None)
+            self.plan = self.attachment.plan
+            self._spare = spare
+
+    def start(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
+        """Begin blank sequences. They reuse the last ones' pages if they can, whose addresses a CUDA graph holds."""
+        spare = self.held or self._spare
+        self.replace(None)
+        if spare and spare.can_restart(plan, rows, room, dtype):
+            spare.restart(plan, rows, room)
+            self.held = spare
+        else:
+            # The old pages are freed before the new are made.
+            del spare
+            self.held = Sequences(plan, rows, room, dtype)
 
     @property
     def columns(self) -> int:
@@ -79,12 +73,12 @@ class Session:
     @contextmanager
     def one_call(self, input_ids: Tensor | None, real: Tensor) -> Iterator[None]:
         """However these tokens `[b, T]` are chunked, they are the prompt if they are the first."""
-        first, model, plan = self.held is None, self.attachment.model, self.attachment.plan
+        first, model, plan = self.held is None, self.attachment.model, self.plan
         if first:
             plan = self.attachment.now(plan) if plan.model.adapters else plan
             protected, kind = list(map(plan.budget.protected, real.sum(1).tolist())), model.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
-            self.held = Sequences(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
+            self.start(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
         before, self.interrupted = self.columns, False
         try:
             yield

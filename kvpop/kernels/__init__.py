@@ -18,6 +18,7 @@ from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests
 from kvpop.kernels.paged.fields import Field
 from kvpop.kernels.paged.packing import PLAIN, Packing
 from kvpop.kernels.paged.rope import Rope
+from kvpop.kernels.paged.smoothing import Smoothing
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
 
@@ -31,6 +32,7 @@ __all__ = [
     "PagedLayer",
     "Requests",
     "Rope",
+    "Smoothing",
     "TopK",
     "future_attention",
     "new_output",

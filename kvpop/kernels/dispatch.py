@@ -14,6 +14,7 @@ from kvpop.kernels.arithmetic import attention_dtype
 from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
 from kvpop.kernels.paged.packing import Packing
 from kvpop.kernels.paged.rope import Rope
+from kvpop.kernels.paged.smoothing import Smoothing
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
@@ -112,9 +113,29 @@ def paged_step(
         keys, values: `[T, H, D]`, in the dtype of the query and the slots.
     """
     if torch.compiler.is_compiling():
-        rope, packing = layer.attention.rope or (None, 0), list(layer.packing or ())
-        flat = *layer[:-2], *layer.attention[:-1], *rope, packing
-        _step_operator(*flat, requests.table, query, keys, values, out)
+        attention = layer.attention
+        _step_operator(
+            memory=layer.memory,
+            offsets=layer.offsets,
+            bounds=layer.bounds,
+            sizes=layer.sizes,
+            window=layer.window,
+            streams=layer.streams,
+            eviction=layer.eviction,
+            scale=attention.scale,
+            horizon=attention.horizon,
+            softcap=attention.softcap,
+            sink_logits=attention.sink_logits,
+            frequencies=attention.rope.frequencies if attention.rope else None,
+            period=attention.period,
+            smoothing=attention.smoothing.table if attention.smoothing else None,
+            packing=list(layer.packing or ()),
+            table=requests.table,
+            query=query,
+            keys=keys,
+            values=values,
+            out=out,
+        )
     else:
         _paged(query).paged_step(layer, requests, query, keys, values, out)
 
@@ -167,6 +188,7 @@ def _step_operator(
     sink_logits: Tensor | None,
     frequencies: Tensor | None,
     period: int,
+    smoothing: Tensor | None,
     packing: list[int],
     table: Tensor,
     query: Tensor,
@@ -175,10 +197,10 @@ def _step_operator(
     out: Tensor,
 ) -> None:
     rope = None if frequencies is None else Rope(frequencies, period)
-    attention, packed = (
-        Attention(scale, horizon, softcap, sink_logits, rope),
-        Packing(*packing) if packing else None,
+    attention = Attention(
+        scale, horizon, softcap, sink_logits, rope, None if smoothing is None else Smoothing(smoothing)
     )
+    packed = Packing(*packing) if packing else None
     layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention, packed)
     _paged(query).paged_step(layer, Requests(table, 1), query, keys, values, out)
 

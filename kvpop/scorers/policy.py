@@ -1,5 +1,6 @@
 """Trained scorers as a policy for the cache."""
 
+import copy
 import hashlib
 from collections.abc import Iterable
 
@@ -35,7 +36,9 @@ class ScorerPolicy(Policy):
             )
         spans = budget.decay_spans(budget.head_slots(shape), self.scorer.config.decay_budget)
         self._device, self._spans = device, spans.to(device)
-        self.scorer.to(device)
+        if any(weight.device != self._spans.device for weight in self.scorer.parameters()):
+            # A copy, since a cache on another device may be running the same scorers.
+            self.scorer = copy.deepcopy(self.scorer).to(device)
 
     def new_state(self, batch: int) -> PolicyState:
         return self.scorer.new_state(self.scorer.shape.layers, batch, self._device)

@@ -16,8 +16,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from kvpop.hf.configs import rope_period
 from kvpop.hf.layers import layer_attention
-from kvpop.hf.routing import pass_layer
+from kvpop.hf.probe import find_smoothing
+from kvpop.hf.routing import Attend, pass_layer
 from kvpop.hf.traits import LayerTraits
+from kvpop.kernels import PLAIN, Attention
 from kvpop.serving.pages import LAYER, Pages
 from kvpop.serving.settings import Service
 from kvpop.serving.startup import ATTENTION_OPERATOR
@@ -45,6 +47,8 @@ class KvpopForCausalLM(TransformersForCausalLM):
                 vllm_config, service, layer_attention(self.model, [device] * len(plain), plain)
             )
         self._checkpoint = checkpoint
+        self._device = device
+        self._traits = plain
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         self.text_config._attn_implementation = _IMPLEMENTATION
         for number, module in enumerate(attention):
@@ -64,6 +68,20 @@ class KvpopForCausalLM(TransformersForCausalLM):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         return super().load_weights(self._checkpoint.checked_and_tuned(weights))
+
+    def process_weights_after_loading(self) -> None:
+        """vLLM calls this once the weights can be run, and before it makes the pages."""
+        layout = self.pages.layout
+        if layout.store.bits == PLAIN:
+            return
+        with set_default_torch_dtype(torch.float32):
+            # `forward` goes round vLLM's compiler.
+            found = find_smoothing(
+                self.model.forward, self.model, layout.attention, self._device, self._traits
+            )
+        layout.attention = [
+            each._replace(smoothing=own) for each, own in zip(layout.attention, found, strict=True)
+        ]
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: Iterable[Any]) -> dict[Any, tuple[Any, ...]]:
@@ -86,9 +104,15 @@ def _attention(
     values: Tensor,
     *_: Any,
     kvpop_layer: tuple[int, Tensor, int],
+    kvpop_attend: Attend | None = None,
     **__: Any,
 ) -> tuple[Tensor, None]:
     """The vectors are `[1, heads, T, D]`, with all requests' tokens in one row."""
+    if kvpop_attend is not None:
+        # The pass that finds the smoothing.
+        layer, hidden, _neighbours = kvpop_layer
+        output = kvpop_attend(layer, query, keys, values, hidden, Attention(module.scaling))
+        return output.transpose(1, 2).contiguous(), None
     query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
     out, (layer, hidden, _neighbours) = query.new_empty(query.shape), kvpop_layer
     (_serve_operator if torch.compiler.is_compiling() else _serve)(layer, query, keys, values, hidden[0], out)

@@ -9,13 +9,12 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool, StrictInt, 
 from transformers import PretrainedConfig
 
 from kvpop.cache import Layout, Store
-from kvpop.cache.sizing import Room
+from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.errors import KvpopError
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
-from kvpop.policy import ModelIdentity, parse_bytes
 from kvpop.serving import ARCHITECTURE, NAME
 
 # vLLM replaces parts of a model by its own, so each family has to be checked in it.
@@ -30,7 +29,7 @@ class Settings(BaseModel):
     policy: str
     budget: StrictInt | None = None
     memory: StrictInt | str | None = None
-    bits: StrictInt = 16
+    bits: StrictInt | None = None
     sinks: StrictInt | None = None
     window: StrictInt | None = None
     protect_prompt: StrictBool | StrictInt | None = None
@@ -79,21 +78,13 @@ class Service:
                 f"{', '.join(FAMILIES)}. Run this one with kvpop.attach."
             )
         self.settings, self.config, self.shape = settings, config, shape_of(config)
-        self.loaded = open_policy(settings.policy, Shipped(self.shape))
-        self.policy = self.loaded.policy
-        if not self.policy.eviction.bounded:
+        loaded = open_policy(settings.policy, Shipped(self.shape))
+        if not loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
-        self.loaded.check_model(
-            ModelIdentity(name=config.name_or_path, fingerprint="", shape=self.shape), True
-        )
-        room = (
-            None
-            if settings.memory is None
-            else Room(parse_bytes(settings.memory, "memory"), self.shape, dtype)
-        )
-        self.budget = self.loaded.budget(
-            settings.budget, settings.sinks, settings.window, settings.protect_prompt, settings.bits, room
-        )
+        plan = resolve(loaded, CacheConfig.taken_from(settings.model_dump()), Placement(self.shape, dtype))
+        self.loaded = plan.loaded
+        self.policy = plan.loaded.policy
+        self.budget = plan.budget
         self.store = Store.of(self.budget, self.shape, dtype)
         self.protects_prompts = self.budget.protect_prompt is True
         if settings.longest_prompt and not self.protects_prompts:

@@ -5,7 +5,7 @@ length: 2048
 last: 1024
 limit: [kl=10, passcode=6]
 memory: [12MB]
-protect_prompt: own
+bits: [16]
 prompt_length: 64
 against: [mlp]
 batch_size: 10

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -16,7 +16,7 @@ from kvpop.eval.grid import Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
 from kvpop.eval.results import Results
-from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.rows import NULL
 from kvpop.eval.sections import load_section
 from kvpop.eval.served import ServedWorker
 from kvpop.eval.settings import GROUPS, Cases, Rivals, Runtime
@@ -25,10 +25,12 @@ from kvpop.eval.worker import Worker
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import rope_period, shape_of
 from kvpop.hf.identity import describe, generation_digest, numerics
+from kvpop.hf.probe import needs_smoothing
 from kvpop.hf.source import ModelLike, ModelSource
+from kvpop.kernels import PLAIN
 from kvpop.named_configs import SUITES
 from kvpop.policy import Policy
-from kvpop.workflows.models import check_engine, model_name, open_model, placement, room_for
+from kvpop.workflows.models import check_engine, model_name, open_model, placement, placement_for
 
 
 def evaluate(
@@ -75,15 +77,14 @@ class Evaluation:
         )
         self._check_placement()
         self.devices, self.precision = placement(runtime.device, runtime.dtype)
-        rooms = [room_for(each, source, runtime.device, runtime.dtype) for each in rivals.memory]
-        protection = None if rivals.protect_prompt == "own" else rivals.protect_prompt
-        seeds = list(dict.fromkeys(rivals.seed))
-        self.arms = self.entrants.arms(
-            rivals.budget, seeds, rivals.sinks, rivals.window, protection, rivals.bits, rooms
-        )
-        labels = dict.fromkeys(arm.label for arm in self.arms)
-        for label in set(rivals.against) - {*labels, DENSE}:
-            raise KvpopError(f"--against {label} is none of the policies: {'; '.join(labels)}.")
+        placed = placement_for(source, runtime.device, runtime.dtype)
+        self.arms = self.entrants.arms(rivals, placed)
+        self._in_memory = self.entrants.sizes(rivals, placed)[0].memory is not None
+        trained_length = self.entrants.leader.default_length
+        if cases.length is None and trained_length and not (rivals.budget or rivals.memory):
+            # The usual length would fit that default size.
+            cases = replace(cases, length=trained_length // 2)
+        self.against = [self.entrants.row_named(name, self.arms) for name in rivals.against]
         self.results = Results(Path(runtime.output) if runtime.output else None)
         source.check()
         largest = max(arm.budget or 0 for arm in self.arms)
@@ -106,9 +107,11 @@ class Evaluation:
         rivals, devices = self.rivals, self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
-        identity, charged = describe(network), rivals.charge_state and not rivals.memory
+        identity, charged = describe(network), rivals.charge_state and not self._in_memory
+        rounds = any(arm.limits and arm.limits.bits != PLAIN for arm in self.arms)
+        smoothed = rounds and needs_smoothing(network)
         self.arms = [
-            self.entrants.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged)
+            self.entrants.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged, smoothed)
             for arm in self.arms
         ]
         self._check_arms()
@@ -118,7 +121,10 @@ class Evaluation:
         exact = {"identity": identity.digest, "generation": generation_digest(network)}
         grid = Grid(self.sections, self.entrants, self.arms, name, settings, exact, period)
         self.results.rows |= grid.adopted(self.results.rows)
-        jobs = grid.jobs(self.results.rows, self.runtime.batch_size)
+        jobs = [
+            job._replace(compile=self.runtime.compile)
+            for job in grid.jobs(self.results.rows, self.runtime.batch_size)
+        ]
         outcomes = self._outcomes(network, devices, jobs)
         del network
         finished = len(grid) - sum(len(job.items) for job in jobs)
@@ -127,7 +133,7 @@ class Evaluation:
         ):
             self.results.add(grid.row(key, outcome))
         rows = grid.rows(self.results.rows)
-        report = Report(rows, summarise(rows, [*rivals.against, NULL]), command)
+        report = Report(rows, summarise(rows, [*self.against, NULL]), command)
         if self.runtime.output:
             report.save(self.runtime.output)
         return report

@@ -11,11 +11,12 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
+from kvpop.cache_config import CacheConfig, resolve
 from kvpop.data import Prompt, read_prompts, read_text
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import Precision
 from kvpop.files import check_writable
-from kvpop.hf.attach import attach
+from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode
@@ -25,7 +26,7 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
 from kvpop.policy.identity import contents_digest
-from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
+from kvpop.workflows.models import model_name, open_model, placement_for, shipped_for
 from kvpop.workflows.replies import Reply, as_line, write_replies
 
 # Takes the text as it comes, with its line ends.
@@ -49,24 +50,18 @@ def generate(
     batch: str = "",
     chat: bool = False,
     model: str = "",
-    budget: int | None = None,
-    sinks: int | None = None,
-    window: int | None = None,
-    protect_prompt: bool | int | None = None,
-    memory: int | str | None = None,
-    bits: int = 16,
+    cache: CacheConfig,
     system: str = "",
     raw: bool = False,
     max_new_tokens: int = 256,
     temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
-    seed: int = 0,
     batch_size: int = 8,
     output: str = "",
-    allow_other_weights: bool = False,
     device: str = "auto",
     dtype: Precision = "auto",
+    compile: bool | None = None,
     _show: Show,
     _turns: Iterable[str] = (),
 ) -> Totals:
@@ -79,34 +74,21 @@ def generate(
         file: A text file to use as the prompt.
         batch: A JSON, CSV or Parquet file of `prompt`, `messages` or `text` records. Replies come as JSON Lines.
         chat: Hold a conversation, one turn a line of standard input.
-        model: A Hub id or a folder. Trained scorers know their model, budget, sinks, window and protect_prompt.
-        budget: How many tokens each attention head keeps, on average.
-        sinks: How many of the first tokens always stay.
-        window: How many of the newest tokens always stay.
-        protect_prompt: Never evict the prompt (true), or so many of the first tokens.
-        memory: In place of a budget, the most that a request may take: bytes, or a size such as 6MB.
-        bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
+        model: A Hub id or a folder. Trained scorers know their model.
         system: A system message.
         raw: Continue the prompt as plain text, without the chat template.
         max_new_tokens: The longest reply.
         temperature: 0 always takes the likeliest token. The model has defaults for temperature, top_p and top_k.
         top_p: Sample from the likeliest tokens that have this much probability together.
         top_k: Sample from this many likeliest tokens.
-        seed: For sampling, and for the random policy.
         batch_size: Prompts of --batch to run at once. Scorers that protect the prompt run one.
         output: A file for the replies to --batch, in place of standard output. After a stop, run it again to go on.
-        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: cpu, cuda or cuda:N.
         dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
+        compile: On a GPU, compile the model's step first. By default only if max_new_tokens is 2048 or more.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     loaded = open_policy(policy, shipped_for(model))
-    room = (
-        None
-        if memory is None
-        else room_for(memory, ModelSource(model_name(model, [loaded])), [device], dtype)
-    )
-    limits = loaded.budget(budget, sinks, window, protect_prompt, bits, room)
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):
         raise KvpopError("Give either --prompt, --file or --chat, or else --batch.")
@@ -118,17 +100,17 @@ def generate(
     if output:
         check_writable(Path(output), inputs=[batch])
     name = model_name(model, [loaded])
+    plan = resolve(loaded, cache, placement_for(ModelSource(name), [device], dtype))
     tokenizer = load_tokenizer(name)
     prompts = read_prompts(batch) if batch else []
     encoded = [encode(tokenizer, each) for each in prompts]
-    limits.protected(max(map(len, encoded), default=0))
+    plan.budget.protected(max(map(len, encoded), default=0))
     network = open_model(name, device, dtype)
-    settings: dict[str, Any] = limits.arguments() | {"budget": budget, "memory": memory, "seed": seed}
-    with attach(network, loaded, allow_other_weights=allow_other_weights, **settings) as cache:
-        session = _Session(network, tokenizer, cache, sampling, seed, _show)
+    with attach_plan(network, plan) as fixed_cache:
+        session = _Session(network, tokenizer, fixed_cache, sampling, plan.seed, _show, compile)
         if batch:
             replies_after = partial(
-                session.batches, prompts, encoded, 1 if limits.sized_by_prompt else batch_size
+                session.batches, prompts, encoded, 1 if plan.budget.sized_by_prompt else batch_size
             )
             if output:
                 write_replies(Path(output), session.digest([prompts, encoded]), replies_after)
@@ -161,12 +143,15 @@ class _Session:
     sampling: Sampling
     seed: int
     show: Show
+    compile: bool | None
     totals: Totals = field(default_factory=Totals)
 
     def digest(self, prompts: object) -> str:
         """Of all that decides the replies to `prompts`."""
         plan = self.cache._attachment.plan
         origin = plan.origin | {"model": plan.model.digest, "generation": generation_digest(self.model)}
+        if plan.smoothed:
+            origin["keys"] = "smoothed"
         return contents_digest([origin, self.sampling, self.seed, json.dumps(prompts)])
 
     def stream(self, prompt: list[int]) -> Completion:
@@ -194,7 +179,9 @@ class _Session:
         totals = self.totals
         seeds = [self.seed * 2**20 + number + row for row in range(len(prompts))]
         started = time.perf_counter()
-        replies = complete(self.model, self.tokenizer, prompts, self.sampling, seeds, self.cache, **options)
+        replies = complete(
+            self.model, self.tokenizer, prompts, self.sampling, seeds, self.cache, self.compile, **options
+        )
         totals.seconds += time.perf_counter() - started
         totals.replies += len(replies)
         totals.tokens += sum(len(reply.tokens) for reply in replies)

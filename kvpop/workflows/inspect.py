@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from kvpop.cache_config import CacheConfig, CachePlan, Placement, default_size, resolve
 from kvpop.data import Prompt
 from kvpop.data.readers import blocks_for, read_blocks
 from kvpop.errors import KvpopError
@@ -17,13 +18,13 @@ from kvpop.eval.settings import Precision
 from kvpop.eval.survival import LONGEST, PromptSurvival, prompt_survival, survival_page, token_texts
 from kvpop.eval.survival.ends import token_ends
 from kvpop.files import atomic_path, check_writable
-from kvpop.hf.attach import attach
 from kvpop.hf.completion import Sampling, complete, encode
+from kvpop.hf.identity import describe
 from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
-from kvpop.loading import leader, open_policy
+from kvpop.loading import LoadedPolicy, leader, open_policy
 from kvpop.policy import Budget
-from kvpop.workflows.models import model_name, open_model, room_for, shipped_for
+from kvpop.workflows.models import model_name, open_model, placement_for, shipped_for
 
 # In characters, on average over a text.
 _LONGEST_TOKEN = 16
@@ -47,14 +48,7 @@ def inspect(
     raw: bool = False,
     length: int = 1024,
     model: str = "",
-    budget: int | None = None,
-    sinks: int | None = None,
-    window: int | None = None,
-    protect_prompt: bool | int = False,
-    memory: int | str | None = None,
-    bits: int = 16,
-    seed: int = 0,
-    allow_other_weights: bool = False,
+    cache: CacheConfig,
     device: str = "auto",
     dtype: Precision = "auto",
 ) -> Inspection:
@@ -68,15 +62,8 @@ def inspect(
         prompt_tokens: Count this many leading tokens as the prompt. The default is those of --prompt, or else up to 64.
         raw: Use --prompt as plain text, without the chat template.
         length: The text, prompt included, is cut after this many tokens. At most 32768.
-        model: A Hub id or a folder. The first trained scorers give the default model, budget, sinks and window.
-        budget: How many tokens each attention head keeps, on average.
-        sinks: How many of the first tokens always stay.
-        window: How many of the newest tokens always stay.
-        protect_prompt: Never evict the prompt (true), or so many of the first tokens.
-        memory: In place of a budget, the most that a request may take: bytes, or a size such as 6MB.
-        bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
-        seed: For the reply, and for policies that draw at random.
-        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
+        model: A Hub id or a folder. The first trained scorers give the default model, size, sinks and window. No policy
+            protects the prompt unless you ask.
         device: cpu, cuda or cuda:N.
         dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
     """
@@ -85,11 +72,13 @@ def inspect(
     check_writable(Path(output), inputs=[file])
     policies = {name: open_policy(name, shipped_for(model)) for name in [*policy, NULL]}
     name = model_name(model, list(policies.values()))
-    room = None if memory is None else room_for(memory, ModelSource(name), [device], dtype)
-    limits = leader(list(policies.values())).budget(budget, sinks, window, protect_prompt, bits, room)
-    if room is not None:
-        limits = replace(limits, slots=min(room.slots(each.policy, limits) for each in policies.values()))
-    if not limits.slots < length <= LONGEST:
+    placement = placement_for(ModelSource(name), [device], dtype)
+    plans = _same_size(policies, cache, placement)
+    # Of a plan with uneven heads, if there is one, for the notes.
+    limits = max((plan.budget for plan in plans.values()), key=lambda budget: budget.allocation is not None)
+    # A text that fits the default size still shows which heads evict, and gets a note.
+    shortest = limits.slots if cache.has_size else 0
+    if not shortest < length <= LONGEST:
         raise KvpopError(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
         )
@@ -109,20 +98,19 @@ def inspect(
         )
     # The whole text goes through in one call, so True would protect all of it.
     protected = limits.protected(prompt_tokens)
-    limits = replace(limits, protect_prompt=protected if protect_prompt else False)
+    protection = protected if cache.protect_prompt else False
+    limits = replace(limits, protect_prompt=protection)
 
     network = open_model(name, device, dtype)
-    settings = {"seed": seed, "allow_other_weights": allow_other_weights, **limits.arguments()}
-    # Each policy keeps its own.
-    del settings["allocation"]
-    for each in policies.values():
-        # A policy that does not suit the model is refused here, before the long work.
-        with attach(network, each, **settings):
-            pass
+    identity = describe(network)
+    for loaded in policies.values():
+        loaded.check_model(identity, cache.allow_other_weights)
+    seed = cache.seed or 0
     if not file:
         tokens += complete(network, tokenizer, [asked], Sampling(length - len(asked)), [seed])[0].tokens
     ends = {
-        label: token_ends(network, each, torch.tensor(tokens), **settings) for label, each in policies.items()
+        label: token_ends(network, plan.protecting(protection), torch.tensor(tokens))
+        for label, plan in plans.items()
     }
 
     notes = list(_notes(len(tokens), len(asked) + len(following), len(blocks) == most, limits))
@@ -134,6 +122,25 @@ def inspect(
         draft.write_text(page, encoding="utf-8")
     kept = {label: prompt_survival(lifetime, prompt_tokens) for label, lifetime in ends.items()}
     return Inspection(output, len(tokens), prompt_tokens, kept, notes)
+
+
+def _same_size(
+    policies: dict[str, LoadedPolicy], asked: CacheConfig, placement: Placement
+) -> dict[str, CachePlan]:
+    """Return a plan for each policy. All have the same slots and bits, and fit the memory if one is given."""
+    first = leader(list(policies.values()))
+    shared = asked.or_else(
+        CacheConfig(sinks=first.policy.sinks, window=first.policy.window, protect_prompt=False)
+    )
+    if not shared.has_size:
+        shared = shared.or_else(default_size(first, placement))
+
+    def resolved(config: CacheConfig) -> dict[str, CachePlan]:
+        return {label: resolve(loaded, config, placement) for label, loaded in policies.items()}
+
+    shared = replace(shared, bits=max(plan.budget.bits for plan in resolved(shared).values()))
+    slots = min(plan.budget.slots for plan in resolved(shared).values())
+    return resolved(replace(shared, budget=slots, memory=None))
 
 
 def _encode(

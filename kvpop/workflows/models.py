@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 import transformers
 
-from kvpop.cache.sizing import Room
+from kvpop.cache_config import Placement
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
 from kvpop.export.shipped import Shipped
 from kvpop.hf.configs import shape_of
+from kvpop.hf.layers import placement_of
 from kvpop.hf.models import load_config, load_model, usual_dtype
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy
-from kvpop.policy import parse_bytes
 
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
@@ -30,9 +30,11 @@ def shipped_for(model: str) -> Shipped:
     return Shipped(shape_of(load_config(model)) if model else None)
 
 
-def room_for(memory: int | str, source: ModelSource, devices: Sequence[str], dtype: Precision) -> Room:
-    shape, weights = shape_of(source.config), dtype_of(source, devices, dtype)
-    return Room(parse_bytes(memory, "--memory"), shape, weights)
+def placement_for(source: ModelSource, devices: Sequence[str], dtype: Precision) -> Placement:
+    """Return what the model will be once it is loaded."""
+    if source.loaded:
+        return placement_of(source.loaded)
+    return Placement(shape_of(source.config), dtype_of(source, devices, dtype))
 
 
 def dtype_of(source: ModelSource, devices: Sequence[str], dtype: Precision) -> torch.dtype:

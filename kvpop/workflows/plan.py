@@ -11,7 +11,7 @@ import torch
 from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
-from kvpop.cache.sizing import sequence_bytes
+from kvpop.cache_config import CacheConfig, resolve
 from kvpop.data import load_corpus
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_choices, check_names
@@ -22,10 +22,11 @@ from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import PLAIN
 from kvpop.loading import load_policy, open_policy, split_scorer
-from kvpop.policy import Budget, parse_bytes
+from kvpop.policy import parse_bytes
+from kvpop.policy.budget import MOST_SLOTS
 from kvpop.train.memory import Footprint, estimate
 from kvpop.train.recipe import Recipe
-from kvpop.workflows.models import dtype_of, open_model
+from kvpop.workflows.models import open_model, placement_for
 
 # Of a GPU's memory. The rest is for activations, as vLLM leaves it.
 _USABLE = 0.9
@@ -95,6 +96,8 @@ class Plan:
     """Each has a `budget`, `bits`, the `nbytes` of a request, and the `requests` that fit one GPU."""
     training_bytes: int
     """An estimate of what training takes on one GPU."""
+    default: str = ""
+    """A sentence on what the policy takes when it is given no size."""
     budget: int | None = None
     """Of the smallest cache that meets `max_kl`, if that was given."""
     bits: int | None = None
@@ -112,6 +115,8 @@ class Plan:
             (str(x.budget or "dense"), str(x.bits), decimal(x.nbytes), f"{x.requests:,}") for x in self.sizes
         ]
         lines = [self.heading, "", *("{:>6}  {:>4}  {:>10}  {:>14}".format(*row) for row in rows), ""]
+        if self.default:
+            lines.append(self.default)
         lines.append(
             f"Training scorers at this length takes an estimated {decimal(self.training_bytes)} on one GPU, "
             "with a frozen model in bf16 and activation_checkpointing."
@@ -147,13 +152,10 @@ class _Planner:
         self.loaded = opened(asked.policy or "streaming", Shipped(self.shape))
         if not self.loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
-        # Only the shape: the weights are not loaded yet.
-        for export in self.loaded.exports:
-            self.loaded.check_model(
-                export.config.backbone.model_copy(update={"shape": self.shape, "name": source.name}), True
-            )
+        self.loaded.check_shape(self.shape)
         precision = "bfloat16" if asked.dtype == "auto" and not asked.data else asked.dtype
-        self.dtype = dtype_of(source, [asked.device], precision)
+        self.placement = placement_for(source, [asked.device], precision)
+        self.dtype = self.placement.dtype
         self.length = asked.length or min(
             trained_length(source.config), _MEASURED if asked.data else _LONGEST
         )
@@ -170,7 +172,7 @@ class _Planner:
         policy = self.loaded.policy
         for slots in asked.budget or [each for each in _BUDGETS if each > policy.sinks + policy.window]:
             for bits in reversed(self.widths):
-                nbytes = self._candidate(slots, bits).nbytes
+                nbytes = self._resolved(CacheConfig(budget=slots, bits=bits)).nbytes
                 sizes.append(Size(slots, bits, nbytes, room // nbytes))
         recipe = Recipe(self.source.name, activation_checkpointing=True)
         training = sum(estimate(Footprint(recipe, self.length, 2, 1, False), self.source.config))
@@ -179,7 +181,7 @@ class _Planner:
             f"at {self.length:,} tokens.\nIts weights take {decimal(weights)} of a GPU's {decimal(gpu)}, "
             "and a tenth is left free."
         )
-        return Plan(heading, sizes, training)
+        return Plan(heading, sizes, training, self._default())
 
     def searched(self) -> Plan:
         asked, source, listed = self.asked, self.source, self.listed()
@@ -198,23 +200,18 @@ class _Planner:
                 f"It takes {FEWEST_DOCUMENTS} documents of {self.length} tokens to judge how much they differ, and "
                 f"there are {len(documents)}. Give more text, raise limit, or lower length."
             )
-        unbounded = self.loaded.budget(2**30, None, None, None)
+        unbounded = self._resolved(CacheConfig(budget=MOST_SLOTS)).plan.budget
         least = max(unbounded.protected(each.prompt_length) for each in documents) + unbounded.window + 1
         ladders = [list(self._ladder(least, bits)) for bits in self.widths]
         model = source.loaded or open_model(source.name, asked.device, asked.dtype)
-        search = Search(
-            model,
-            self.loaded,
-            documents,
-            max(1, self.length // 4),
-            allow_other_weights=asked.allow_other_weights,
-        )
+        search = Search(model, documents, max(1, self.length // 4))
         if (found := search.least(ladders, asked.max_kl or 0)) is None:
             raise KvpopError(
                 f"No cache smaller than the dense one ({decimal(self.dense)}) keeps the KL below {asked.max_kl} at "
                 f"{self.length} tokens. Raise max_kl, or train scorers on this kind of text."
             )
-        nbytes, limits = found.candidate
+        nbytes = found.candidate.nbytes
+        limits = found.candidate.plan.budget
         policy = (
             repr(split_scorer(os.fspath(asked.policy))[0])
             if isinstance(asked.policy, str | os.PathLike)
@@ -223,17 +220,30 @@ class _Planner:
         line = f"with kvpop.attach(model, {policy}, budget={limits.slots}, bits={limits.bits}) as cache:"
         return replace(listed, budget=limits.slots, bits=limits.bits, nbytes=nbytes, kl=found.kl, line=line)
 
-    def _candidate(self, slots: int, bits: int) -> Candidate:
-        limits: Budget = self.loaded.budget(slots, None, None, None, bits)
-        self.loaded.policy.bind(self.shape, limits, 0, torch.device("cpu"))
-        return Candidate(sequence_bytes(self.loaded.policy, limits, self.shape, self.dtype), limits)
+    def _resolved(self, config: CacheConfig) -> Candidate:
+        plan = resolve(
+            self.loaded, replace(config, allow_other_weights=self.asked.allow_other_weights), self.placement
+        )
+        return Candidate(plan.nbytes(self.placement), plan)
+
+    def _default(self) -> str:
+        """Say what the policy takes when it is given no size."""
+        if self.loaded.policy.budget is None:
+            return ""
+        nbytes, plan = self._resolved(CacheConfig())
+        return (
+            f"Given no size, this policy takes {decimal(nbytes)} a request: a budget of {plan.budget.slots} at "
+            f"{plan.budget.bits} bits."
+        )
 
     def _ladder(self, least: int, bits: int) -> Iterator[Candidate]:
         """Up to the dense cache's bytes, or to a slot for every token."""
         budgets = takewhile(
             lambda slots: slots < _RISE * self.length, (round(least * _RISE**step) for step in count())
         )
-        candidates = (self._candidate(slots, bits) for slots in dict.fromkeys(budgets))
+        candidates = (
+            self._resolved(CacheConfig(budget=slots, bits=bits)) for slots in dict.fromkeys(budgets)
+        )
         return takewhile(lambda each: each.nbytes < self.dense, candidates)
 
     def _weights(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
-from support import BUDGET, WINDOW, assert_close, reference, tokens, untrained_export
+from support import BUDGET, WINDOW, assert_close, budget_of, reference, tokens, untrained_export
 
 from kvpop.cache import Batch, Engine, Layout, Pool, Store
 from kvpop.hf.configs import shape_of
@@ -26,7 +26,7 @@ class Live:
 
 def engine_in_dirty_memory(model, name, allocation, device):
     shape, loaded = shape_of(model.config), load_policy(name).allocated(allocation)
-    budget = loaded.budget(BUDGET, None, WINDOW, False)
+    budget = budget_of(loaded, shape, budget=BUDGET, window=WINDOW, protect_prompt=False)
     loaded.policy.bind(shape, budget, 0, torch.device(device))
     layers = zip(model.model.layers, shape.horizons, strict=True)
     attention = [Attention(layer.self_attn.scaling, horizon) for layer, horizon in layers]

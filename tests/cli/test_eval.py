@@ -218,11 +218,11 @@ def test_ablate_trains_each_variant_once(kvpop, refused, monkeypatch):
 def test_every_suite_names_real_tasks_and_policies(name):
     suite = parse_settings(["--config", name])
     assert set(suite["task"]) <= {"kl", *TASKS}
-    baselines = Entrants([name for name in suite["policy"] if "runs/" not in name])
+    names = [name for name in suite["policy"] if "runs/" not in name]
     budgets = suite["budget"] or [256]
-    assert {arm.budget for arm in baselines.arms(budgets, [0], suite["sinks"], suite["window"], None)} == set(
-        budgets
-    )
+    rivals = Rivals(policy=names, budget=budgets, sinks=suite["sinks"], window=suite["window"])
+    arms = Entrants(names).arms(rivals, placement_of(tiny_model()))
+    assert {arm.budget for arm in arms} == set(budgets)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import assert_close, feed, tokens, untrained_export
+from support import assert_close, budget_of, feed, tokens, untrained_export
 
 import kvpop
 from kvpop.export import read_export, shipped
@@ -63,7 +63,7 @@ def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(po
 @pytest.mark.parametrize("slots", [37, 128, 256, 5000])
 def test_their_heads_together_keep_to_any_budget(slots):
     loaded = load_policy("pretrained")
-    budget = loaded.budget(slots, None, None, None)
+    budget = budget_of(loaded, loaded.export.config.backbone.shape, budget=slots)
     assert (budget.window, budget.protect_prompt) == (32, False)
     assert slots - 1 < budget.head_slots(loaded.export.config.backbone.shape).double().mean() <= slots
 

@@ -20,15 +20,23 @@ from support import (
 )
 
 from kvpop.baselines.planted import Planted
+from kvpop.cache_config import CacheConfig, resolve
 from kvpop.errors import KvpopError
 from kvpop.eval.query_statistics import measure_queries
-from kvpop.eval.survival.ends import token_ends
+from kvpop.eval.survival import ends as survival
+from kvpop.hf.layers import placement_of
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.kernels import random_draws, random_streams
 
 LENGTH, SINKS, INTERVAL, HEADS, GROUP = 90, 4, 4, 2, 2
 NAMES = ["h2o", "tova", "snapkv", "rkv", "vase", "triattention", "random:interval=4"]
+
+
+def token_ends(model, policy, input_ids, **settings):
+    return survival.token_ends(
+        model, resolve(policy, CacheConfig(**settings), placement_of(model)), input_ids
+    )
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from kvpop.kernels import Attention, Gates, Packing, Rope, gpu_tiles, random_streams
+from kvpop.kernels import Attention, Gates, Packing, Rope, Smoothing, gpu_tiles, random_streams
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.paged import gpu as paged
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
@@ -95,6 +95,8 @@ def launch_paged(dim, dtype):
     attention = Attention(1.0, rope=Rope(torch.zeros(dim // 2), 8192))
     plain = dirty_layer(1, [32], 8, tokens, attention)
     packed = [dirty_layer(1, [32], 8, tokens, attention, Packing(bits, 4)) for bits in (4, 8)]
+    smoothing = Smoothing(torch.zeros(1, 4, dim))
+    packed.append(packed[0]._replace(attention=attention._replace(smoothing=smoothing)))
     capped = plain._replace(
         attention=Attention(1.0, 64, 30.0, torch.zeros(1), attention.rope), streams=random_streams(0, 0, 1)
     )

@@ -1,12 +1,11 @@
-import sys
-from itertools import product
+from itertools import accumulate, product
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kvpop import kernels
-from kvpop.kernels import EMPTY, Attention, Packing, Rope, new_output, random_streams, running_topk
+from kvpop.kernels import EMPTY, Attention, Packing, Rope, Smoothing, new_output, random_streams, running_topk
 from kvpop.kernels.paged import reference
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
@@ -195,35 +194,52 @@ def test_random_survival_follows_the_geometric_law():
         assert share == pytest.approx((candidates / (candidates + 1)) ** rounds, abs=0.005)
 
 
-@pytest.mark.parametrize(
-    ("settings", "serves"),
-    [
-        ({"softcap": 0.8}, True),
-        ({"dtype": torch.float32}, False),
-        ({"sizes": (7, 12)}, False),
-        ({"eviction": "rounds"}, False),
-    ],
-)
-def test_flash_attn_serves_even_heads_in_half_precision(path, monkeypatch, settings, serves):
-    from kvpop.kernels.paged import gpu
-
-    calls = []
-
-    def flash_attn_with_kvcache(q, k, v, *, cache_seqlens, cache_batch_idx, softmax_scale, softcap, causal):
-        calls.append(cache_seqlens.tolist())
-        assert q.shape[1] == 1 and cache_seqlens.dtype == cache_batch_idx.dtype == torch.int32 and not causal
-        keys, values = (
-            x[cache_batch_idx].transpose(1, 2).repeat_interleave(GROUP, 1).float() for x in (k, v)
-        )
-        filled = torch.arange(k.shape[1], device=q.device) < cache_seqlens[:, None, None, None]
-        weights = Attention(softmax_scale, softcap=softcap).weights(
-            q.transpose(1, 2).float() @ keys.mT, filled
-        )
-        return (weights @ values.nan_to_num()).transpose(1, 2).to(q.dtype)
-
-    monkeypatch.setitem(
-        sys.modules, "flash_attn", SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+@pytest.mark.parametrize(("dim", "period"), [(16, None), (24, 10), (80, 32)])
+def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_plain_slots(path, dim, period):
+    """8 bits, so that the outputs are close whichever way a number on the edge between two levels goes."""
+    rope = Rope(0.5 ** torch.arange(dim * 3 // 8), period or 2**20)
+    means = 300 * torch.randn(2, dim)
+    factors = torch.rand(2, dim) + 0.5
+    smoothing = Smoothing.of(factors, means, rope.frequencies)
+    calls = [20, 1, 1, 70 if path.name == "cpu" else 5, 1]
+    length = sum(calls)
+    keys = torch.randn(length, 2, dim) + rope.turned(
+        means.expand(length, -1, -1), torch.arange(length)[:, None] % rope.period
     )
-    monkeypatch.setattr(gpu, "_flash_kernel", gpu._flash_kernel.__wrapped__)
-    check(path, [(3, 8), (1, 1), (0, 1)], **{"sizes": (9, 9), "dtype": torch.float16} | settings)
-    assert calls == ([[4, 9], [0, 9]] if serves and path.name != "cpu" else [])
+    # Small, so that the bias leaves more than one token any weight.
+    query = torch.randn(length, 2 * GROUP, dim) * 0.01
+    values = torch.randn(length, 2, dim)
+
+    def attended(kernel, device, packing, smoothing=None):
+        own = Rope(rope.frequencies.to(device), period) if period else None
+        attention = Attention(0.3, rope=own, smoothing=smoothing and Smoothing(smoothing.table.to(device)))
+        layer = dirty_layer(1, [length, length + 3], WINDOW, keys.to(device), attention, packing)
+        outputs = []
+        for count, seen in zip(calls, accumulate(calls, initial=0), strict=False):
+            vectors = [each[seen : seen + count].to(device) for each in (query, keys, values)]
+            arguments = layer, requests_of([0], [count], [seen], 2, device), *vectors, new_output(vectors[0])
+            if count == 1:
+                kernel("paged_step")(*arguments)
+            else:
+                kernel("paged_chunk")(*arguments, layer.views(keys)[2].new_zeros(1, 2, count), 0)
+            outputs.append(arguments[-1].cpu())
+        return torch.cat(outputs), key_errors(layer)
+
+    def key_errors(layer):
+        plain, _, _, positions, *packed = (view[0].cpu() for view in layer.head_views(keys, 1))
+        if not packed:
+            return None
+        positions = positions[len(plain) :]
+        unpacked = layer.packing.unpack(*packed)[0]
+        if layer.attention.smoothing:
+            unpacked = smoothing.of_heads(1).restored(unpacked, positions % rope.period)
+        return (unpacked - keys[positions, 1])[positions != EMPTY]
+
+    def twin(name):
+        return getattr(reference, name)
+
+    expected, _ = attended(twin, "cpu", Packing(8, 2), smoothing)
+    found, errors = attended(path.kernel, path.device, Packing(8, 2), smoothing)
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(found, attended(twin, "cpu", None)[0], atol=4e-2, rtol=0)
+    assert errors.abs().max() < 0.03 < 1 < attended(twin, "cpu", Packing(8, 2))[1].abs().max()

@@ -1,9 +1,13 @@
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from kvpop.kernels import Gates, running_topk
-from kvpop.kernels.sparse import gpu_blocks, reference
+from kvpop.kernels.sparse import gpu_blocks, gpu_flash, reference
 
 WINDOW = 4
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -132,3 +136,46 @@ def test_the_index_lists_exactly_the_alive_keys(device, chunk, monkeypatch):
             assert index.counts[row, number] == len(expected)
             padding = [length] * (index.tokens.shape[-1] - len(expected))
             assert index.tokens[row, number].tolist() == expected + padding
+
+
+@pytest.mark.parametrize(
+    ("card", "slots", "dtype", "gated", "serves"),
+    [
+        ((8, 9), 40, torch.float16, False, True),
+        ((9, 0), 40, torch.float16, False, True),
+        ((7, 5), 40, torch.float16, False, False),
+        ((10, 0), 40, torch.float16, False, False),
+        ((12, 0), 40, torch.float16, False, False),
+        ((9, 0), 20, torch.float16, False, False),
+        ((9, 0), 40, torch.float32, False, False),
+        ((9, 0), 40, torch.float16, True, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("path", ["interpreter"], indirect=True)
+def test_flash_attn_serves_dense_passes_on_the_cards_it_is_built_for(
+    path, make_problem, monkeypatch, card, slots, dtype, gated, serves
+):
+    calls = []
+
+    def flash_attn_func(q, k, v, *, softmax_scale, causal, softcap, return_attn_probs):
+        calls.append([each.is_contiguous() for each in (q, k, v)])
+        assert causal and return_attn_probs
+        vectors = [each.transpose(1, 2) for each in (q, k, v)]
+        ends = torch.full(vectors[1].shape[:3], q.shape[1])
+        out, lse = reference.sparse_attention(*vectors, ends, softmax_scale, None, softcap or None)
+        return out.transpose(1, 2).contiguous(), lse, None
+
+    module = ModuleType("flash_attn")
+    module.__spec__ = ModuleSpec("flash_attn", None)
+    module.flash_attn_func = flash_attn_func
+    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    monkeypatch.setattr(gpu_flash, "_runs_on", gpu_flash._runs_on.__wrapped__)
+    check(
+        path.kernel("sparse_attention"),
+        *make_problem("cpu", 1, 2, 2, 40, 40, 16, slots, dtype, gated),
+        softcap=0.8,
+    )
+    # It gets the vectors as the model lays them out, with no copy.
+    assert calls == ([[True] * 3] if serves else [])

@@ -1,23 +1,23 @@
 """How long each token of a text stays in the cache."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpop.hf.attach import attach
+from kvpop.cache_config import CachePlan
+from kvpop.hf.attach import attach_plan
 from kvpop.hf.configs import shape_of
-from kvpop.loading import PolicyLike, load_policy
+from kvpop.loading import load_policy
 
 
 @torch.no_grad()
-def token_ends(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **settings: Any) -> Tensor:
-    """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`.
-
-    `settings` go to `kvpop.attach`.
-    """
-    loaded, shape, length = load_policy(policy), shape_of(model.config), len(input_ids)
+def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Tensor:
+    """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`."""
+    loaded = load_policy(plan.loaded)
+    shape = shape_of(model.config)
+    length = len(input_ids)
     # One more column, for the slots that held no token.
     ends = torch.stack(
         [(torch.arange(length + 1) + (horizon or length)).clamp(max=length) for horizon in shape.horizons]
@@ -30,6 +30,6 @@ def token_ends(model: PreTrainedModel, policy: PolicyLike, input_ids: Tensor, **
         )
 
     loaded.policy.observer = note
-    with attach(model, loaded, **settings) as cache:
+    with attach_plan(model, replace(plan, loaded=loaded)) as cache:
         model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
     return ends[..., :length].int()

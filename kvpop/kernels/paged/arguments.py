@@ -8,6 +8,7 @@ from torch import Tensor
 from kvpop.kernels.arithmetic import soft_capped
 from kvpop.kernels.paged.packing import SCALE_DTYPE, Packing
 from kvpop.kernels.paged.rope import Rope
+from kvpop.kernels.paged.smoothing import Smoothing
 
 EMPTY = -1
 """The position of a slot that holds no token."""
@@ -26,6 +27,12 @@ class Attention(NamedTuple):
     """Learned sinks, fp32 `[Hq]`: each query head's logit for attending to nothing."""
     rope: Rope | None = None
     """If given, queries and keys come with their positions taken modulo its period."""
+    smoothing: Smoothing | None = None
+    """If given, it is applied to keys before they are packed."""
+
+    @property
+    def period(self) -> int:
+        return self.rope.period if self.rope else NO_PERIOD
 
     def products(self, queries: Tensor, asked: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
         """As `Rope.products`."""

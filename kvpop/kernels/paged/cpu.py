@@ -7,7 +7,7 @@ from torch import Tensor
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_threads import share_tasks
 from kvpop.kernels.paged import cpu_chunk, cpu_step
-from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
 from kvpop.kernels.paged.cpu_packing import Packer
 from kvpop.kernels.paged.cpu_pages import Call
 from kvpop.kernels.paged.packing import hadamard, hadamard_order
@@ -15,6 +15,7 @@ from kvpop.kernels.paged.packing import hadamard, hadamard_order
 # numba has no 16-bit floats, so it gets their bits, and `widen` tells the two apart by these types.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_STREAMS, _NO_FLOATS, _NO_DOUBLES = (np.empty(0, dtype) for dtype in (np.int64, np.float32, np.float64))
+_NO_SMOOTHING = np.empty((0, 0, 0), np.float32)
 _NO_CODES: dict[int, np.ndarray] = {4: np.empty(0, np.uint8), 8: np.empty(0, np.uint16)}
 
 
@@ -53,7 +54,8 @@ def paged_chunk(
 def _call(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> Call:
-    memory, (scale, horizon, softcap, sink_logits, rope) = layer.memory, layer.attention
+    memory = layer.memory
+    attention = layer.attention
     (pages, width), stride = memory.shape, memory.stride(0)
     carrier = _CARRIERS.get(keys.dtype, keys.dtype)
     query, keys, values = (vectors.contiguous().view(carrier) for vectors in (query, keys, values))
@@ -73,14 +75,14 @@ def _call(
         values.numpy(),
         out.numpy(),
         int(layer.window),
-        min(horizon or NO_HORIZON, NO_HORIZON),
+        min(attention.horizon or NO_HORIZON, NO_HORIZON),
         _NO_STREAMS if layer.streams is None else layer.streams.numpy(),
         layer.eviction == "gated",
-        scale / LN_2,
-        (softcap or 0) / LN_2,
-        _NO_FLOATS if sink_logits is None else sink_logits.numpy(),
-        rope.frequencies.numpy() if rope else _NO_FLOATS,
-        rope.period if rope else NO_PERIOD,
+        attention.scale / LN_2,
+        (attention.softcap or 0) / LN_2,
+        _NO_FLOATS if attention.sink_logits is None else attention.sink_logits.numpy(),
+        attention.rope.frequencies.numpy() if attention.rope else _NO_FLOATS,
+        attention.period,
         int(layer.window + layer.packing.sinks) if layer.packing else 0,
         _NO_FLOATS if layer.packing else _NO_DOUBLES,
     )
@@ -90,7 +92,15 @@ def _packer(layer: PagedLayer, keys: Tensor) -> Packer | None:
     if (packing := layer.packing) is None:
         return None
     dim, (codes_at, scales_at) = keys.shape[-1], layer.offsets[4:]
-    code, matrix = _NO_CODES[packing.bits], hadamard(dim, keys.device).numpy()
+    smoothing = layer.attention.smoothing
     return Packer(
-        codes_at, scales_at, packing.key_bits, packing.value_bits, code, matrix, hadamard_order(dim)
+        codes_at=codes_at,
+        scales_at=scales_at,
+        key_bits=packing.key_bits,
+        value_bits=packing.value_bits,
+        code=_NO_CODES[packing.bits],
+        hadamard=hadamard(dim, keys.device).numpy(),
+        order=hadamard_order(dim),
+        smoothing=smoothing.table.numpy() if smoothing else _NO_SMOOTHING,
+        period=layer.attention.period,
     )

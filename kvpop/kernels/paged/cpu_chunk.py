@@ -34,6 +34,7 @@ from kvpop.kernels.paged.cpu_pages import (
     write_vectors,
 )
 from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
 from kvpop.kernels.paged.rope import KINDS
 
 
@@ -102,7 +103,7 @@ def _pack_survivors(call: Call, packer: Packer, head: Head, lives: Lives, reques
         index = position % call.window if position < head.seen else lives.largest + position - head.seen
         if lives.ends[request, head.number, index] > query:
             key, value = plain_pair(call, head, position)
-            pack(packer, key, value, codes[query], scales[query])
+            pack(packer, head.number, position, key, value, codes[query], scales[query])
 
 
 @compiled
@@ -175,10 +176,15 @@ def _attend_packed(
     """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
     codes, scales = packed_slots(packer, head)
     keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
+    smooths = len(packer.smoothing) > 0
+    centres = np.empty((ROWS if smooths else 0, call.query.shape[2]), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(True))
         asking = _asking(call, head, block, kind)
-        _spread(packer, asking)
+        spread = asking.copy()
+        for member in range(len(spread) if smooths else 0):
+            divide_by_factors(packer.smoothing[head.number], spread[member].T)
+        _spread(packer, spread)
         for start in range(0, len(alive), ROWS):
             part = alive[start : start + ROWS]
             for row in range(len(part)):
@@ -187,7 +193,10 @@ def _attend_packed(
                     unpack(packer, codes, scales, slot, keys, values, row)
                 else:
                     unpack(packer, new_codes, new_scales, query, keys, values, row)
-            _fold(softmax, asking, part, call.softcap)
+                if smooths:
+                    position = block.born[part[row, 0]] % packer.period
+                    write_centre(packer.smoothing[head.number], position, centres[row])
+            _fold(softmax, spread, part, call.softcap, centres, asking)
     _spread(packer, softmax.sums)
 
 
@@ -196,6 +205,7 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
     heads, dim = call.keys.shape[1:]
     keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
     new_keys, new_values = call.keys.reshape(-1, dim), call.values.reshape(-1, dim)
+    no_centres = np.empty((0, dim), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(False))
         asking = _asking(call, head, block, kind)
@@ -210,7 +220,7 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
                     token = (head.first + index - largest) * heads + head.number
                     widen_row(keys, row, new_keys, token)
                     widen_row(values, row, new_values, token)
-            _fold(softmax, asking, part, call.softcap)
+            _fold(softmax, asking, part, call.softcap, no_centres, asking)
 
 
 @compiled
@@ -260,8 +270,18 @@ def _spread(packer: Packer, tiles: np.ndarray) -> None:
 
 
 @compiled
-def _fold(softmax: Softmax, asking: np.ndarray, alive: np.ndarray, softcap: float) -> None:
-    """Attend to as many of the next keys and values as `alive` has rows."""
+def _fold(
+    softmax: Softmax,
+    asking: np.ndarray,
+    alive: np.ndarray,
+    softcap: float,
+    centres: np.ndarray,
+    unspread: np.ndarray,
+) -> None:
+    """Attend to as many of the next keys and values as `alive` has rows.
+
+    If the keys are smoothed, their `centres` meet the `unspread` queries. Otherwise `centres` is empty.
+    """
     sums, peaks, totals, keys, values, room = softmax
     bias, logits, count, dim = room[0], room[1], len(alive), sums.shape[1]
     for row in range(count):
@@ -269,6 +289,8 @@ def _fold(softmax: Softmax, asking: np.ndarray, alive: np.ndarray, softcap: floa
         store(bias, row, where_less(lane_numbers(), alive[row, 2], begun, -np.inf))
     for member in range(len(sums)):
         add_products(logits, bias, keys[:count, :dim], asking[member])
+        if len(centres):
+            add_products(logits, logits, centres[:count, :dim], unspread[member])
         for row in range(count if softcap else 0):
             store(logits, row, where_less(load(bias, row), 0, -np.inf, capped(load(logits, row), softcap)))
         scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))

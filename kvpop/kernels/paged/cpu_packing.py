@@ -8,6 +8,7 @@ from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.cpu_rows import new_vectors, times_matrix
 from kvpop.kernels.cpu_tiles import pieces_of
 from kvpop.kernels.cpu_vectors import load_piece, multiply, store, subtract, widen
+from kvpop.kernels.paged.cpu_smoothing import smooth
 from kvpop.kernels.paged.packing import TINY
 
 
@@ -21,14 +22,26 @@ class Packer(NamedTuple):
     code: np.ndarray  # Empty; it carries the codes' dtype.
     hadamard: np.ndarray
     order: int
+    smoothing: np.ndarray  # `Smoothing.table`, or empty.
+    period: int
 
 
 @compiled
-def pack(packer: Packer, key: np.ndarray, value: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
-    """Into `codes` `[D]` and the bits of `scales` `[2]`."""
+def pack(
+    packer: Packer,
+    head: int,
+    position: int,
+    key: np.ndarray,
+    value: np.ndarray,
+    codes: np.ndarray,
+    scales: np.ndarray,
+) -> None:
+    """Pack a head's token at `position` into `codes` `[D]` and the bits of `scales` `[2]`."""
     pair = new_vectors(2, len(key))
     for dim in range(len(key)):
         pair[0, dim], pair[1, dim], codes[dim] = widen(key[dim]), widen(value[dim]), 0
+    if len(packer.smoothing):
+        smooth(packer.smoothing[head], position % packer.period, pair[0])
     spread = times_matrix(pair, packer.hadamard)
     for which, (bits, shift) in enumerate(((packer.key_bits, packer.value_bits), (packer.value_bits, 0))):
         vector, half, peak = spread[which], np.float32(1 << bits - 1), np.float32(TINY)

@@ -115,7 +115,15 @@ def write_vectors(call: Call, packer: Packer | None, head: Head) -> None:
                 _copy(head.values[slot], value)
             elif packer is not None:
                 codes, scales = packed_slots(packer, head)
-                pack(packer, key, value, codes[slot - plain], scales[slot - plain])
+                pack(
+                    packer,
+                    head.number,
+                    np.int64(position),
+                    key,
+                    value,
+                    codes[slot - plain],
+                    scales[slot - plain],
+                )
 
 
 @compiled

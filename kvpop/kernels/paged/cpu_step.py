@@ -9,7 +9,7 @@ from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_rows import add_rows, dot_rows, new_vectors, times_matrix
 from kvpop.kernels.cpu_threads import next_task
-from kvpop.kernels.cpu_tiles import capped, exp2, new_tiles, peak_of, pieces_of, scale_rows
+from kvpop.kernels.cpu_tiles import ROWS, capped, exp2, new_tiles, peak_of, pieces_of, scale_rows
 from kvpop.kernels.cpu_vectors import (
     LANES,
     add,
@@ -25,6 +25,7 @@ from kvpop.kernels.paged.cpu_admit import admit_tokens
 from kvpop.kernels.paged.cpu_packing import Packer, masks
 from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, packed_slots, rule_of, write_vectors
 from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
 from kvpop.kernels.paged.rope import KINDS
 
 
@@ -102,15 +103,42 @@ def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, n
 def _packed_logits(
     packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
 ) -> None:
-    """The codes' centre and scale come off the sums."""
+    """The codes' midpoint and scale come off the sums."""
     (codes, scales), (mask, value_mask) = packed_slots(packer, head), masks(packer)
-    spread, shrink = times_matrix(asking, packer.hadamard), np.float32(1 / (value_mask + 1))
+    smoothed = asking.copy()
+    if len(packer.smoothing):
+        divide_by_factors(packer.smoothing[head.number], smoothed)
+    spread = times_matrix(smoothed, packer.hadamard)
+    shrink = np.float32(1 / (value_mask + 1))
     dot_rows(logits, at, spread, codes, slots, mask)
     factors = _scales(scales, np.uintp(0), slots)
     for member in range(len(spread)):
-        row, centre = logits[member, at:], np.float32(mask / 2) * _total(spread[member])
+        row, midpoint = logits[member, at:], np.float32(mask / 2) * _total(spread[member])
         for index in range(len(slots)):
-            row[index] = (row[index] - centre) * shrink * factors[index]
+            row[index] = (row[index] - midpoint) * shrink * factors[index]
+    if len(packer.smoothing):
+        _add_centres(packer, head, logits, at, asking, slots)
+
+
+@compiled
+def _add_centres(
+    packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+) -> None:
+    """Add to the `logits` what smoothing took out of the packed keys."""
+    positions = head.positions[len(head.keys) :]
+    centres = np.empty((ROWS, head.keys.shape[1]), np.float32)
+    products = np.empty((len(asking), ROWS), np.float32)
+    rows = np.arange(ROWS, dtype=np.uint32)
+    for start in range(0, len(slots), ROWS):
+        count = min(ROWS, len(slots) - start)
+        for row in range(count):
+            write_centre(
+                packer.smoothing[head.number], positions[slots[start + row]] % packer.period, centres[row]
+            )
+        dot_rows(products, np.int64(0), asking, centres, rows[:count], None)
+        for member in range(len(asking)):
+            for row in range(count):
+                logits[member, at + start + row] += products[member, row]
 
 
 @compiled
@@ -122,9 +150,9 @@ def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots
         row = weights[member, at:]
         for index in range(len(slots)):
             row[index] *= factors[index]
-        centre = np.float32(mask / 2) * _total(row)
+        midpoint = np.float32(mask / 2) * _total(row)
         for index in range(sums.shape[1]):
-            sums[member, index] = -centre
+            sums[member, index] = -midpoint
     add_rows(sums, weights, at, codes, slots, mask)
     return times_matrix(sums, packer.hadamard)
 

@@ -1,8 +1,6 @@
 """The paged kernels on CUDA: launches Triton's, whose grids the host knows without reading anything back."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import Tiling, Tilings, before_ampere
-from kvpop.kernels.paged.arguments import NO_HORIZON, NO_PERIOD, PagedLayer, Requests
+from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
 from kvpop.kernels.paged.gpu_rope import turn_kernel
@@ -36,14 +34,6 @@ def paged_step(
     launch = _Launch(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
         launch(enter_kernel, launch.heads, BLOCK=_SCANNED)
-        if flash := _flash_kernel_for(layer, query):
-            # It cannot turn a query, and leaves the requests past the period to our kernel.
-            early, rest = requests.table.clone(), requests.table.clone()
-            wrapped = requests.table[:, 3] >= launch.arguments["PERIOD"]
-            early[:, 2] *= ~wrapped
-            rest[:, 2] *= wrapped
-            _flash_step(flash, layer, early, query, out)
-            launch.arguments["requests_ptr"] = rest
         rows, heads = launch.heads
         options = (_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
         options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))
@@ -136,8 +126,9 @@ class _Launch:
             "longest": requests.longest,
             "plain": int(layer.window + packing.sinks) if packing else 0,
             "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if packing else None,
+            "smoothing_ptr": attention.smoothing.table if packing and attention.smoothing else None,
             "frequencies_ptr": rope.frequencies if rope else None,
-            "PERIOD": rope.period if rope else NO_PERIOD,
+            "PERIOD": attention.period,
             "PAIRS": len(rope.frequencies) if rope else 0,
             "BITS": packing.bits if packing else 0,
             "CODE": tl.int16 if packing and packing.code_dtype == torch.int16 else tl.uint8,
@@ -150,41 +141,3 @@ class _Launch:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], **more: Any) -> None:
         kernel[grid](**{name: self.arguments[name] for name in kernel.arg_names if name not in more}, **more)
-
-
-def _flash_kernel_for(layer: PagedLayer, query: Tensor) -> Callable[..., Tensor] | None:
-    """flash-attn reads a page's first so many plain slots, as many in every head, and has no learned sinks."""
-    regular = len(set(layer.sizes)) == 1 and layer.eviction == "ranked" and not layer.packing
-    suits = query.element_size() == 2 and query.shape[-1] % 8 == 0 and layer.attention.sink_logits is None
-    return _flash_kernel(query.device) if regular and suits else None
-
-
-@functools.cache
-def _flash_kernel(device: torch.device) -> Callable[..., Tensor] | None:
-    if before_ampere(device):
-        return None
-    try:
-        from flash_attn import flash_attn_with_kvcache
-    except ImportError:
-        return None
-    return flash_attn_with_kvcache
-
-
-def _flash_step(
-    flash: Callable[..., Tensor], layer: PagedLayer, table: Tensor, query: Tensor, out: Tensor
-) -> None:
-    pages, first, count, seen, _ = table.T.contiguous()
-    heads, size = len(layer.sizes), layer.sizes[0]
-    held = (view.unflatten(1, (heads, size)).transpose(1, 2) for view in layer.views(query)[:2])
-    tokens = first.clamp(max=len(query) - 1)
-    # Slots are in no order, so flash-attn's causal mask, which goes by slot, must stay off.
-    result = flash(
-        query[tokens, None],
-        *held,
-        cache_seqlens=(seen + 1).clamp(max=size) * count,
-        cache_batch_idx=pages,
-        softmax_scale=layer.attention.scale,
-        softcap=layer.attention.softcap or 0.0,
-        causal=False,
-    )
-    out.index_add_(0, tokens, result[:, 0].where(count[:, None, None] > 0, 0).to(out.dtype))

@@ -7,6 +7,7 @@ from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot, l
 from kvpop.kernels.paged.gpu_packing import load_packed, spread
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
 from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_turned, while_of_kind
+from kvpop.kernels.paged.gpu_smoothing import smoothed_query, with_centres
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -30,6 +31,7 @@ def chunk_kernel(
     new_codes_ptr: tl.tensor,
     new_scales_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     turned_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     scale: tl.tensor,
@@ -70,7 +72,8 @@ def chunk_kernel(
         scales = field_of(memory_ptr, stride, page, scales_at, tl.int16)
         for kind in range(kinds):
             query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
-            query = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
+            smoothed = smoothed_query(query, smoothing_ptr, head, DIM, BLOCK_D)
+            spread_query = spread(smoothed, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
             for offset in range(plain, tl.minimum(size, seen), BLOCK_K):
                 slots = offset + tl.arange(0, BLOCK_K)
                 end = tl.load(ends + slots, mask=slots < size, other=0)
@@ -79,7 +82,9 @@ def chunk_kernel(
                 )  # fmt: skip
                 position = tl.load(born + slots, mask=end > block, other=0)
                 visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
-                out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+                products = dot(spread_query, tl.trans(keys))
+                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+                out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
             for offset in range(tl.maximum(plain - seen, 0), stop, BLOCK_K):
                 leaves = offset + tl.arange(0, BLOCK_K)
                 position = seen + leaves - window
@@ -89,7 +94,9 @@ def chunk_kernel(
                     new_codes_ptr, new_scales_ptr, row * longest + leaves, end > block, query.dtype, BITS, DIM, BLOCK_D
                 )  # fmt: skip
                 visible = _within(asking, *while_of_kind(leaves, end, position, seen, kind, kinds, PERIOD))
-                out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+                products = dot(spread_query, tl.trans(keys))
+                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+                out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
         out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
 
     held_keys = field_of(memory_ptr, stride, page, keys_at, query_ptr.dtype.element_ty)
@@ -107,7 +114,8 @@ def chunk_kernel(
             keys = load_rows(held_keys, plain_start + slots, end > block, DIM, BLOCK_D)
             values = load_rows(held_values, plain_start + slots, end > block, DIM, BLOCK_D)
             visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
-            out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+            products = dot(query, tl.trans(keys))
+            out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
         for offset in range(0, stop - skipped, BLOCK_K):
             tokens = offset + tl.where(offset < gap, 0, skipped) + tl.arange(0, BLOCK_K)
             end = tl.load(ends + largest + tokens, mask=tokens < count, other=0)
@@ -115,7 +123,8 @@ def chunk_kernel(
             keys = load_rows(keys_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
             values = load_rows(values_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
             visible = _within(asking, *while_of_kind(tokens, end, seen + tokens, seen, kind, kinds, PERIOD))
-            out, peak, total = _fold(query, keys, values, visible, out, peak, total, scale, SOFTCAP)
+            products = dot(query, tl.trans(keys))
+            out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
     # A query that sees anything has a total of at least 1, its peak's own weight.
     store_rows(out_ptr, rows, asking < count, out / tl.maximum(total, 1.0)[:, None], DIM, BLOCK_D)
 
@@ -137,6 +146,7 @@ def split_kernel(
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     frequencies_ptr: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
@@ -173,7 +183,10 @@ def split_kernel(
     peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
     for packed in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
         begin, end = (tl.maximum(low, plain_size), high) if packed else (low, tl.minimum(high, plain_size))
-        asking = spread(query, hadamard_ptr, DIM, BLOCK_D).to(query.dtype) if packed else query
+        asking = query
+        if packed:
+            asking = smoothed_query(query, smoothing_ptr, head, DIM, BLOCK_D)
+            asking = spread(asking, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
         for offset in range(begin, end, BLOCK_K):
             slots = offset + tl.arange(0, BLOCK_K)
             position = tl.load(positions + slots, mask=slots < end, other=-1)
@@ -190,7 +203,10 @@ def split_kernel(
                 keys = load_rows(held_keys, plain_start + slots, alive, DIM, BLOCK_D)
                 values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
             visible = tl.where(alive, kind_of(position, seen, PERIOD), -1)[None, :] == kinds[:, None]
-            out, peak, total = _fold(asking, keys, values, visible, out, peak, total, scale, SOFTCAP)
+            products = dot(asking, tl.trans(keys))
+            if packed:
+                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+            out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
         if packed:
             out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
     peaks = tl.reshape(peak, [KIND_COUNT, MEMBERS])
@@ -273,8 +289,7 @@ def _spread_sum(
 
 @triton.jit
 def _fold(
-    query: tl.tensor,
-    keys: tl.tensor,
+    products: tl.tensor,
     values: tl.tensor,
     visible: tl.tensor,
     out: tl.tensor,
@@ -283,7 +298,7 @@ def _fold(
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a tile of keys and values to the running `out`, `peak` and `total`."""
-    logits = logits_of(dot(query, tl.trans(keys)), scale, SOFTCAP)
+    """Add a tile of `values`, and their keys' `products` with the queries, to the running sums."""
+    logits = logits_of(products, scale, SOFTCAP)
     weights, shrink, peak, total = advance_softmax(tl.where(visible, logits, float("-inf")), peak, total)
     return out * shrink[:, None] + dot(weights, values), peak, total

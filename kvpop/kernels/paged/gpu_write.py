@@ -6,6 +6,7 @@ import triton.language as tl
 from kvpop.kernels.paged.gpu_admit import admit, blank
 from kvpop.kernels.paged.gpu_packing import store_packed
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
+from kvpop.kernels.paged.gpu_smoothing import smoothed_keys
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -27,8 +28,10 @@ def enter_kernel(
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     PRIORITY: tl.constexpr,
     GATED: tl.constexpr,
+    PERIOD: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
     DIM: tl.constexpr,
@@ -63,6 +66,7 @@ def enter_kernel(
     store_rows(held_keys, plain_start + slots, stays_plain, keys, DIM, BLOCK_D)
     store_rows(held_values, plain_start + slots, stays_plain, values, DIM, BLOCK_D)
     if hadamard_ptr is not None:
+        keys = smoothed_keys(keys, seen - window + rows, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
         store_packed(
             field_of(memory_ptr, stride, page, codes_at, CODE),
             field_of(memory_ptr, stride, page, scales_at, tl.int16),
@@ -88,8 +92,10 @@ def note_kernel(
     new_codes_ptr: tl.tensor,
     new_scales_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     largest: tl.tensor,
     longest: tl.tensor,
+    PERIOD: tl.constexpr,
     BITS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -115,6 +121,7 @@ def note_kernel(
             memory_ptr, stride, page, keys_at, values_at, keys_ptr, values_ptr, head * plain,
             position, leaves, first, seen, window, DIM, BLOCK_D,
         )  # fmt: skip
+        keys = smoothed_keys(keys, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
         store_packed(
             new_codes_ptr, new_scales_ptr, row * longest + index, leaves, keys, values, hadamard_ptr,
             BITS, DIM, BLOCK_D,
@@ -137,7 +144,9 @@ def write_kernel(
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
+    smoothing_ptr: tl.tensor,
     RING: tl.constexpr,
+    PERIOD: tl.constexpr,
     BITS: tl.constexpr,
     CODE: tl.constexpr,
     DIM: tl.constexpr,
@@ -166,6 +175,7 @@ def write_kernel(
         field_of(memory_ptr, stride, page, values_at, keys.dtype), rows, stay_plain, values, DIM, BLOCK_D
     )
     if hadamard_ptr is not None and not RING:
+        keys = smoothed_keys(keys, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
         store_packed(
             field_of(memory_ptr, stride, page, codes_at, CODE),
             field_of(memory_ptr, stride, page, scales_at, tl.int16),

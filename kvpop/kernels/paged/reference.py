@@ -36,6 +36,7 @@ def paged_chunk(
             attention = layer.attention
             if attention.sink_logits is not None:
                 attention = attention._replace(sink_logits=attention.sink_logits[asking])
+            smoothing = attention.smoothing and attention.smoothing.of_heads(head)
             if not seen:
                 positions.fill_(EMPTY)
             for index in range(count):
@@ -43,9 +44,10 @@ def paged_chunk(
                 ring = now % window
                 target = _target(layer, head, held_priorities.tolist(), positions.tolist(), now, protected)
                 if packing and target >= len(held_keys):
-                    for field, entry in zip(
-                        packed, packing.pack(held_keys[ring], held_values[ring]), strict=True
-                    ):
+                    key = held_keys[ring]
+                    if smoothing:
+                        key = smoothing.smoothed(key, positions[ring] % attention.period)[0]
+                    for field, entry in zip(packed, packing.pack(key, held_values[ring]), strict=True):
                         field[target - len(held_keys)] = entry
                 entering: list[Tensor | int] = [keys[token, head], values[token, head], 0, now]
                 for field, new in zip(slots, entering, strict=False):
@@ -55,7 +57,11 @@ def paged_chunk(
                     held_priorities[(now - delay) % window] = priorities[row, head, index]
                 visible = (positions != EMPTY) & (positions > now - horizon)
                 vectors = held_keys.float(), held_values.float()
-                unpacked = packing.unpack(*packed) if packing else (each[:0] for each in vectors)
+                unpacked = list(packing.unpack(*packed) if packing else (each[:0] for each in vectors))
+                if packing and smoothing:
+                    unpacked[0] = smoothing.restored(
+                        unpacked[0], positions[len(held_keys) :] % attention.period
+                    )
                 seen_keys, seen_values = (
                     torch.cat(both)[visible] for both in zip(vectors, unpacked, strict=True)
                 )

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.sparse import gpu_flash as flash
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
 from kvpop.kernels.sparse.gpu_blocks import alive_keys, is_dense
 from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kernel, query_grad_kernel
@@ -32,11 +33,14 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The output `[b, Hq, T, D]` and the LSE `[b, Hq, T]`."""
     query = inputs.query
     batch, heads, queries, _ = query.shape
+    dense = is_dense(inputs.ends, queries)
+    if dense and flash.serves(inputs):
+        return flash.forward(inputs)
     out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
     options = _options("forward", query)
     with torch.cuda.device_of(query):
         forward_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
-            out_ptr=out, lse_ptr=lse, **_shared_arguments(inputs), **options
+            out_ptr=out, lse_ptr=lse, **_shared_arguments(inputs, dense), **options
         )
     return out, lse
 
@@ -45,7 +49,7 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
     """One kernel for the queries' side and one for the keys'; each runs only if it is wanted."""
     query, keys = inputs.query, inputs.keys
     batch, heads, queries, _ = query.shape
-    arguments = _shared_arguments(inputs)
+    arguments = _shared_arguments(inputs, is_dense(inputs.ends, queries))
     arguments.update(lse_ptr=lse, grad_out_ptr=grad_out.contiguous(), baseline_ptr=baseline.contiguous())
     grad_query = query.new_empty(query.shape) if wanted.query else None
     grad_keys = lse.new_zeros(keys.shape) if wanted.keys else None
@@ -74,11 +78,11 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
     return Gradients(grad_query, grad_keys, grad_values, grad_priorities, grad_cutoffs)
 
 
-def _shared_arguments(inputs: Inputs) -> dict[str, Any]:
+def _shared_arguments(inputs: Inputs, dense: bool) -> dict[str, Any]:
     """What all three kernels take. A pointer that is None compiles its feature out."""
     query, keys, values, ends, scale, gates, softcap = inputs
     queries, length = query.shape[2], keys.shape[2]
-    alive = None if is_dense(ends, queries) else alive_keys(ends, queries, SPAN.value, _WIDTH_MULTIPLE)
+    alive = None if dense else alive_keys(ends, queries, SPAN.value, _WIDTH_MULTIPLE)
     return {
         "query_ptr": query.contiguous(),
         "keys_ptr": keys.contiguous(),
