@@ -173,7 +173,7 @@ class Entrants:
         charge_state: bool,
         smoothed: bool,
     ) -> Arm:
-        """Check `arm` against the model, and fill in what depends on it. `smoothed` says whether its packed keys are."""
+        """Check `arm` against the model, and fill in what depends on it. `smoothed` is of its packed keys."""
         assert arm.limits is not None
         loaded, shape, limits = load_policy(self.loaded[arm.source]), model.shape, arm.limits
         loaded.check_model(model, allow_other_weights)

@@ -9,8 +9,10 @@ from support import untrained_export
 
 from kvpop.cli.eval import parse_settings
 from kvpop.eval.arms import Arm, Entrants
+from kvpop.eval.settings import Rivals
 from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
+from kvpop.hf.layers import placement_of
 from kvpop.hf.tiny import tiny_model
 from kvpop.named_configs import SUITES
 from kvpop.policy import Allocation, Budget

@@ -72,7 +72,10 @@ def test_a_packed_cache_is_saved_forked_and_tied_to_its_bits(family, tmp_path):
         expected = feed(model, cache.fork(), text[:, 70:], 7)
         cache.load(tmp_path / "cache")
         assert_close(feed(model, cache, text[:, 70:], 7), expected)
-    with attach(model, "random", allocation=UNEVEN) as cache, pytest.raises(kvpop.KvpopError, match="bits 4"):
+    with (
+        attach(model, "random", bits=16, allocation=UNEVEN) as cache,
+        pytest.raises(kvpop.KvpopError, match="bits 4"),
+    ):
         cache.load(tmp_path / "cache")
 
 
@@ -120,7 +123,7 @@ def test_where_every_sliding_window_fits_the_rest_of_the_memory_is_room_for_a_pr
         ("random", {"bits": 4.0}, "bits must be 16"),
         ("snapkv", {"bits": 4}, "work only at 16"),
         ("random", {"memory": "6MB"}, "Give one of them"),
-        ("random", {"budget": None, "memory": 1000}, "13 slots take 7,"),
+        ("random", {"budget": None, "memory": 1000}, "13 slots take 6,"),
         ("random", {"budget": None, "memory": "6,000,000"}, "a size such as 6MB"),
         ("random", {"budget": None, "memory": -1}, "a size such as 6MB"),
     ],

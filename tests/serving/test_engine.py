@@ -94,10 +94,16 @@ def test_requests_past_the_trained_length_equal_attach(family, arguments, tmp_pa
         assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
 
 
-def test_packed_pages_of_a_given_memory_equal_attach(llama, tmp_path):
-    (model, folder), prompts = llama, prompts_up_to(200)
-    settings = {"policy": "streaming", "memory": "20kB", "bits": 4, "window": WINDOW}
-    with engine(folder, settings) as llm:
+@pytest.mark.parametrize("key_bias", [0, 200])
+def test_packed_pages_of_a_given_memory_equal_attach(key_bias, tmp_path):
+    model, folder = saved_model("qwen2", tmp_path / "model")
+    first = model.model.layers[0].self_attn
+    first.q_proj.weight.data[::16] = 0
+    first.k_proj.bias.data[::16] = key_bias
+    model.save_pretrained(folder)
+    prompts = prompts_up_to(200)
+    settings = {"policy": "streaming", "memory": "20kB", "window": WINDOW}
+    with engine(folder, settings, enforce_eager=not key_bias) as llm:
         served = served_replies(llm, prompts, 1)[0]
 
     def distance(**changes):
