@@ -14,6 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import docstring_parser
 
 import kvpop
+from kvpop.cache_config import CacheConfig
 from kvpop.cli import eval as eval_command
 from kvpop.cli import plan, serve
 from kvpop.cli.main import COMMANDS
@@ -104,6 +105,8 @@ def python_page() -> Iterator[str]:
     yield f"Programs may rely on these names; all others are internal. {TERMS}"
     for name in ("attach", "fit", "evaluate", "plan"):
         yield from described(getattr(kvpop, name), f"kvpop.{name}")
+        if name == "attach":
+            yield from keys_of(CacheConfig, "Setting")
     for owner, members in CLASSES.items():
         yield from described(owner, f"{'kvpop.' * (owner.__name__ in kvpop.__all__)}{owner.__name__}")
         yield from table(["Member", "Meaning"], (member(owner, name) for name in members.split()))
@@ -142,11 +145,11 @@ def commands_page() -> Iterator[str]:
         yield from table(["Option", "Meaning"], rows)
 
 
-def keys_of(group: type) -> Iterator[str]:
+def keys_of(group: type, head: str = "Key") -> Iterator[str]:
     doc, known = docstring_parser.parse(group.__doc__ or ""), {each.name: each for each in fields(group)}
     yield prose(doc.description)
     own = ((known[each.arg_name], each.description) for each in doc.params)
-    yield from table(["Key", "Meaning"], (option(x.name, x.default, meaning, x.type) for x, meaning in own))
+    yield from table([head, "Meaning"], (option(x.name, x.default, meaning, x.type) for x, meaning in own))
 
 
 def config_page() -> Iterator[str]:
