@@ -41,7 +41,7 @@ TYPES = {
 
 
 def compile_launch(kernel, *positional, capability, grid, warmup, **named):
-    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+    options = {name: named.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in named}
     arguments = dict(zip(kernel.arg_names, positional, strict=False)) | named
     signature, constants, alignment = {}, {}, {}
     for index, parameter in enumerate(kernel.params):

@@ -19,11 +19,14 @@ from kvpop.kernels.paged.rope import KINDS
 
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
 _PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
+_SMOOTHED_TILINGS = Tilings(Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1), Tiling(32, 16, 8, 1))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 _PACKED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
 _PROGRAMS, _MOST_SPLITS = 2048, 32
 _SCANNED, _RANKED, _WRITTEN = 512, 32, 16
+# Left to itself, the assembler spills a few values of a packed step to make room for one more program.
+_ALL_REGISTERS = {"maxnreg": 255}
 _OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
 
 
@@ -33,7 +36,8 @@ def paged_step(
     """The CUDA path of `kvpop.kernels.paged_step`."""
     launch = _Launch(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
-        launch(enter_kernel, launch.heads, BLOCK=_SCANNED)
+        registers = _ALL_REGISTERS if layer.packing else {}
+        launch(enter_kernel, launch.heads, BLOCK=_SCANNED, **registers)
         rows, heads = launch.heads
         options = (_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
         options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))
@@ -41,7 +45,7 @@ def paged_step(
         splits = -(-max(layer.sizes) // share)
         parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
         shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3]), "share": share}
-        launch(split_kernel, (rows, heads, splits), **shared, **options)
+        launch(split_kernel, (rows, heads, splits), **shared, **options, **registers)
         launch(join_kernel, (rows, query.shape[1]), **shared, splits=splits, BLOCK_S=_MOST_SPLITS)
 
 
@@ -68,6 +72,8 @@ def paged_chunk(
     launch.arguments.update(
         born_ptr=ends.new_empty(*launch.heads, largest), new_codes_ptr=None, new_scales_ptr=None
     )
+    smooths = launch.arguments["smoothing_ptr"] is not None
+    launch.arguments["centres_ptr"] = query.new_empty(*ends.shape, query.shape[2]) if smooths else None
     if layer.packing:
         leaving = *launch.heads, requests.longest
         launch.arguments.update(
@@ -89,13 +95,19 @@ def paged_chunk(
         turned = query.new_empty(*query.shape[:2], KINDS - 1, query.shape[2])
         grid = triton.cdiv(requests.longest, _WRITTEN), query.shape[1], len(ends)
         launch(turn_kernel, grid, turned_ptr=turned, BLOCK=_WRITTEN, num_warps=8)
-        options = (_PACKED_TILINGS if layer.packing else _CHUNK_TILINGS).options(query)
+        options = _chunk_tilings(layer).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
         launch(chunk_kernel, (blocks, query.shape[1], len(ends)), turned_ptr=turned, **options)
         for ring, slots in ((False, largest - layer.window), (True, layer.window)):
             if slots:
                 launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
     return ends[..., largest:]
+
+
+def _chunk_tilings(layer: PagedLayer) -> Tilings:
+    if not layer.packing:
+        return _CHUNK_TILINGS
+    return _SMOOTHED_TILINGS if layer.attention.smoothing else _PACKED_TILINGS
 
 
 class _Launch:

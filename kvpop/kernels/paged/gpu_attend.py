@@ -7,7 +7,7 @@ from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot, l
 from kvpop.kernels.paged.gpu_packing import load_packed, spread
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
 from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_turned, while_of_kind
-from kvpop.kernels.paged.gpu_smoothing import smoothed_query, with_centres
+from kvpop.kernels.paged.gpu_smoothing import centres_at, smoothed_query
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -30,6 +30,7 @@ def chunk_kernel(
     ends_ptr: tl.tensor,
     new_codes_ptr: tl.tensor,
     new_scales_ptr: tl.tensor,
+    centres_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
     smoothing_ptr: tl.tensor,
     turned_ptr: tl.tensor,
@@ -70,6 +71,7 @@ def chunk_kernel(
     if hadamard_ptr is not None:
         codes = field_of(memory_ptr, stride, page, codes_at, CODE)
         scales = field_of(memory_ptr, stride, page, scales_at, tl.int16)
+        first_centre = row * (largest + longest)
         for kind in range(kinds):
             query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
             smoothed = smoothed_query(query, smoothing_ptr, head, DIM, BLOCK_D)
@@ -83,7 +85,9 @@ def chunk_kernel(
                 position = tl.load(born + slots, mask=end > block, other=0)
                 visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
                 products = dot(spread_query, tl.trans(keys))
-                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+                if smoothing_ptr is not None:
+                    centres = load_rows(centres_ptr, first_centre + slots, end > block, DIM, BLOCK_D)
+                    products += dot(query, tl.trans(centres))
                 out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
             for offset in range(tl.maximum(plain - seen, 0), stop, BLOCK_K):
                 leaves = offset + tl.arange(0, BLOCK_K)
@@ -95,7 +99,11 @@ def chunk_kernel(
                 )  # fmt: skip
                 visible = _within(asking, *while_of_kind(leaves, end, position, seen, kind, kinds, PERIOD))
                 products = dot(spread_query, tl.trans(keys))
-                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+                if smoothing_ptr is not None:
+                    centres = load_rows(
+                        centres_ptr, first_centre + largest + leaves, end > block, DIM, BLOCK_D
+                    )
+                    products += dot(query, tl.trans(centres))
                 out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
         out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
 
@@ -204,8 +212,9 @@ def split_kernel(
                 values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
             visible = tl.where(alive, kind_of(position, seen, PERIOD), -1)[None, :] == kinds[:, None]
             products = dot(asking, tl.trans(keys))
-            if packed:
-                products = with_centres(products, query, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+            if packed and smoothing_ptr is not None:
+                centres = centres_at(position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+                products += dot(query, tl.trans(centres.to(query.dtype)))
             out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
         if packed:
             out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)

@@ -5,7 +5,6 @@ import math
 import triton
 import triton.language as tl
 
-from kvpop.kernels.gpu_tiles import dot
 from kvpop.kernels.paged.smoothing import AMPLITUDE, FACTOR, PHASE, REVOLUTION, STEP
 
 _FACTOR = tl.constexpr(FACTOR)
@@ -28,7 +27,7 @@ def smoothed_keys(
 ) -> tl.tensor:
     """Return what is rounded in place of `keys` `[n, BLOCK_D]`, in their dtype."""
     if smoothing_ptr is not None:
-        centres = _centres(positions, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+        centres = centres_at(positions, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
         factors = _row(smoothing_ptr, head, _FACTOR, DIM, BLOCK_D)
         keys = ((keys.to(tl.float32) - centres) * factors).to(keys.dtype)
     return keys
@@ -45,9 +44,7 @@ def smoothed_query(
 
 
 @triton.jit
-def with_centres(
-    products: tl.tensor,
-    query: tl.tensor,
+def centres_at(
     positions: tl.tensor,
     smoothing_ptr: tl.tensor,
     head: tl.tensor,
@@ -55,22 +52,7 @@ def with_centres(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """Add the products of `query` `[m, BLOCK_D]` and the centres at `positions` `[n]` to `products` `[m, n]`."""
-    if smoothing_ptr is not None:
-        centres = _centres(positions, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
-        products += dot(query, tl.trans(centres.to(query.dtype)))
-    return products
-
-
-@triton.jit
-def _centres(
-    positions: tl.tensor,
-    smoothing_ptr: tl.tensor,
-    head: tl.tensor,
-    PERIOD: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> tl.tensor:
+    """Return the centres at `positions` `[n]`, as fp32 `[n, BLOCK_D]`."""
     steps = _row(smoothing_ptr, head, _STEP, DIM, BLOCK_D).to(tl.int32)
     phases = _row(smoothing_ptr, head, _PHASE, DIM, BLOCK_D).to(tl.int32)
     phases = phases + (positions % PERIOD).to(tl.int32)[:, None] * steps

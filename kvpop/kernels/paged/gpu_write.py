@@ -6,7 +6,7 @@ import triton.language as tl
 from kvpop.kernels.paged.gpu_admit import admit, blank
 from kvpop.kernels.paged.gpu_packing import store_packed
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
-from kvpop.kernels.paged.gpu_smoothing import smoothed_keys
+from kvpop.kernels.paged.gpu_smoothing import centres_at, smoothed_keys
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -91,6 +91,7 @@ def note_kernel(
     born_ptr: tl.tensor,
     new_codes_ptr: tl.tensor,
     new_scales_ptr: tl.tensor,
+    centres_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
     smoothing_ptr: tl.tensor,
     largest: tl.tensor,
@@ -104,6 +105,7 @@ def note_kernel(
     """Before a chunk changes the page, note a block of its positions in `born` `[R, H, largest]`.
 
     `new_codes` and `new_scales` `[R, H, longest, ...]` get the token that leaves the ring at each query.
+    With smoothing, `centres` `[R, H, largest + longest, D]` gets those of the old slots, and then of these tokens.
     """
     request, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
@@ -111,9 +113,14 @@ def note_kernel(
     if count == 0:
         return
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
-    tl.store(
-        born_ptr + row * largest + index, tl.load(positions + index, mask=index < size), mask=index < size
-    )
+    born = tl.load(positions + index, mask=index < size)
+    tl.store(born_ptr + row * largest + index, born, mask=index < size)
+    if smoothing_ptr is not None:
+        rows = row * (largest + longest) + index
+        centres = centres_at(born, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+        store_rows(centres_ptr, rows, index < size, centres, DIM, BLOCK_D)
+        centres = centres_at(seen + index - window, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+        store_rows(centres_ptr, rows + largest, index < count, centres, DIM, BLOCK_D)
     if hadamard_ptr is not None:
         position = seen + index - window
         leaves = (index < count) & (position >= 0)
