@@ -15,6 +15,7 @@ from kvpop.data.layouts import has_layout
 from kvpop.data.readers import Record, kind_of, lower_keys, read_blocks, reading
 from kvpop.data.tables import READERS, read_records, without_nulls
 from kvpop.errors import KvpopError, shown
+from kvpop.transfers import transferring
 
 _TEXTS = (".txt", ".md", ".rst")
 # In a folder, these often describe the data instead of holding it.
@@ -155,13 +156,14 @@ def _hub_source(name: str) -> Source:
     parts = _HUB_NAME.fullmatch(name)
     if parts is None:
         raise KvpopError(f"{name!r} does not name a Hub data set. Write hf:owner/name[:config][@split].")
-    try:
-        dataset = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"] or "train")
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise KvpopError(
-            f"Cannot load {name}: {error} Check the name, config and split (hf:owner/name[:config][@split]), "
-            "the network and, for a gated data set, your login."
-        ) from error
+    with transferring(f"Cannot load {name}"):
+        try:
+            dataset = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"] or "train")
+        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+            raise KvpopError(
+                f"Cannot load {name}: {error} Check the name, config and split (hf:owner/name[:config][@split]), "
+                "the network and, for a gated data set, your login."
+            ) from error
     return _table_source(name, dataset)
 
 

@@ -9,6 +9,7 @@ from huggingface_hub import HfApi, snapshot_download
 from kvpop.errors import KvpopError, headline
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
 from kvpop.export.shipped import ANY_MODEL, PRETRAINED, Shipped
+from kvpop.transfers import transferring
 
 
 def locate_export(name: str | os.PathLike[str], shipped: Shipped = ANY_MODEL) -> Path | None:
@@ -27,23 +28,27 @@ def locate_export(name: str | os.PathLike[str], shipped: Shipped = ANY_MODEL) ->
     # A missing folder inside one that exists is a slip of the hand, not a Hub id.
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
         return None
-    try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, SCORERS_FILE, BACKBONE_FILE]))
-    except (OSError, ValueError) as error:
-        raise KvpopError(
-            f"{name!r} is not a folder here, and the Hub has no such export for you: {headline(error)}"
-        ) from error
+    with transferring(f"{name!r} is not a folder here, and cannot be downloaded"):
+        try:
+            return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, SCORERS_FILE, BACKBONE_FILE]))
+        except (OSError, ValueError) as error:
+            raise KvpopError(
+                f"{name!r} is not a folder here, and the Hub has no such export for you: {headline(error)}"
+            ) from error
 
 
 def push_export(folder: Path, repository: str, private: bool) -> str:
     """Upload in one commit, and return the repository's address."""
     api = HfApi()
-    try:
-        created = api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message="Upload kvpop scorers")
-    except (OSError, ValueError) as error:
-        raise KvpopError(
-            f"The export is in {folder}, but pushing it to {repository} failed: {headline(error)} "
-            "Check the name, and log in with `hf auth login`."
-        ) from error
+    failure = f"The export is in {folder}, but was not pushed to {repository}"
+    with transferring(failure):
+        try:
+            created = api.create_repo(repository, private=private, exist_ok=True)
+            api.upload_folder(
+                repo_id=created.repo_id, folder_path=folder, commit_message="Upload kvpop scorers"
+            )
+        except (OSError, ValueError) as error:
+            raise KvpopError(
+                f"{failure}: {headline(error)} Check the name, and log in with `hf auth login`."
+            ) from error
     return str(created)

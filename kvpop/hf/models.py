@@ -16,6 +16,7 @@ from kvpop.errors import KvpopError, headline
 from kvpop.hf import shapes, tiny
 from kvpop.hf.configs import exact_attention
 from kvpop.hf.traits import traits_of
+from kvpop.transfers import transferring
 
 
 def load_model(
@@ -33,6 +34,8 @@ def load_model(
             name,
             dtype=dtype,
             use_safetensors=True,
+            # On a GPU transformers would download kernels from the Hub, and some of them pass on no gradient.
+            use_kernels=False,
             attn_implementation=exact_attention(config),
         )
     return model.to(device).eval()
@@ -63,9 +66,10 @@ def load_config(name: str) -> PretrainedConfig:
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise KvpopError(
-            f"Cannot load the model {name!r}; give a Hub id or a model's folder. {headline(error)}"
-        ) from error
+    with transferring(f"Cannot load the model {name!r}, which is not a folder here"):
+        try:
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            raise KvpopError(
+                f"Cannot load the model {name!r}; give a Hub id or a model's folder. {headline(error)}"
+            ) from error

@@ -8,6 +8,7 @@ from kvpop.data.readers import kind_of
 from kvpop.data.sources import Entry, open_source
 from kvpop.data.tables import READERS
 from kvpop.errors import KvpopError
+from kvpop.transfers import transferring
 
 LIVECODEBENCH = "livecodebench/code_generation_lite"
 _HUB_PARTS = re.compile(r"(hf:[^:@]*)(:[^@]*)?(@.*)?", re.DOTALL)
@@ -47,9 +48,10 @@ def _release_files(name: str) -> Iterator[str]:
         )
     last = int(release["number"])
     for number in range(1 if release["all"] else last, last + 1):
-        try:
-            yield hf_hub_download(
-                LIVECODEBENCH, f"test{number if number > 1 else ''}.jsonl", repo_type="dataset"
-            )
-        except OSError as error:
-            raise KvpopError(f"Cannot load {name}: {error} Check the release and the network.") from error
+        with transferring(f"Cannot load {name}"):
+            try:
+                yield hf_hub_download(
+                    LIVECODEBENCH, f"test{number if number > 1 else ''}.jsonl", repo_type="dataset"
+                )
+            except OSError as error:
+                raise KvpopError(f"Cannot load {name}: {error} Check the release and the network.") from error
