@@ -25,6 +25,7 @@ from kvpop.train.datamodule import TextData
 from kvpop.train.loggers import default_loggers, keep_wandb_from_prompting
 from kvpop.train.module import ScorerTraining
 from kvpop.train.placement import placement
+from kvpop.train.precision import UsualPrecision
 from kvpop.train.progress import StepBar
 from kvpop.train.recipe import Recipe
 from kvpop.train.saving import SaveLast
@@ -51,7 +52,6 @@ TRAINER_DEFAULTS = {
     "default_root_dir": "runs/kvpop",
     "max_steps": 1000,
     "max_epochs": -1,
-    "precision": "32-true",
     "gradient_clip_val": 1.0,
     "check_val_every_n_epoch": None,
     "val_check_interval": 250,
@@ -118,6 +118,7 @@ class Launch(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # A first look: what is required may yet come from the checkpoint.
         given, saved = self._read(parser, {"model.name": "?", "data.train": "?"}), {}
+        self._precision_given = given.trainer.precision is not None
         path = (
             Path(given.trainer.default_root_dir) / LAST
             if given.ckpt_path == "last"
@@ -146,6 +147,7 @@ class Launch(LightningCLI):
         self._load_data()
         callbacks = given.callbacks or []
         kwargs["callbacks"] = [
+            *([] if self._precision_given else [UsualPrecision(config)]),
             *(callbacks if isinstance(callbacks, list) else [callbacks]),
             SaveLast(config.checkpoint_every),
             *([] if given.enable_progress_bar is False else [StepBar()]),

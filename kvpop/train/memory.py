@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """What the formula reads from a config."""
+    """What the formula reads from a config. One with no precision is taken to run on GPUs that have bf16."""
 
     recipe: Recipe
     tokens: int
@@ -49,7 +49,7 @@ class Footprint(NamedTuple):
         return cls(
             recipe,
             data["length"] * data.get("batch_size", 1),
-            2 if trainer.get("precision") == "bf16-mixed" else 4,
+            2 if trainer.get("precision") in ("bf16-mixed", None) else 4,
             int(trainer["devices"]) * trainer.get("num_nodes", 1),
             trainer.get("strategy") == "fsdp2",
         )

@@ -88,7 +88,20 @@ def _check_trainable(model: PreTrainedModel, tuning: Tuning) -> None:
 
 
 def _frozen(model: PreTrainedModel) -> PreTrainedModel:
-    return _without_dropout(model.requires_grad_(False))
+    return _without_dropout(_without_hub_kernels(model).requires_grad_(False))
+
+
+def _without_hub_kernels(model: PreTrainedModel) -> PreTrainedModel:
+    """transformers swaps them in as it loads a model onto a GPU. Some are for inference, and pass on no gradient."""
+    if not model.use_kernels:
+        return model
+    if not hasattr(model, "reset_kernels"):
+        raise KvpopError(
+            "This model runs kernels from the Hub, which may give wrong gradients, and this release of transformers "
+            "cannot take them out. Load the model with use_kernels=False."
+        )
+    model.reset_kernels()
+    return model
 
 
 def _without_dropout(model: PreTrainedModel) -> PreTrainedModel:

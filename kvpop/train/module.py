@@ -93,9 +93,11 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 "This GPU is older than Ampere, and has no bf16. Set trainer.precision to 32-true."
             )
-        self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
-        if self.recipe.init_from is not None and not self.resumes:
-            self.distiller.start_from(self.recipe.init_from)
+        # Some strategies make the GPU the default device here. On the host, a seed gives all the same first weights.
+        with torch.device("cpu"):
+            self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
+            if self.recipe.init_from is not None and not self.resumes:
+                self.distiller.start_from(self.recipe.init_from)
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.shard(self.distiller, dtype)
 

@@ -19,6 +19,8 @@ from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
 from kvpop.workflows.evaluate import Evaluation
 from kvpop.workflows.fit import dotted, launch_of
 
+_FP32 = {"trainer.precision": "32-true"}
+
 
 def ablate(
     *,
@@ -63,6 +65,9 @@ def ablate(
     if "kl" not in settings.get("task", ["kl"]) and "data" not in (eval or {}):
         del settings["data"]
     headers = {name: _checked(name, recipe, output) for name, recipe in recipes.items()}
+    for name in _begun_in_fp32(headers, output):
+        recipes[name] |= _FP32
+        headers[name]["settings"] |= _FP32
     _check_evaluation(settings, [header["settings"] for header in headers.values()])
 
     trained = []
@@ -95,6 +100,20 @@ def _checked(name: str, recipe: dict[str, Any], output: str) -> dict[str, Any]:
     place = launch.model.recipe.scorer.rpartition(":")[0]
     code = {"code": Path(place).read_bytes().hex()} if place.endswith(".py") else {}
     return {"settings": settings, "data": launch.datamodule.corpus.fingerprint, **code}
+
+
+def _begun_in_fp32(headers: dict[str, dict[str, Any]], output: str) -> list[str]:
+    """The variants that give no precision, if any of them has runs in 32-true, which was once the default on GPUs too.
+
+    They all go on in it, so that no run is lost and they are compared alike.
+    """
+    in_fp32 = {
+        name: header | {"settings": header["settings"] | _FP32}
+        for name, header in headers.items()
+        if header["settings"]["trainer.precision"] is None
+    }
+    begun = any(_folder(name, header, output).exists() for name, header in in_fp32.items())
+    return list(in_fp32) if begun else []
 
 
 def _check_evaluation(evaluation: dict[str, Any], variants: list[dict[str, Any]]) -> None:

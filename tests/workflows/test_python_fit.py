@@ -90,6 +90,25 @@ def test_four_bit_weights_train_scorers_for_themselves_and_their_base(backbone):
         kvpop.fit(model, RECORDS, tokenizer=tiny_tokenizer(), backbone="full", **SMALL)
 
 
+def test_hub_kernels_that_transformers_cannot_take_out_are_refused(monkeypatch):
+    monkeypatch.delattr("transformers.PreTrainedModel.reset_kernels", raising=False)
+    monkeypatch.setattr("transformers.PreTrainedModel.use_kernels", True)
+    monkeypatch.setattr("transformers.PreTrainedModel.train", torch.nn.Module.train)
+    with pytest.raises(KvpopError, match="Load the model with use_kernels=False"):
+        kvpop.fit(tiny_model(), RECORDS, **SMALL)
+
+
+def test_a_precision_plugin_stands_on_resuming():
+    plugin = {
+        "class_path": "lightning.pytorch.plugins.MixedPrecision",
+        "init_args": {"precision": "bf16-mixed", "device": "cpu"},
+    }
+    kvpop.fit("tiny:llama", RECORDS, plugins=plugin, **SMALL)
+    run = kvpop.fit(data=RECORDS, plugins=plugin, ckpt_path="last", max_steps=5)
+    training = read_export(run.export("scorers")).config.training
+    assert (training["steps"], training["config"]["trainer"]["precision"]) == (5, "bf16-mixed")
+
+
 def test_a_plain_trainer_calibrates_saves_resumes_and_exports():
     def train(resumed=None, **changes):
         lightning.seed_everything(0)
