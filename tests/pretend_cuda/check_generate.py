@@ -1,0 +1,100 @@
+"""Generating and evaluating."""
+
+from functools import wraps
+
+import pytest
+import torch
+from support import BUDGET, WINDOW, assert_close, attach, greedy, tokens, untrained_export
+
+import kvpop
+from kvpop.cli.main import main
+from kvpop.hf.models import load_model
+from kvpop.hf.tiny import tiny_model
+from kvpop.policy import Allocation
+from pretend_cuda.machine import pretend_gpu
+from pretend_cuda.rules import no_host_sync
+
+TEXTS = [{"text": " ".join(str(row * step**2) for step in range(60))} for row in range(1, 5)]
+STEPS = 4
+
+
+@pytest.fixture
+def scorers(tmp_path):
+    """A folder of each kind, whose heads differ in size as the shipped ones' do."""
+    uneven = Allocation.of([[1, 4], [3, 2]])
+    for kind in ("mlp", "mlstm"):
+        untrained_export(tiny_model(), kind, tmp_path / kind, uneven)
+
+
+@pytest.fixture
+def steps_without_sync(monkeypatch):
+    """Forbids syncs in each of the model's calls with one token a row, and lists those calls' devices."""
+    model_class = type(tiny_model())
+    forward = model_class.forward
+    devices = []
+
+    @wraps(forward)
+    def checked(model, input_ids, **kwargs):
+        if input_ids.shape[1] > 1:
+            return forward(model, input_ids, **kwargs)
+        devices.append(input_ids.device.type)
+        with no_host_sync():
+            return forward(model, input_ids, **kwargs)
+
+    monkeypatch.setattr(model_class, "forward", checked)
+    return devices
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+@pytest.mark.parametrize("policy", ["mlp", "mlstm", "streaming", "random"])
+def test_decoding_never_syncs_and_equals_the_cpus(policy, bits, scorers, steps_without_sync):
+    def logits_on(device):
+        model = load_model("tiny:llama", device=device)
+        prompts = tokens(50, rows=2, device=device)
+        mask = torch.ones_like(prompts)
+        mask[0, :7] = 0
+        with attach(model, policy, BUDGET, bits=bits) as cache:
+            return greedy(model, cache, prompts, STEPS + 1, attention_mask=mask)[1].cpu()
+
+    expected = logits_on("cpu")
+    with pretend_gpu():
+        actual = logits_on("cuda")
+    assert steps_without_sync.count("cuda") == STEPS
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+def test_the_command_generates_on_the_gpu(bits, model_folder, scorers, steps_without_sync, hub_kernels):
+    flags = (
+        f"--policy mlp --budget {BUDGET} --bits {bits} --protect_prompt false --max_new_tokens {STEPS + 1}"
+    )
+    with pretend_gpu():
+        main(["generate", "--model", model_folder, "--prompt", "Count to ten. " * 4, *flags.split()])
+    assert steps_without_sync == ["cuda"] * STEPS
+    assert hub_kernels == []
+
+
+def test_evaluation_equals_the_cpus(model_folder, scorers, hub_kernels):
+    def scores_on(device):
+        report = kvpop.evaluate(
+            model_folder,
+            ["mlp", "snapkv"],
+            task=["kl", "passcode"],
+            data=TEXTS,
+            budget=BUDGET,
+            bits=[16, 4],
+            window=WINDOW,
+            protect_prompt=False,
+            length=256,
+            limit=1,
+            device=device,
+            dtype="float32",
+        )
+        return [row.score for row in report.rows]
+
+    expected = scores_on("cpu")
+    with pretend_gpu():
+        actual = scores_on("cuda")
+    assert hub_kernels == []
+    assert max(expected) > 0
+    assert actual == pytest.approx(expected, abs=1e-4)
