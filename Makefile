@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests run offline, so the one real model that they use is fetched first.
+MODEL_FILES := HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
+	config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
 
 .PHONY: quickstart test test-slow test-vllm lint docs
 
@@ -11,6 +14,7 @@ quickstart: .venv/.installed
 		--prompt "Explain what a Python generator is, with an example."
 
 test: .venv/.installed-dev
+	$(BIN)/hf download --quiet $(MODEL_FILES)
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: .venv/.installed-dev
@@ -18,8 +22,7 @@ test-slow: .venv/.installed-dev
 
 # In an environment of its own, since vLLM pins many packages.
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
-		config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
+	.venv-vllm/bin/hf download --quiet $(MODEL_FILES)
 	.venv-vllm/bin/pytest tests/serving
 
 lint: .venv/.installed-dev
