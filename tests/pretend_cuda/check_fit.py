@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 import yaml
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoModelForCausalLM
 
 import kvpop
@@ -45,7 +46,6 @@ def gradients(model, accelerator, **settings):
 
 def assert_same_gradients(actual, expected):
     for found, wanted in zip(actual, expected, strict=True):
-        print("DIFF", float((found - wanted).norm() / wanted.norm()))
         assert (found - wanted).norm() < 1e-4 * wanted.norm()
 
 
@@ -120,8 +120,15 @@ def test_first_weights_are_drawn_on_the_host(model_folder):
     ids=["kept features", "lora", "dms"],
 )
 def test_fit_trains_offline_in_bf16(settings, model_folder, hub_kernels):
-    with pretend_gpu():
+    outputs = set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Linear) and output.is_cuda:
+            outputs.add(output.dtype)
+
+    with pretend_gpu(), register_module_forward_hook(note):
         run = kvpop.fit(model_folder, RECORDS, **SMALL | settings)
+    assert outputs == {torch.bfloat16}
     assert hub_kernels == []
     assert precision_of(run) == "bf16-mixed"
     assert math.isfinite(run.measures["val/kl"])

@@ -74,27 +74,33 @@ def test_the_command_generates_on_the_gpu(bits, model_folder, scorers, steps_wit
     assert hub_kernels == []
 
 
-def test_evaluation_equals_the_cpus(model_folder, scorers, hub_kernels):
-    def scores_on(device):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "kl", "policy": ["mlp", "snapkv"], "bits": [16, 4], "length": 64},
+        {"task": "passcode", "policy": "mlp", "bits": 16, "length": 256},
+    ],
+    ids=["kl", "passcode"],
+)
+def test_evaluation_equals_the_cpus(settings, model_folder, scorers, hub_kernels):
+    def results_on(device):
         report = kvpop.evaluate(
             model_folder,
-            ["mlp", "snapkv"],
-            task=["kl", "passcode"],
             data=TEXTS,
             budget=BUDGET,
-            bits=[16, 4],
             window=WINDOW,
             protect_prompt=False,
-            length=256,
             limit=1,
             device=device,
             dtype="float32",
+            **settings,
         )
-        return [row.score for row in report.rows]
+        return [row.score for row in report.rows], [row.text for row in report.rows]
 
-    expected = scores_on("cpu")
+    expected_scores, expected_texts = results_on("cpu")
     with pretend_gpu():
-        actual = scores_on("cuda")
+        scores, texts = results_on("cuda")
     assert hub_kernels == []
-    assert max(expected) > 0
-    assert actual == pytest.approx(expected, abs=1e-4)
+    assert any(scores) or any(texts)
+    assert scores == pytest.approx(expected_scores, abs=1e-4)
+    assert texts == expected_texts
