@@ -52,11 +52,14 @@ class ModelIdentity(BaseModel):
     def unlike(self, other: "ModelIdentity") -> str:
         """Why what was learned about this model does not hold for `other`. Empty if it does."""
         if self.quantized or other.quantized:
-            alike = self.embeddings == other.embeddings
-        else:
-            alike = self.fingerprint == other.fingerprint
-        if not (alike and self._has_values_of(other)):
+            if not (self.embeddings and other.embeddings):
+                return "a quantized model is known by its embeddings, and those of one of the two are not on record"
+            if self.embeddings != other.embeddings:
+                return "the weights differ in the embeddings, which quantizing leaves as they are"
+        elif self.fingerprint != other.fingerprint:
             return "the weights differ"
+        if not self._has_values_of(other):
+            return "the weights differ in their values"
         if self.sample and self.adapters != other.adapters:
             return "another adapter is on"
         return self._other_setting(other, _ATTENTION_SETTINGS)
@@ -79,10 +82,12 @@ class ModelIdentity(BaseModel):
             numpy.frombuffer(base64.b64decode(each.sample), "<f2").reshape(-1, SAMPLED).astype(float)
             for each in (self, other)
         )
+        quantized = self.quantized or other.quantized
         if ours.shape != theirs.shape:
-            return False
+            # AWQ and GPTQ pack a matrix under another name, so it has no values to compare.
+            return quantized
         errors = numpy.linalg.norm(ours - theirs, axis=1) / (numpy.linalg.norm(ours, axis=1) + 1e-4)
-        if self.quantized or other.quantized:
+        if quantized:
             return bool(errors.mean() < _QUANTIZING_ERROR)
         return bool(errors.max() < _CAST_ERROR)
 
@@ -94,7 +99,10 @@ class ModelIdentity(BaseModel):
         return ""
 
     def __str__(self) -> str:
-        return f"{self.name} (fingerprint {self.fingerprint})"
+        # A quantized model's fingerprint is not what it is compared by.
+        return (
+            f"{self.name} (quantized)" if self.quantized else f"{self.name} (fingerprint {self.fingerprint})"
+        )
 
 
 def contents_digest(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
 from kvpop.hf import identity
@@ -13,25 +13,64 @@ from kvpop.hf.tuning import adapters
 from kvpop.policy import ModelIdentity
 from kvpop.serving.settings import Service
 
+# A checkpoint has these for vLLM's own quantized attention, which is not in the model that we serve.
+_KV_CACHE_SCALES = (
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".prob_scale",
+    ".q_proj.output_scale",
+    ".k_proj.output_scale",
+    ".v_proj.output_scale",
+    ".prob_output_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+)
+
+
+def is_quantized(config: PretrainedConfig) -> bool:
+    """Whether the checkpoint is stored quantized. One that vLLM quantizes as it loads is not."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def check_tuning(service: Service) -> None:
+    """Refuses to add an export's trained weights to quantized ones, which mean nothing without their scales."""
+    export = service.loaded.export
+    if export and export.weights and is_quantized(service.config):
+        raise KvpopError(
+            f"{service.settings.policy} also changes the model's weights, and those of {service.config.name_or_path} "
+            "are quantized. Serve the unquantized model."
+        )
+
 
 class Checkpoint:
     def __init__(self, service: Service) -> None:
         with torch.device("meta"):
             plain = AutoModelForCausalLM.from_config(copy.deepcopy(service.config))
         self._service = service
-        self._matrices, self._sampled = (
-            [f"model.layers.{name}" for name in names(plain)]
-            for names in (identity.layer_matrices, identity.sampled_tensors)
-        )
+        self._quantized = is_quantized(service.config)
+        self._matrices = [f"model.layers.{name}" for name in identity.layer_matrices(plain)]
+        self._sampled = [f"model.layers.{name}" for name in identity.sampled_tensors(plain)]
+        if self._quantized:
+            # Only its embeddings are compared: its matrices are codes, and AWQ and SmoothQuant rescale its norms.
+            self._matrices = []
+            self._sampled = []
 
     def checked_and_tuned(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Holds the weights to those that the scorers were trained for, and applies any that the export brings."""
-        service, export, signs, embeddings = self._service, self._service.loaded.export, {}, ""
+        service = self._service
+        export = service.loaded.export
+        signs = dict.fromkeys(self._matrices, b"")
         values = dict.fromkeys(self._sampled, b"")
+        embeddings = ""
         replaced = dict(export.weights) if export and export.config.tuning == "full" else {}
         adapted = adapters(export) if export else {}
         for name, weight in weights:
-            if name in self._matrices:
+            if name.endswith(_KV_CACHE_SCALES):
+                continue
+            if name in signs:
                 signs[name] = identity.signs_of(weight)
             if name in values:
                 values[name] = identity.values_of(weight)
@@ -44,11 +83,10 @@ class Checkpoint:
             yield name, weight
         found = ModelIdentity(
             name=service.config.name_or_path,
-            fingerprint=identity.fingerprint(
-                service.config, (signs.get(name, b"") for name in self._matrices)
-            ),
+            fingerprint=identity.fingerprint(service.config, signs.values()),
             shape=service.shape,
             embeddings=embeddings,
+            quantized=self._quantized,
             sample=identity.joined(values.values()),
             settings=identity.settings_of(service.config),
         )

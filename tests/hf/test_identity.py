@@ -158,3 +158,23 @@ def test_an_attached_model_is_not_pickled():
 def test_a_gpu_gets_a_dtype_that_it_has(monkeypatch, capability, dtype):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
     assert (usual_dtype("cuda:0"), usual_dtype("cpu")) == (dtype, torch.float32)
+
+
+def packed(model):
+    """As transformers holds an AWQ or GPTQ checkpoint: each matrix is a buffer of codes, under another name."""
+    layers = model.model.layers
+    for name, module in list(layers.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            codes = torch.nn.Module()
+            codes.register_buffer("qweight", (module.weight.T * 16).int())
+            layers.set_submodule(name, codes)
+    model.is_quantized = True
+    return model
+
+
+def test_a_model_whose_matrices_are_packed_is_known_by_its_embeddings():
+    trained = describe(tiny_model())
+    assert trained.unlike(describe(packed(tiny_model()))) == ""
+    assert "embeddings" in trained.unlike(describe(packed(tiny_model(seed=1))))
+    unrecorded = trained.model_copy(update={"embeddings": ""})
+    assert "not on record" in unrecorded.unlike(describe(packed(tiny_model())))
