@@ -22,8 +22,11 @@ class Startup:
         check_vllm()
         from kvpop.hf.configs import rope_limit, trained_length
         from kvpop.serving.settings import Service
+        from kvpop.serving.weights import check_tuning
 
+        _ignore_quantized_kv_cache(model.hf_config)
         service = Service.of(model)
+        check_tuning(service)
         limit = rope_limit(model.hf_config)
         if model.original_max_model_len in (None, -1):
             model.max_model_len = limit or max(_DEFAULT_LENGTH, trained_length(model.hf_config))
@@ -39,13 +42,19 @@ class Startup:
     def verify_and_update_config(config: Any) -> None:
         from vllm.model_executor.models.config import MambaModelConfig
 
+        from kvpop.serving.concurrency import fit_requests
         from kvpop.serving.settings import Service
 
         model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
         if config.load_config.load_format == "auto":
             # vLLM would prefer Mistral's own files, whose weights have other names.
             config.load_config.load_format = "hf"
-        _refuse_conflicts(config, Service.of(model))
+        if cache.cache_dtype == str(model.dtype).removeprefix("torch."):
+            # That is what a page holds anyway, and the usual way to overrule a checkpoint's FP8 cache.
+            cache.cache_dtype = "auto"
+        service = Service.of(model)
+        _refuse_conflicts(config, service)
+        fit_requests(config, service)
         if cache.enable_prefix_caching and not cache.user_specified_block_size:
             cache.block_size = cache.mamba_block_size or _SNAPSHOT_INTERVAL
         MambaModelConfig.verify_and_update_config(config)
@@ -71,6 +80,15 @@ class NotDense:
         """The first check has covered it."""
 
 
+def _ignore_quantized_kv_cache(hf_config: Any) -> None:
+    """Drops a checkpoint's wish for a quantized KV cache, which vLLM would pass on as if the user had given it."""
+    declared = getattr(hf_config, "quantization_config", None) or {}
+    # ModelOpt's older files nest their settings.
+    for section in (declared, declared.get("quantization") or {}):
+        for name in section.keys() & {"kv_cache_scheme", "kv_cache_quant_algo"}:
+            section[name] = None
+
+
 def _ask_for_prompt_lengths(model: Any, window: int) -> None:
     from vllm import envs
 
@@ -92,7 +110,13 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
     splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
     other_weights = config.lora_config is not None and not service.settings.allow_other_weights
+    # vLLM settles this only after our check, and has no public way to ask.
+    breakable_graphs = config._maybe_enable_breakable_cudagraph()
     conflicts = {
+        "Breakable CUDA graphs would replay a short prompt as a decoding step, and give wrong tokens. Set "
+        "VLLM_USE_BREAKABLE_CUDAGRAPH=0, which also stops VLLM_BATCH_INVARIANT from turning them on.": (
+            breakable_graphs
+        ),
         "Speculative decoding takes tokens back, and an evicted token cannot return. Leave out "
         "--speculative-config.": config.speculative_config is not None,
         "kvpop splits a page only by KV head. Use --tensor-parallel-size in place of pipeline or context "
