@@ -1,5 +1,6 @@
 """The plugin for vLLM. vLLM imports this file in each of its processes, so the rest loads only when it is asked for."""
 
+import os
 from importlib.metadata import PackageNotFoundError, version
 
 from kvpop.errors import KvpopError
@@ -47,6 +48,11 @@ def check_plugin() -> None:
         raise KvpopError(
             f"vLLM has not loaded kvpop's plugin. Install kvpop with pip, and if VLLM_PLUGINS is set, add {NAME} to it."
         )
+
+
+def opt_out_of_usage_stats() -> None:
+    """Stops vLLM and its workers from sending usage statistics, unless the user has set VLLM_NO_USAGE_STATS=0."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 
 
 def register() -> None:

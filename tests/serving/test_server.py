@@ -27,18 +27,7 @@ TINY = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "4096", "--m
 def server(model, *options, log):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "kvpop",
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        *options,
-    ]
+    command = [sys.executable, "-m", "kvpop", "serve", model, "--port", str(port), *options]
     with log.open("w") as file:
         environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
@@ -80,7 +69,9 @@ def test_a_client_chats_with_the_shipped_scorers(tmp_path):
         "200M",
         "--enforce-eager",
     ]
-    with server(DEFAULT_MODEL, *options, log=tmp_path / "log") as (address, _):
+    with server(DEFAULT_MODEL, *options, log=tmp_path / "log") as (address, process):
+        listening = [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+        assert [f"http://{ip}:{port}" for ip, port in listening] == [address]
         chat = OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions
         asking = {
             "model": DEFAULT_MODEL,
@@ -92,7 +83,7 @@ def test_a_client_chats_with_the_shipped_scorers(tmp_path):
         samples = chat.create(**asking, temperature=1.5, max_tokens=20, n=3, seed=0).choices
         assert len({choice.message.content for choice in samples}) == 3
         names = {}
-        exec(EXAMPLES[0].replace("http://localhost:8000", address), names)
+        exec(EXAMPLES[0].replace("http://127.0.0.1:8000", address), names)
         assert "Paris" in names["reply"].choices[0].message.content
     assert "kvpop: pretrained in 256 slots" in (tmp_path / "log").read_text()
 
