@@ -168,6 +168,7 @@ def config_page() -> Iterator[str]:
     yield "## `trainer`"
     yield "Any argument of Lightning's `Trainer`. These have other defaults here:"
     yield from table(["Key", "Default"], ([f"`{name}`", f"`{x}`"] for name, x in TRAINER_DEFAULTS.items()))
+    yield "`precision` is `bf16-mixed` on GPUs from Ampere on, and else `32-true`."
     yield "## Outside the sections"
     rows = [option(name, *about) for name, about in RUN_OPTIONS.items()]
     yield from table(
