@@ -21,7 +21,8 @@ from kvpop.serving.offline import running_vllm
 from kvpop.serving.settings import Settings
 from kvpop.workflows.models import open_model
 
-CONTROL, SCORED = 1024, 512
+CONTROL = 1024
+SCORED = 512
 
 
 @torch.no_grad()

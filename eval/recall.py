@@ -82,13 +82,15 @@ def main(
         model: One that has shipped scorers.
         dtype: The model's.
     """
-    arms, journal = list(dict.fromkeys(["dense", *arms])), Journal(Path(output, "rows.jsonl"), "facts", 1)
+    arms = list(dict.fromkeys(["dense", *arms]))
+    journal = Journal(Path(output, "rows.jsonl"), "facts", 1)
     settings = f"{model} in {dtype}, {memory} bytes, {length} tokens of {Path(book).name}: {', '.join(tasks)}"
     if others := {row.get("settings", settings) for row in journal.read()} - {settings}:
         raise KvpopError(
             f"{output} holds replies under other settings ({others.pop()}). Give another --output."
         )
-    network, tokenizer = open_model(model, "cpu", dtype), load_tokenizer(model)
+    network = open_model(model, "cpu", dtype)
+    tokenizer = load_tokenizer(model)
     filler = read_filler([book], tokenizer, length)
     done = {(row["text"], row["arm"]) for row in journal.read()}
     for number in range(texts):
@@ -102,10 +104,12 @@ def main(
                 else nullcontext(DynamicCache())
             )
             with block as cache:
-                argument, rows = cache_argument(network), []
+                argument = cache_argument(network)
+                rows = []
                 network(torch.tensor([text]), logits_to_keep=1, **{argument: cache})
                 for kind, (closing, answer) in asked.items():
-                    prompt, probe = torch.tensor([text + closing]), PROBES[kind]
+                    prompt = torch.tensor([text + closing])
+                    probe = PROBES[kind]
                     options = {
                         "max_new_tokens": probe.new_tokens,
                         "do_sample": False,
@@ -132,7 +136,8 @@ def table(rows, tasks, arms):
         known = asked & right["dense"]
         cells = [f"{len(asked & right[arm])} ({len(known & right[arm])})" for arm in arms[1:]]
         lines.append([kind or "all", str(len(asked)), str(len(known)), *cells])
-    texts, shares = {row["text"] for row in rows}, []
+    texts = {row["text"] for row in rows}
+    shares = []
     for arm in arms:
         scores = {text: fmean((text, kind) in right[arm] for kind in tasks) for text in texts}
         shares.append("{:.0%} [{:.0%}, {:.0%}]".format(*astuple(estimate(scores, accuracy=True))))

@@ -25,7 +25,8 @@ if __name__ == "__main__":
     scorers = module.export("own-scorers")
 
     if trainer.is_global_zero:
-        model, tokenizer = module.model, module.tokenizer
+        model = module.model
+        tokenizer = module.tokenizer
         print(kvpop.evaluate(model, scorers, data="builtin:held-out", length=256, limit=8))
         inputs = tokenizer("A Python generator is", return_tensors="pt").to(model.device)
         with kvpop.attach(model, scorers) as cache:

@@ -36,7 +36,8 @@ def check_names(given: Iterable[str], known: Iterable[str]) -> None:
 def check_choices(settings: Any, prefix: str = "") -> None:
     """Of a dataclass that Python code may fill in, with no parser before it."""
     for field in fields(settings):
-        value, choices = getattr(settings, field.name), get_args(field.type)
+        value = getattr(settings, field.name)
+        choices = get_args(field.type)
         if get_origin(field.type) is Literal and value not in choices:
             raise KvpopError(
                 f"{prefix}{field.name} must be one of {', '.join(map(repr, choices))}; got {value!r}."

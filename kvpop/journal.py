@@ -15,14 +15,17 @@ class Journal:
 
     def __init__(self, path: Path, name: str, version: int) -> None:
         check_writable(path)
-        self.path, self._header = path, {"format": name, "format_version": version}
-        self._name, self._version = name, version
+        self.path = path
+        self._header = {"format": name, "format_version": version}
+        self._name = name
+        self._version = version
         self._whole_bytes: int | None = None
         self._size = 0
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The records so far. A last line that a kill cut short is left out, and `append` overwrites it."""
-        whole, opening = 0, json.dumps(self._header)[:-1].encode()
+        whole = 0
+        opening = json.dumps(self._header)[:-1].encode()
         if self.path.exists():
             self._size = self.path.stat().st_size
             with self.path.open("rb") as file:

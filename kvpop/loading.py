@@ -68,7 +68,8 @@ class LoadedPolicy:
 
     def allocated(self, allocation: "AllocationLike", shipped: Shipped = ANY_MODEL) -> "LoadedPolicy":
         """This policy, with its slots shared out in another way."""
-        policy, lender = copy.copy(self.policy), None
+        policy = copy.copy(self.policy)
+        lender = None
         if isinstance(allocation, str) and allocation.lower() == EVEN:
             policy.allocation = None
         elif isinstance(allocation, str | os.PathLike):
@@ -148,7 +149,8 @@ def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolic
 def _with_lender(name: str) -> tuple[str, str] | None:
     """The two sides of `POLICY@ALLOCATION`. The name of a file or folder may also hold an @."""
     for at in re.finditer("@", name):
-        policy, lender = name[: at.start()], name[at.end() :]
+        policy = name[: at.start()]
+        lender = name[at.end() :]
         # The path that this @ would be part of, up to the end of its file or folder.
         path = policy.rpartition("=")[2] + "@" + re.split("[/:,@]", lender)[0]
         if not Path(path).expanduser().exists():

@@ -145,7 +145,8 @@ def check_formula(folder: Path) -> None:
     print("|---" * (len(Case._fields) + 3) + "|")
     for case in _FORMULA_CASES:
         run = Footprint.of(case.config(folder))
-        measured, estimated = measure(case, folder), sum(estimate(run, load_config(run.recipe.name)))
+        measured = measure(case, folder)
+        estimated = sum(estimate(run, load_config(run.recipe.name)))
         _print_row(
             *case, f"{measured / 2**20:.0f}", f"{estimated / 2**20:.0f}", f"{estimated / measured - 1:+.0%}"
         )

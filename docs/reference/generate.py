@@ -146,7 +146,8 @@ def commands_page() -> Iterator[str]:
 
 
 def keys_of(group: type, head: str = "Key") -> Iterator[str]:
-    doc, known = docstring_parser.parse(group.__doc__ or ""), {each.name: each for each in fields(group)}
+    doc = docstring_parser.parse(group.__doc__ or "")
+    known = {each.name: each for each in fields(group)}
     yield prose(doc.description)
     own = ((known[each.arg_name], each.description) for each in doc.params)
     yield from table([head, "Meaning"], (option(x.name, x.default, meaning, x.type) for x, meaning in own))

@@ -19,7 +19,8 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
 from kvpop.workflows.models import open_model
 
-LENGTH, SCORED = 4096, 256
+LENGTH = 4096
+SCORED = 256
 SHARES = (32, 16, 8, 4)
 OURS = {
     "random": {"policy": "random", "protect_prompt": 64, "bits": 16},
@@ -38,17 +39,17 @@ def main(*, data: str, output: str, peers: str = "", texts: int = 6, ours: bool 
         texts: How many.
         ours: Whether to measure kvpop.
     """
-    model, tokenizer = open_model(DEFAULT_MODEL, "cpu", "bfloat16"), load_tokenizer(DEFAULT_MODEL)
+    model = open_model(DEFAULT_MODEL, "cpu", "bfloat16")
+    tokenizer = load_tokenizer(DEFAULT_MODEL)
     dense_bytes = shape_of(model.config).dense_bytes(LENGTH, model.dtype.itemsize)
-    sizes, journal = (
-        [dense_bytes // share for share in SHARES],
-        Journal(Path(output, "rows.jsonl"), "by-bytes", 1),
-    )
+    sizes = [dense_bytes // share for share in SHARES]
+    journal = Journal(Path(output, "rows.jsonl"), "by-bytes", 1)
     done = {(row["text"], row["cache"]) for row in journal.read()}
     for number, document in enumerate(
         load_corpus([data], tokenizer, length=LENGTH, min_length=LENGTH, limit=texts)
     ):
-        tokens, rows = document.tokens.tolist(), []
+        tokens = document.tokens.tolist()
+        rows = []
         if peers and (number, "kvpress TOVA") not in done:
             job = json.dumps({"model": DEFAULT_MODEL, "tokens": tokens, "scored": SCORED, "sizes": sizes})
             printed = subprocess.check_output([peers, Path(__file__).with_name("peers.py"), job], text=True)

@@ -29,7 +29,8 @@ PRESSES = {
 
 def masked_attention(module, query, keys, values, *_, scaling, **__):
     """AdaKV only marks what it evicts. kvpress's own way of hiding those keys can fail for many queries at once."""
-    count, total = query.shape[2], keys.shape[2]
+    count = query.shape[2]
+    total = keys.shape[2]
     visible = torch.ones(1, keys.shape[1], count, total, dtype=torch.bool).tril(total - count)
     if (evicted := getattr(module, "masked_key_indices", None)) is not None:
         visible[0, evicted[1], :, evicted[2]] = False
@@ -49,7 +50,9 @@ def stored_bytes(cache):
 def main(model, tokens, scored, sizes):
     torch.manual_seed(0)  # Compactor projects the keys at random
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="sdpa")
-    tokens, layers, inputs = torch.tensor([tokens]), [layer.self_attn for layer in network.model.layers], {}
+    tokens = torch.tensor([tokens])
+    layers = [layer.self_attn for layer in network.model.layers]
+    inputs = {}
     for layer in layers:
         # As kvpress does when it attaches a press.
         layer.rotary_emb = network.model.rotary_emb
@@ -64,7 +67,8 @@ def main(model, tokens, scored, sizes):
         hook.remove()
     AttentionInterface.register("masked", masked_attention)
     network.set_attn_implementation("masked")
-    found, first = defaultdict(list), tokens.shape[1] - scored
+    found = defaultdict(list)
+    first = tokens.shape[1] - scored
 
     def note(name, size, cut, cache):
         positions = torch.arange(cut, cut + PIECE)[None]
@@ -79,7 +83,8 @@ def main(model, tokens, scored, sizes):
         held = [(layer.keys[:, :, :cut], layer.values[:, :, :cut]) for layer in dense.past_key_values.layers]
         dense_bytes = sum(2 * (keys.numel() + values.numel()) for keys, values in held)
         for name, make in PRESSES.items():
-            press, scores = make(), {}
+            press = make()
+            scores = {}
             scorer = getattr(press, "press", press)
             press.post_init_from_model(network)
             for layer, pair in zip(layers, held, strict=True):
@@ -91,7 +96,8 @@ def main(model, tokens, scored, sizes):
             # Scored once for all sizes, so Compactor blends its two scores as it would for the middle one.
             scorer.score = lambda layer, *_, scores=scores: scores[layer].clone()
             for size in sizes:
-                scorer.compression_ratio, cache = 1 - size / dense_bytes, DynamicCache()
+                scorer.compression_ratio = 1 - size / dense_bytes
+                cache = DynamicCache()
                 for index, (layer, pair) in enumerate(zip(layers, held, strict=True)):
                     cache.update(*press.compress(layer, None, *pair, None, {}), index)
                 note(f"kvpress {name}", (size, size), cut, cache)

@@ -11,7 +11,8 @@ from kvpop.files import atomic_path, check_format
 from kvpop.policy import Held, ModelIdentity, RoundPolicy
 from kvpop.tensor_files import read_tensors, write_tensors
 
-FORMAT, FORMAT_VERSION = "kvpop-calibration", 1
+FORMAT = "kvpop-calibration"
+FORMAT_VERSION = 1
 _DISTANCES = 17  # 1, 2, 4 ... 65,536
 
 
@@ -76,7 +77,9 @@ class TriAttention(RoundPolicy):
         self.calibration.check(model)
 
     def rate(self, held: Held) -> Tensor:
-        layer, device, heads = held.rule.layer, held.keys.device, held.keys.shape[1]
+        layer = held.rule.layer
+        device = held.keys.device
+        heads = held.keys.shape[1]
         self._check_frequencies(held)
         mean = self.calibration.mean[layer].to(device).unflatten(0, (heads, -1))
         magnitude = self.calibration.magnitude[layer].to(device).unflatten(0, (heads, -1))
@@ -90,7 +93,8 @@ class TriAttention(RoundPolicy):
 
     def _check_frequencies(self, held: Held) -> None:
         """The scores are worked out for these, so not even allow_other_weights excuses others."""
-        rope, ours = held.layer_attention.rope, self.calibration.frequencies[held.rule.layer]
+        rope = held.layer_attention.rope
+        ours = self.calibration.frequencies[held.rule.layer]
         if rope and not (
             ours.shape == rope.frequencies.shape and ours.allclose(rope.frequencies.cpu(), 0.01, 1e-7)
         ):

@@ -22,7 +22,8 @@ from kvpop.scorers.target import attention_target
 
 LENGTH = 16_384
 KV_HEADS = {"cpu": 1, "cuda": 8}
-_GROUP, _DIM = 4, 128
+_GROUP = 4
+_DIM = 128
 _SCALE = _DIM**-0.5
 _DENSE = "dense SDPA"
 
@@ -37,7 +38,8 @@ class Heads(NamedTuple):
 
     @classmethod
     def draw(cls, length: int, device: torch.device) -> "Heads":
-        heads, randn = KV_HEADS[device.type], partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        heads = KV_HEADS[device.type]
+        randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
         vectors = [
             randn(1, count, length, _DIM).to(device, torch.bfloat16)
             for count in (heads * _GROUP, heads, heads)
@@ -51,7 +53,8 @@ class Heads(NamedTuple):
 
 
 def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
-    length, budget = workload.length(LENGTH), workload.budget
+    length = workload.length(LENGTH)
+    budget = workload.budget
     heads = Heads.draw(length, model.device)
 
     def sparse() -> None:
@@ -68,10 +71,12 @@ def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
 
 def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
     """FlexAttention has a backward pass only on CUDA. Its mask is built outside the timing."""
-    length, budget = workload.length(LENGTH), workload.budget
+    length = workload.length(LENGTH)
+    budget = workload.budget
     heads = Heads.draw(length, model.device)
     ends = running_topk(heads.priorities, budget.slots, budget.window).ends
-    vectors, gradient = [tensor.requires_grad_() for tensor in heads[:3]], torch.randn_like(heads.query)
+    vectors = [tensor.requires_grad_() for tensor in heads[:3]]
+    gradient = torch.randn_like(heads.query)
     forwards: dict[str, Callable[..., Tensor]] = {
         "sparse": lambda query, keys, values: sparse_attention(query, keys, values, ends, _SCALE)[0],
         _DENSE: _dense,
@@ -110,8 +115,10 @@ def flex_mask(ends: Tensor, group: int, create: Callable[..., BlockMask] = creat
 
 def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
     """With the LSE in hand, as it is after the attention that training runs anyway."""
-    length, budget = workload.length(LENGTH), workload.budget
-    heads, rule = Heads.draw(length, model.device), LayerRule(0, budget.slots, budget.window)
+    length = workload.length(LENGTH)
+    budget = workload.budget
+    heads = Heads.draw(length, model.device)
+    rule = LayerRule(0, budget.slots, budget.window)
     _, lse = sparse_attention(
         *heads[:3], running_topk(heads.priorities, rule.slots, rule.window).ends, _SCALE
     )
@@ -130,7 +137,9 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
 
 def decode(model: PreTrainedModel, workload: Workload) -> Result:
     """In the model's dtype. Ours also evicts a token and writes one; SDPA only attends."""
-    slots, device, heads = workload.budget.slots, model.device, KV_HEADS["cuda"]
+    slots = workload.budget.slots
+    device = model.device
+    heads = KV_HEADS["cuda"]
     randn = partial(torch.randn, device=device, dtype=model.dtype)
     query, keys, values = randn(BATCH, heads * _GROUP, 1, _DIM), *randn(2, BATCH, heads, slots, _DIM)
 

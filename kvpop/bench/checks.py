@@ -15,7 +15,10 @@ from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.kernels.sparse import reference as sparse
 from kvpop.kernels.topk import reference as topk
 
-_LENGTH, _SLOTS, _WINDOW, _DIM = 300, 100, 16, 128
+_LENGTH = 300
+_SLOTS = 100
+_WINDOW = 16
+_DIM = 128
 _SCALE = _DIM**-0.5
 # Of the twin's largest value. Lifetimes must be equal.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}

@@ -41,21 +41,24 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
     early, late = map(workload.length, POSITIONS)
     policies = ("mlp", "mlstm", "random")
     tokens = random_tokens(model, late)
-    decoders, caches = {}, {}
+    decoders = {}
+    caches = {}
     with ExitStack() as blocks:
         for policy in policies:
             twin = twin_of(model)
             cache = blocks.enter_context(attached(twin, policy, workload))
             for position in (early, late):
                 cache.prefill(tokens[:, cache.get_seq_length() : position])
-                name, cost = f"{policy} at {position:,}", step_cost(model, 1, position, workload.budget)
+                name = f"{policy} at {position:,}"
+                cost = step_cost(model, 1, position, workload.budget)
                 caches[name] = cache.fork()
                 decoders[name] = Decoder(twin, caches[name].as_argument(), 1, cost)
         times = _time_steps(decoders, model, workload)
     sizes = {name: Figure(f"{name}, cache", "bytes", [cache.nbytes]) for name, cache in caches.items()}
     result = Result(f"A step at position {late:,} against {early:,}, batch 1")
     for policy in policies:
-        first, last = f"{policy} at {early:,}", f"{policy} at {late:,}"
+        first = f"{policy} at {early:,}"
+        last = f"{policy} at {late:,}"
         result.ratios += [
             Ratio(f"{policy}, time", times[last], times[first], Target("at most", 1.1)),
             Ratio(f"{policy}, cache", sizes[last], sizes[first], Target("exactly", 1)),
@@ -65,7 +68,8 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
     """transformers' cache is copied at each step. Ours with a slot for every token shows what eviction alone saves."""
-    policies, position = ("mlp", "mlstm", SCORERS), workload.length(DENSE_POSITION)
+    policies = ("mlp", "mlstm", SCORERS)
+    position = workload.length(DENSE_POSITION)
     with ExitStack() as blocks:
         decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
         decoders["dense"] = dense_decoder(model, dense_start(workload, DENSE_POSITION), BATCH)
@@ -94,7 +98,8 @@ def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
 
         rivals: dict[str, Callable[[], None]] = {**decoders, _LEAST: backbone_and_read}
         costs = {name: decoder.cost for name, decoder in decoders.items()} | {_LEAST: decoders[SCORERS].cost}
-        rounds, calls = workload.rounds, workload.steps
+        rounds = workload.rounds
+        calls = workload.steps
         times = interleaved(
             rivals, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
         )
@@ -137,7 +142,8 @@ def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
 
 def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
     """Each fixed cache gets as many rows as fit in the bytes of the dense one."""
-    position, dense_rows = workload.length(THROUGHPUT_POSITION), _DENSE_ROWS[model.device.type]
+    position = workload.length(THROUGHPUT_POSITION)
+    dense_rows = _DENSE_ROWS[model.device.type]
     room = dense_rows * shape_of(model.config).dense_bytes(position, model.dtype.itemsize)
     rows = max(1, room // _row_bytes(model, workload))
     with ExitStack() as blocks:
@@ -199,7 +205,8 @@ def _time_steps(
     decoders: Mapping[str, Decoder], model: PreTrainedModel, workload: Workload
 ) -> dict[str, Figure]:
     costs = {name: decoder.cost for name, decoder in decoders.items()}
-    rounds, calls = workload.rounds, workload.steps
+    rounds = workload.rounds
+    calls = workload.steps
     return interleaved(
         decoders, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
     )

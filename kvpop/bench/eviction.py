@@ -17,8 +17,11 @@ _LONGER = 10
 
 
 def lifetimes(model: PreTrainedModel, workload: Workload) -> Result:
-    length, device, heads = workload.length(LENGTH), model.device, KV_HEADS[model.device.type]
-    slots, window = workload.budget.slots, workload.budget.window
+    length = workload.length(LENGTH)
+    device = model.device
+    heads = KV_HEADS[model.device.type]
+    slots = workload.budget.slots
+    window = workload.budget.window
     long = torch.randn(1, heads, _LONGER * length, generator=torch.Generator().manual_seed(0)).to(
         device, torch.float64
     )

@@ -57,7 +57,8 @@ def pairs(length: int, slots: int | None = None) -> int:
 
 def forward_cost(model: PreTrainedModel, length: int, budget: Budget | None = None) -> Cost:
     """The layers' pass over one sequence, dense or under `budget`."""
-    shape, weights = shape_of(model.config), _count(model.get_decoder().layers)
+    shape = shape_of(model.config)
+    weights = _count(model.get_decoder().layers)
     seen = sum(pairs(length, slots) for slots in _head_slots(model, length, budget))
     attention = 4 * seen * shape.head_dim * shape.query_heads // shape.kv_heads
     return Cost(2 * weights * length + attention, weights * model.dtype.itemsize, dtype_name(model.dtype))

@@ -19,7 +19,8 @@ def steps(settings: dict[str, Any], interval: int) -> Iterator[None]:
     """Between two compressions the cache grows by `interval` tokens, and is then full."""
     model = AutoModelForCausalLM.from_pretrained(settings["model"], dtype="auto", attn_implementation="sdpa")
     model.to(settings["device"])
-    kept, cache = settings["slots"] - interval, DynamicCache()
+    kept = settings["slots"] - interval
+    cache = DynamicCache()
     tokens = torch.randint(model.config.vocab_size, (1, kept), device=model.device)
     model(tokens, past_key_values=cache, logits_to_keep=1)
     cache.batch_repeat_interleave(settings["batch"])
@@ -35,7 +36,8 @@ def steps(settings: dict[str, Any], interval: int) -> Iterator[None]:
 
 
 def main() -> None:
-    settings, answers = json.loads(sys.argv[1]), sys.stdout
+    settings = json.loads(sys.argv[1])
+    answers = sys.stdout
     sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(settings["threads"])

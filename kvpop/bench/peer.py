@@ -33,7 +33,8 @@ def check_peer(python: str) -> None:
 
 def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
     """The press compresses at every step, as we do; and in rounds, which cost it less. A sample is one round."""
-    interval, slots = max(2, workload.length(_INTERVAL)), workload.budget.slots
+    interval = max(2, workload.length(_INTERVAL))
+    slots = workload.budget.slots
     with ExitStack() as blocks:
         ours = full_decoder(blocks, model, SCORERS, workload, BATCH)
         folder = blocks.enter_context(TemporaryDirectory())
@@ -56,7 +57,8 @@ def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
         times = interleaved(
             rivals, model.device, rounds=workload.repeats, calls=interval, warm_up=2, costs=costs
         )
-    own, least = times.pop(SCORERS), times.pop(NO_ATTENTION)
+    own = times.pop(SCORERS)
+    least = times.pop(NO_ATTENTION)
     ratios = [Ratio.of(time, own, Target("at least", 2, "cpu")) for time in times.values()]
     # No cache at all could lead by more than this.
     ratios.append(Ratio.of(times[f"kvpress, interval {interval}"], least))

@@ -14,7 +14,8 @@ _COLOURS = {True: "#0072B2", False: "#D55E00", None: "#777777"}
 
 
 def write_plot(report: dict[str, Any], path: Path) -> None:
-    ratios, curves = [], defaultdict(list)
+    ratios = []
+    curves = defaultdict(list)
     for name, measurement in report["measurements"].items():
         timed = {figure["name"] for figure in measurement["figures"] if figure["unit"] == "seconds"}
         ratios += [(name, ratio) for ratio in measurement["ratios"] if ratio["numerator"] in timed]
@@ -36,7 +37,8 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
 
 def _draw_ratios(axes: Axes, ratios: list[tuple[str, dict[str, Any]]]) -> None:
     for row, (_, ratio) in enumerate(ratios):
-        value, colour = ratio["value"], _COLOURS[ratio["met"]]
+        value = ratio["value"]
+        colour = _COLOURS[ratio["met"]]
         axes.plot(value, row, "o", color=colour)
         bound = ratio["target"]["bound"] if ratio["target"] else value
         if ratio["target"]:

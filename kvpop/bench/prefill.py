@@ -58,7 +58,9 @@ def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
 
 def _time_prefills(rivals: dict[str, tuple[PreTrainedModel, str]], workload: Workload) -> dict[str, Figure]:
     """Each rival is a model, and the kind of cache that it reads the prompt with."""
-    length, calls, costs = workload.length(LENGTH), {}, {}
+    length = workload.length(LENGTH)
+    calls = {}
+    costs = {}
     with ExitStack() as blocks:
         for name, (model, kind) in rivals.items():
             calls[name] = partial(

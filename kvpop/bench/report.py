@@ -16,14 +16,17 @@ from kvpop.bench.workload import REFERENCE_BUDGET, Workload
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
 
-FORMAT, FORMAT_VERSION = "kvpop-bench", 1
+FORMAT = "kvpop-bench"
+FORMAT_VERSION = 1
 
 
 class Report:
     """The file in `folder` for this device, model and size. Measurements that a run does not take stay in it."""
 
     def __init__(self, folder: Path, model: PreTrainedModel, workload: Workload) -> None:
-        self._device, self._workload, self._environment = model.device, workload, environment(model)
+        self._device = model.device
+        self._workload = workload
+        self._environment = environment(model)
         name = "{device_name} {threads} threads" if model.device.type == "cpu" else "{device_name}"
         name = (name + " {model} {dtype}").format(**self._environment)
         if not workload.is_reference:

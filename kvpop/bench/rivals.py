@@ -26,7 +26,8 @@ from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
 from kvpop.train.recipe import Recipe
 
 # The export under test, with its allocation.
-SCORERS, NO_ATTENTION = "scorers", "no attention"
+SCORERS = "scorers"
+NO_ATTENTION = "no attention"
 _KINDS: dict[str, ScorerKind] = {"mlp": "mlp", "mlstm": "mlstm", "dms": "dms", SCORERS: "mlp"}
 
 
@@ -66,7 +67,8 @@ def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPo
         return load_policy(workload.scorers, Shipped(shape_of(model.config)))
     if name not in _KINDS:
         return load_policy(name)
-    shape, budget = shape_of(model.config), workload.budget
+    shape = shape_of(model.config)
+    budget = workload.budget
     config = Recipe("", budget.slots, window=budget.window, scorer=_KINDS[name]).scorer_config()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -79,7 +81,8 @@ def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPo
 def attached(
     model: PreTrainedModel, name: str, workload: Workload, bits: int = PLAIN
 ) -> AbstractContextManager[FixedCache]:
-    policy, budget = policy_of(model, name, workload), workload.budget
+    policy = policy_of(model, name, workload)
+    budget = workload.budget
     window = max(budget.window, policy.policy.delay + 1)
     return attach(
         model, policy, budget.slots, bits=bits, sinks=budget.sinks, window=window, protect_prompt=False
@@ -98,7 +101,9 @@ class Decoder:
     """Each call is one step of greedy decoding."""
 
     def __init__(self, model: PreTrainedModel, arguments: dict[str, Any], batch: int, cost: Cost) -> None:
-        self.forward, self._arguments, self.cost = model, {"use_cache": True, **arguments}, cost
+        self.forward = model
+        self._arguments = {"use_cache": True, **arguments}
+        self.cost = cost
         self._tokens = random_tokens(model, batch).T
 
     @torch.no_grad()
@@ -122,7 +127,8 @@ def full_decoder(
 
 def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
     """transformers' own cache under SDPA, holding `position` random keys and values in each row."""
-    twin, shape = dense_twin(model), shape_of(model.config)
+    twin = dense_twin(model)
+    shape = shape_of(model.config)
     cache = DynamicCache(config=twin.config)
     vectors = torch.randn(
         2, 1, shape.kv_heads, position, shape.head_dim, device=model.device, dtype=model.dtype

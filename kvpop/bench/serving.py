@@ -29,9 +29,12 @@ LENGTH = 4_096
 # As in the Random Attention paper, nearly all of a request is generated.
 _PROMPT = 128
 # The memory holds so many whole dense requests, and two of vLLM's largest blocks, of which it reserves one.
-_DENSE_REQUESTS, _SPARE_TOKENS = {"cpu": 1, "cuda": 16}, 256
+_DENSE_REQUESTS = {"cpu": 1, "cuda": 16}
+_SPARE_TOKENS = 256
 _LEAD = 4
-_OURS, _DENSE, _AMPLE = "kvpop", "dense", "dense with ample memory"
+_OURS = "kvpop"
+_DENSE = "dense"
+_AMPLE = "dense with ample memory"
 
 
 class Load(NamedTuple):
@@ -56,7 +59,9 @@ class Run(NamedTuple):
 
 def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
     workload = replace(workload, slots=workload.budget.slots // 2)
-    shape, length, itemsize = shape_of(model.config), workload.length(LENGTH), model.dtype.itemsize
+    shape = shape_of(model.config)
+    length = workload.length(LENGTH)
+    itemsize = model.dtype.itemsize
     dense_request = shape.dense_bytes(length + _SPARE_TOKENS, itemsize)
     memory = shape.dense_bytes(length, itemsize) * (_DENSE_REQUESTS[model.device.type] - 1) + dense_request
     with TemporaryDirectory() as folder:
@@ -104,7 +109,8 @@ _FIGURES: list[tuple[str, Any, Any]] = [
 
 
 def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Settings:
-    policy, budget = policy_of(model, SCORERS, workload).policy, budget_of(model, SCORERS, workload)
+    policy = policy_of(model, SCORERS, workload).policy
+    budget = budget_of(model, SCORERS, workload)
     assert isinstance(policy, ScorerPolicy)
     if not workload.scorers:
         config = ExportConfig(backbone=describe(model), scorer=policy.scorer.config, budget=budget)
@@ -130,7 +136,8 @@ def _drive(llm: Any, load: Load) -> Run:
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
-    engine, vocabulary = llm.llm_engine, llm.llm_engine.model_config.get_vocab_size()
+    engine = llm.llm_engine
+    vocabulary = llm.llm_engine.model_config.get_vocab_size()
     prompts = torch.randint(
         vocabulary, (load.requests, load.prompt), generator=torch.Generator().manual_seed(0)
     )
@@ -145,7 +152,9 @@ def _drive(llm: Any, load: Load) -> Run:
     ):
         engine.add_request(str(index), prompt, SamplingParams(temperature=0, **options))
     first: dict[str, float] = {}
-    in_flight, at_full_length, tokens = [], 0, 0
+    in_flight = []
+    at_full_length = 0
+    tokens = 0
     while engine.has_unfinished_requests() and not (
         at_full_length and perf_counter() - start > load.deadline
     ):

@@ -29,7 +29,8 @@ def _figures(figures: list[dict[str, Any]]) -> Table:
         "figure", *(Column(name, justify="right") for name in ("median", "lowest to highest", "floor"))
     )
     for figure in figures:
-        samples, unit = figure["samples"], figure["unit"]
+        samples = figure["samples"]
+        unit = figure["unit"]
         spread = (
             f"{_amount(min(samples), unit)} to {_amount(max(samples), unit)}" if len(samples) > 1 else "-"
         )
@@ -41,7 +42,8 @@ def _figures(figures: list[dict[str, Any]]) -> Table:
 def _ratios(ratios: list[dict[str, Any]]) -> Table:
     table = Table("ratio", Column("value", justify="right"), "target", "verdict")
     for ratio in ratios:
-        value, target = ratio["value"], ratio["target"]
+        value = ratio["value"]
+        target = ratio["target"]
         table.add_row(
             ratio["name"],
             "-" if value is None else f"{value:.3f}",

@@ -23,8 +23,10 @@ _DENSE = "dense forward"
 
 def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
     """The dense pass leaves out the output head, as the training step does."""
-    length, shape = workload.length(LENGTH), shape_of(model.config)
-    tokens, decoder = random_tokens(model, length), dense_twin(model).get_decoder()
+    length = workload.length(LENGTH)
+    shape = shape_of(model.config)
+    tokens = random_tokens(model, length)
+    decoder = dense_twin(model).get_decoder()
     rivals: dict[str, Callable[[], object]] = {
         _DENSE: torch.no_grad()(partial(decoder, tokens, use_cache=False))
     }
@@ -45,7 +47,8 @@ def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
 def _step(
     model: PreTrainedModel, workload: Workload, batch: Batch, lse: Literal["dense", "sparse"]
 ) -> Callable[[], None]:
-    budget, device = workload.budget, model.device
+    budget = workload.budget
+    device = model.device
     recipe = Recipe(model.config.name_or_path, budget.slots, window=budget.window, kl_weight=0, lse=lse)
     distiller = Distiller(recipe, model.dtype, model).to(device)
     optimizer = torch.optim.AdamW(distiller.scorer.parameters(), recipe.scorer_lr)

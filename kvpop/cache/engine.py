@@ -13,12 +13,15 @@ class Engine:
     """Call `attend` for each of the pool's layers in turn, with gradients off. The host reads nothing back."""
 
     def __init__(self, pool: Pool, policy: Policy) -> None:
-        self.policy, self.first_layer = policy, pool.layout.rules[0].layer
+        self.policy = policy
+        self.first_layer = pool.layout.rules[0].layer
         self.use(pool)
 
     def use(self, pool: Pool) -> None:
-        layout, device = pool.layout, pool.memory.device
-        self.pool, self.layers = pool, []
+        layout = pool.layout
+        device = pool.memory.device
+        self.pool = pool
+        self.layers = []
         self._unscored: list[tuple[Tensor, ...]] = []
         self._windows = torch.tensor(layout.windows, device=device)[:, None, None, None]
         for index, attention in enumerate(layout.attention):
@@ -34,7 +37,8 @@ class Engine:
 
     def move(self, memory: Tensor) -> None:
         """To other pages of the same layout. All else stays where it is, since CUDA graphs hold its addresses."""
-        self.pool.memory, self.layers = memory, [layer._replace(memory=memory) for layer in self.layers]
+        self.pool.memory = memory
+        self.layers = [layer._replace(memory=memory) for layer in self.layers]
         # A promise to the compiler, which lets a CUDA graph write to the pages.
         torch._dynamo.mark_static_address(memory)
 
@@ -59,7 +63,8 @@ class Engine:
         # No token is judged in the step that writes it, so all layers are scored together, afterwards.
         self._unscored[index:] = [new]
         if index == len(self.layers) - 1:
-            priorities, (pages, _, count, seen, _) = self._score(0, self._unscored, group), _columns(requests)
+            priorities = self._score(0, self._unscored, group)
+            pages, _, count, seen, _ = _columns(requests)
             slots = self._ring_slots("priorities", slice(None), seen - self.policy.delay)
             self._write("priorities", pages, slots, priorities, count)
             self._unscored.clear()
@@ -68,13 +73,16 @@ class Engine:
         self, index: int, requests: Requests, vectors: list[Tensor], out: Tensor, scores: Tensor | None = None
     ) -> None:
         """Evict, attend and write. Without `scores`, the new tokens get a priority of 0."""
-        layer, (query, keys, values), delay = self.layers[index], vectors, self.policy.delay
+        layer = self.layers[index]
+        query, keys, values = vectors
+        delay = self.policy.delay
         if requests.longest == 1:
             paged_step(layer, requests, query, keys, values, out)
             return
         if scores is None:
             size = len(requests.table), len(layer.sizes), requests.longest
-            scores, delay = out.new_zeros(size, dtype=self.pool.layout.fields["priorities"].dtype), 0
+            scores = out.new_zeros(size, dtype=self.pool.layout.fields["priorities"].dtype)
+            delay = 0
         ends = paged_chunk(layer, requests, query, keys, values, out, scores.to(out.device), delay)
         if self.policy.observer is not None:
             _, _, count, seen, _ = _columns(requests)
@@ -83,12 +91,15 @@ class Engine:
 
     def _score(self, first: int, new: list[tuple[Tensor, ...]], group: Group) -> Tensor:
         """`[layers, R, H, longest]`, from each layer's keys, values and hidden states as `Group.rows` gives them."""
-        (pages, _, count, seen, _), longest = _columns(group.requests), group.requests.longest
+        pages, _, count, seen, _ = _columns(group.requests)
+        longest = group.requests.longest
         positions = (seen + torch.arange(longest, device=seen.device).minimum(count - 1)).clamp(min=0).int()
         counts = None if group.regular or longest == 1 else count.flatten()
-        positions, layers = positions.expand(-1, self.pool.layout.kv_heads, -1), []
+        positions = positions.expand(-1, self.pool.layout.kv_heads, -1)
+        layers = []
         for layer, (keys, values, hidden) in enumerate(new, self.first_layer + first):
-            keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+            keys = keys.transpose(1, 2)
+            values = values.transpose(1, 2)
             layers.append(Tokens(layer, keys, values, positions, hidden, counts=counts))
         if delay := self.policy.delay:
             slots = self._ring_slots("keys", slice(first, first + len(new)), positions[..., :delay] - delay)
@@ -97,7 +108,8 @@ class Engine:
                 older = zip(held, (tokens.keys, tokens.values), strict=True)
                 keys, values = (torch.cat([ring, own[:, :, :-delay]], 2) for ring, own in older)
                 tokens.lagged = keys, values
-        rows, pages = torch.arange(first, first + len(new), device=seen.device)[:, None], pages.flatten()
+        rows = torch.arange(first, first + len(new), device=seen.device)[:, None]
+        pages = pages.flatten()
         state = {name: self.pool.read(name, pages, rows) for name in self.pool.layout.state}
         state = {name: held.where(_by_request(seen, held) > 0, 0) for name, held in state.items()}
         priorities = self.policy.prioritize(layers, state)

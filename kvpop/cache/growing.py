@@ -19,7 +19,8 @@ class GrowingEngine(Engine):
         if not self.pool.layout.ranks[0]:
             super()._advance(index, group, vectors, hidden, out)
             return
-        before, peak = self.layers[0].sizes[0], self.pool.view("peak")
+        before = self.layers[0].sizes[0]
+        peak = self.pool.view("peak")
         self.resize(max(before, _rounded(int(peak.max()) + group.requests.longest, before)))
         super()._advance(index, group, vectors, hidden, out)
         # A token takes the first free slot, so the filled ones come first and count the most ever held.
@@ -29,7 +30,8 @@ class GrowingEngine(Engine):
 
     @torch.inference_mode(False)
     def resize(self, slots: int) -> None:
-        old, was = self.pool, self.pool.layout
+        old = self.pool
+        was = self.pool.layout
         if slots == was.rules[0].slots:
             return
         rule = replace(was.rules[0], slots=slots)

@@ -30,7 +30,8 @@ class Rows(NamedTuple):
     def before(cls, input_ids: Tensor | None, real: Tensor, protected: list[int]) -> "Rows":
         """Of a first prompt `[b, T]`, which is `real` where it is not padding."""
         lengths = real.sum(1)
-        opening, zeros = (lengths - REWRITTEN).maximum((lengths + 1) // 2), torch.zeros_like(lengths)
+        opening = (lengths - REWRITTEN).maximum((lengths + 1) // 2)
+        zeros = torch.zeros_like(lengths)
         sums = zeros + UNKNOWN
         if input_ids is not None:
             sums = _prefix_checksums(input_ids, real).gather(1, opening[:, None]).flatten()
@@ -67,7 +68,8 @@ class Rows(NamedTuple):
 
 
 def _token_checksums(input_ids: Tensor, real: Tensor, seen: Tensor | int) -> Tensor:
-    stream, positions = real.new_ones((), dtype=torch.int64), real.cumsum(1) + (seen - 1)
+    stream = real.new_ones((), dtype=torch.int64)
+    positions = real.cumsum(1) + (seen - 1)
     return random_draws(stream, positions, input_ids.to(real.device)) * real
 
 

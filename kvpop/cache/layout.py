@@ -55,7 +55,10 @@ class Layout:
         state: PolicyState,
         ranks: list[bool] | None = None,
     ) -> None:
-        self.rules, self.attention, self.kv_heads, self.store = rules, attention, kv_heads, store
+        self.rules = rules
+        self.attention = attention
+        self.kv_heads = kv_heads
+        self.store = store
         self.sizes = [rule.sizes(kv_heads) for rule in rules]
         self.ranks = ranks or [rule.ranks for rule in rules]
         self.windows = [min(rule.window, rule.capacity) for rule in rules]
@@ -75,7 +78,8 @@ class Layout:
             for name, field in self.slot_fields.items()
         }
         kinds |= {name: ([len(rules), *tensor.shape[2:]], tensor.dtype) for name, tensor in state.items()}
-        self.state, self.nbytes = state, 0
+        self.state = state
+        self.nbytes = 0
         self.fields: dict[str, Field] = {}
         for name, (shape, dtype) in kinds.items():
             self.fields[name] = Field(self.nbytes, shape, dtype)

@@ -13,7 +13,8 @@ class Pool:
     """`memory` is uint8 `[pages, at least layout.nbytes]`. It may be a server's, and its pages may be dirty."""
 
     def __init__(self, layout: Layout, memory: Tensor) -> None:
-        self.layout, self.memory = layout, memory
+        self.layout = layout
+        self.memory = memory
         self.bounds = {name: layout.bounds(name).to(memory.device) for name in ("keys", "priorities")}
 
     @classmethod
@@ -38,7 +39,8 @@ class Pool:
 
     def heads(self, name: str, index: int) -> list[Tensor]:
         """A slot field for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
-        first, sizes = self.layout.first(name, index), self.layout.counts[name][index]
+        first = self.layout.first(name, index)
+        sizes = self.layout.counts[name][index]
         return list(self.view(name).narrow(1, first, sum(sizes)).split(sizes, 1))
 
     def read(self, name: str, pages: Tensor, rows: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ class RoundsEngine(Engine):
     policy: RoundPolicy
 
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
-        rule, policy = self.pool.layout.rules[index], self.policy
+        rule = self.pool.layout.rules[index]
+        policy = self.policy
         if not rule.ranks:
             self._run(index, group.requests, vectors, out)
             return
@@ -33,10 +34,14 @@ class RoundsEngine(Engine):
                 self._round(index, piece.requests.table[due], freed[due])
             self._run(index, piece.requests, vectors, out)
             self._note_queries(index, piece, *piece.rows(vectors[0]))
-            first, left, seen = first + count, left - count, seen + count
+            first = first + count
+            left = left - count
+            seen = seen + count
 
     def _round(self, index: int, table: Tensor, freed: Tensor) -> None:
-        pages, now, slots = table[:, 0, None, None], table[:, 3, None], self._slots(index)
+        pages = table[:, 0, None, None]
+        now = table[:, 3, None]
+        slots = self._slots(index)
         slots = slots[:, :1] + self.pool.read("positions", pages, slots).argsort(-1)
         ring = torch.arange(self.policy.queries, device=now.device)
         queries = self.pool.view("queries")[pages.flatten(), index] if len(ring) else ring
@@ -51,8 +56,11 @@ class RoundsEngine(Engine):
 
     def _note_queries(self, index: int, piece: Group, queries: Tensor) -> None:
         """`queries` `[R, longest, Hq, D]` enter the policy's ring of them, or add to the attention received."""
-        table, offsets = piece.requests.table, torch.arange(queries.shape[1], device=queries.device)
-        pages, count, asked = table[:, 0], table[:, 2, None], table[:, 3, None] + offsets
+        table = piece.requests.table
+        offsets = torch.arange(queries.shape[1], device=queries.device)
+        pages = table[:, 0]
+        count = table[:, 2, None]
+        asked = table[:, 3, None] + offsets
         if size := self.policy.queries:
             rows, newest = ((offsets < count) & (offsets >= count - size)).nonzero().T
             rings = self.pool.view("queries")[:, index]
@@ -69,7 +77,8 @@ class RoundsEngine(Engine):
         return starts + torch.arange(self.layers[index].sizes[0], device=starts.device)
 
     def _held(self, index: int, table: Tensor, slots: Tensor, queries: Tensor, asked: Tensor) -> Held:
-        layout, (pages, _, _, now, protected) = self.pool.layout, table[:, :, None, None].unbind(1)
+        layout = self.pool.layout
+        pages, _, _, now, protected = table[:, :, None, None].unbind(1)
         keys, values, received, positions = (
             self.pool.read(name, pages, slots) for name in layout.slot_fields
         )

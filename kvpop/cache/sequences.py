@@ -44,9 +44,14 @@ class Sequences:
 
     @torch.inference_mode(False)
     def __init__(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
-        self.plan, self.room, self.dtype, self.engines = plan, room, dtype, []
-        self.rules, policy = plan.budget.rules(plan.shape, room), plan.policy
-        store, state = Store.of(plan.budget, plan.shape, dtype), policy.new_state(1)
+        self.plan = plan
+        self.room = room
+        self.dtype = dtype
+        self.engines = []
+        self.rules = plan.budget.rules(plan.shape, room)
+        policy = plan.policy
+        store = Store.of(plan.budget, plan.shape, dtype)
+        state = policy.new_state(1)
         owner = plan.devices if policy.eviction.bounded else range(len(self.rules))
         for rules in (list(run) for _, run in groupby(self.rules, lambda rule: owner[rule.layer])):
             attention = [plan.attention[rule.layer] for rule in rules]
@@ -111,7 +116,8 @@ class Sequences:
     @torch.inference_mode(False)
     def select(self, index: Tensor | None = None) -> "Sequences":
         """A copy of the rows `index`, or of all."""
-        index, twin = torch.arange(len(self)) if index is None else index, copy.copy(self)
+        index = torch.arange(len(self)) if index is None else index
+        twin = copy.copy(self)
         twin.rows = self.rows.select(index, self.plan.devices[0])
         twin.linear = {name: state[index.to(state.device)] for name, state in self.linear.items()}
         twin.engines = list(map(copy.copy, self.engines))

@@ -21,7 +21,8 @@ def sequence_bytes(
     policy: Policy, budget: Budget, shape: ModelShape, dtype: torch.dtype, devices: int = 1
 ) -> int:
     """What one sequence takes in a cache, under a `policy` that is bound. On several `devices`, the most it may."""
-    rules, store = budget.rules(shape, budget.protected(0)), Store.of(budget, shape, dtype)
+    rules = budget.rules(shape, budget.protected(0))
+    store = Store.of(budget, shape, dtype)
     layout = Layout(rules, [], shape.kv_heads, store, policy.new_state(1))
     # Each device's part of a page pads its own fields.
     padding = (devices - 1) * len(layout.fields) * CACHE_LINE

@@ -24,7 +24,8 @@ from kvpop.kernels import Smoothing
 from kvpop.policy import EVEN, Budget, ModelIdentity
 from kvpop.tensor_files import read_tensors, write_tensors
 
-FORMAT, FORMAT_VERSION = "kvpop-cache", 4
+FORMAT = "kvpop-cache"
+FORMAT_VERSION = 4
 # What files did not state while it could not be otherwise.
 _UNSTATED = {"bits": "16"}
 _RECORDED_LATER = ("policy arguments", "policy code")
@@ -148,7 +149,8 @@ def _wrap_stored_vectors(held: Sequences) -> None:
         pairs = list(zip(held.heads("keys", layer), held.heads("positions", layer), strict=True))
         if "queries" in held.engine(layer).pool.layout.state:
             queries = held.state("queries", layer)
-            last, size = held.rows.lengths.to(queries.device)[:, None, None] - 1, queries.shape[2]
+            last = held.rows.lengths.to(queries.device)[:, None, None] - 1
+            size = queries.shape[2]
             pairs.append((queries, last - (last - torch.arange(size, device=queries.device)) % size))
         for vectors, positions in pairs:
             vectors.copy_(rope.turned(vectors, positions % rope.period - positions))
@@ -171,15 +173,18 @@ def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
     for name, state in held.linear.items():
         state.copy_(tensors[f"linear.{name}"])
     for layer, rule in enumerate(held.rules):
-        engine, device = held.engine(layer), plan.devices[layer]
-        layout, index = engine.pool.layout, layer - engine.first_layer
+        engine = held.engine(layer)
+        device = plan.devices[layer]
+        layout = engine.pool.layout
+        index = layer - engine.first_layer
         saved = {name: tensors[f"layers.{layer}.{name}"].to(device) for name in layout.slot_fields}
         if isinstance(engine, GrowingEngine) and rule.ranks:
             engine.resize(saved["positions"][0].numel() // plan.shape.kv_heads)
             layout = engine.pool.layout
         for name in layout.state:
             held.state(name, layer).copy_(tensors[f"memory.{name}"][layer])
-        window, lengths = layout.windows[index], rows.lengths[:, None].to(device)
+        window = layout.windows[index]
+        lengths = rows.lengths[:, None].to(device)
         for head, size in enumerate(layout.sizes[index]):
             # Heads lie one after another; in version 1 also side by side, padded to the largest.
             fields = {

@@ -107,10 +107,10 @@ def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:
 
 def with_named_configs(argv: list[str], named: NamedConfigs) -> list[str]:
     """In the same order, but with each of the `named` configs by its file."""
-    paths, words = (
-        named.paths,
-        [word for each in argv for word in (each.split("=", 1) if each.startswith("--config=") else [each])],
-    )
+    paths = named.paths
+    words = [
+        word for each in argv for word in (each.split("=", 1) if each.startswith("--config=") else [each])
+    ]
     return [
         str(named.locate(word)) if before == "--config" and word in paths else word
         for before, word in zip(["", *words], words, strict=False)

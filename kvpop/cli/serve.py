@@ -80,7 +80,8 @@ def main(argv: list[str]) -> None:
 
     cli_env_setup()
     check_plugin()
-    command, parser = ServeSubcommand(), FlexibleArgumentParser(prog="kvpop")
+    command = ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="kvpop")
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     arguments = parser.parse_args(["serve", *theirs])
     if arguments.host is None:

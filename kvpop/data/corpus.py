@@ -29,7 +29,9 @@ class Corpus:
     def __init__(
         self, dataset: Any, rows: np.ndarray, edit: Callable[[Document], Document] | None = None
     ) -> None:
-        self._dataset, self._rows, self._edit = dataset, rows, edit
+        self._dataset = dataset
+        self._rows = rows
+        self._edit = edit
 
     @classmethod
     def open(cls, path: Path) -> "Corpus":

@@ -20,7 +20,8 @@ def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
             if not rows_with_space[space]:
                 del rows_with_space[space], spaces[tightest]
         else:
-            space, row = capacity, []
+            space = capacity
+            row = []
             rows.append(row)
         row.append(index)
         left = space - length

@@ -43,8 +43,11 @@ class Cutter:
     """`sparing` reads and tokenizes no further ahead than it must, for a caller that will stop early."""
 
     def __init__(self, tokenizer: Any, length: int, sparing: bool) -> None:
-        self._tokenizer, self._length, self._sparing = tokenizer, length, sparing
-        self._names, self._start = _UniqueNames(), _start_of_text(tokenizer)
+        self._tokenizer = tokenizer
+        self._length = length
+        self._sparing = sparing
+        self._names = _UniqueNames()
+        self._start = _start_of_text(tokenizer)
 
     def pieces(self, entries: Iterator[Entry]) -> Iterator[Piece]:
         while batch := [
@@ -74,7 +77,8 @@ class Cutter:
             return _Rendered(name, entry.blocks(), None, digest64(map(str.encode, identifying)))
         with located(entry.place):
             messages, text, tools = content_of(entry.record)
-            prompt, question = None, text
+            prompt = None
+            question = text
             if messages is not None:
                 text, prompt = _conversation(self._tokenizer, messages, tools)
                 question = next(
@@ -123,7 +127,8 @@ class _UniqueNames:
 def _conversation(tokenizer: Any, messages: list[Message], tools: list[Record] | None) -> tuple[str, str]:
     """Its text, and that of its prompt."""
     render = partial(render_chat, tokenizer, tools=tools, date_string=_TEMPLATE_DATE)
-    text, roles = render(messages), [message["role"] for message in messages]
+    text = render(messages)
+    roles = [message["role"] for message in messages]
     if "assistant" not in roles:
         return text, text
     opening = messages[: roles.index("assistant")]

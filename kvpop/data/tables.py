@@ -39,7 +39,8 @@ def read_records(path: PathLike) -> Iterator[Numbered]:
     """By the file's extension; one that is unknown is taken for JSON Lines."""
     empty = True
     for unit, number, record in READERS.get(kind_of(path), _json_lines)(path):
-        place, empty = f"{path}, {unit} {number}", False
+        place = f"{path}, {unit} {number}"
+        empty = False
         with located(place):
             if not isinstance(record, dict):
                 raise KvpopError(
@@ -81,24 +82,31 @@ def _json_lines(path: PathLike) -> Rows:
 
 def _json(path: PathLike) -> Rows:
     """An array of objects, or objects one after another."""
-    blocks, decoder, line, items = read_blocks(path), json.JSONDecoder(), 1, 0
-    text, at = next(blocks), 0
+    blocks = read_blocks(path)
+    decoder = json.JSONDecoder()
+    line = 1
+    items = 0
+    text = next(blocks)
+    at = 0
     if array := text.lstrip().startswith("["):
         at = text.index("[") + 1
         line += text.count("\n", 0, at)
     is_open = array
     while True:
         start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        line = line + text.count("\n", at, start)
+        at = start
         if is_open and text.startswith("]", at):
-            is_open, at = False, at + 1
+            is_open = False
+            at = at + 1
             continue
         try:
             record, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             # The record may go on in what has not been read. Doubling keeps a long one linear.
             if more := _at_least(blocks, len(text) - at):
-                text, at = text[at:] + more, 0
+                text = text[at:] + more
+                at = 0
                 continue
             if at == len(text) and not is_open:
                 return
@@ -107,7 +115,8 @@ def _json(path: PathLike) -> Rows:
             raise KvpopError(f"{path}, line {where}: Not valid JSON ({cause}). Fix it there.") from error
         items += 1
         yield ("item", items, record) if array else ("line", line, record)
-        line, at = line + text.count("\n", at, end), end
+        line = line + text.count("\n", at, end)
+        at = end
 
 
 def _at_least(blocks: Iterator[str], characters: int) -> str:

@@ -27,12 +27,15 @@ def blocks_of(text: str) -> Iterator[str]:
 
 def tokenize_blocks(tokenizer: Any, blocks: Iterable[str]) -> Iterator[np.ndarray]:
     """Runs of tokens. Each is tokenized after some of the text before it, since a text's start may be marked."""
-    before, known, waiting = "", 0, ""
+    before = ""
+    known = 0
+    waiting = ""
     for block in blocks:
         waiting += block
         if cut := _clean_cut(tokenizer, waiting):
             yield tokenize(tokenizer, [before + waiting[:cut]])[0][known:]
-            before, waiting = waiting[cut - _REACH : cut], waiting[cut:]
+            before = waiting[cut - _REACH : cut]
+            waiting = waiting[cut:]
             known = len(tokenize(tokenizer, [before])[0])
     yield tokenize(tokenizer, [before + waiting])[0][known:]
 

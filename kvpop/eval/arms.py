@@ -175,7 +175,9 @@ class Entrants:
     ) -> Arm:
         """Check `arm` against the model, and fill in what depends on it. `smoothed` is of its packed keys."""
         assert arm.limits is not None
-        loaded, shape, limits = load_policy(self.loaded[arm.source]), model.shape, arm.limits
+        loaded = load_policy(self.loaded[arm.source])
+        shape = model.shape
+        limits = arm.limits
         loaded.check_model(model, allow_other_weights)
         limits.rules(shape)
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))

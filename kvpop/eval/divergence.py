@@ -9,11 +9,13 @@ from kvpop.hf.head import TOKENS_AT_ONCE, Head
 @torch.no_grad()
 def divergence(dense: Tensor, dense_head: Head, sparse: Tensor, sparse_head: Head) -> tuple[Tensor, Tensor]:
     """KL(dense ‖ sparse) over the whole vocabulary, and top-1 agreement: `[n]` each, from hidden states `[n, C]`."""
-    kl, agreement = [], []
+    kl = []
+    agreement = []
     for dense_part, sparse_part in zip(
         dense.split(TOKENS_AT_ONCE), sparse.split(TOKENS_AT_ONCE), strict=True
     ):
-        expected, actual = dense_head.log_probs(dense_part), sparse_head.log_probs(sparse_part)
+        expected = dense_head.log_probs(dense_part)
+        actual = sparse_head.log_probs(sparse_part)
         agreement.append(expected.argmax(-1) == actual.argmax(-1))
         kl.append(actual.neg_().add_(expected).mul_(expected.exp_()).sum(-1))
     return torch.cat(kl), torch.cat(agreement).float()

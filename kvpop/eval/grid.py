@@ -40,8 +40,11 @@ class Grid:
         identity: dict[str, str],
         period: int | None,
     ) -> None:
-        self._entrants, self._model, self._settings = entrants, model, settings
-        self._identity, self._period = identity, period
+        self._entrants = entrants
+        self._model = model
+        self._settings = settings
+        self._identity = identity
+        self._period = period
         self._versions = {"kvpop": __version__, **{name: version(name) for name in ("torch", "transformers")}}
         dense = [Arm(DENSE, DENSE, seed) for seed in dict.fromkeys(arm.seed for arm in arms)]
         self._wanted = [
@@ -77,7 +80,8 @@ class Grid:
 
     def row(self, key: str, outcome: Outcome) -> Row:
         section, case, sample, item, _ = self._by_key[key]
-        arm, limits = item.arm, item.arm.limits
+        arm = item.arm
+        limits = item.arm.limits
         return Row(
             task=section.name,
             case=case.id,

@@ -118,7 +118,8 @@ class KvpopLM(HFLM):
         answers = [(0.0, True)] * len(requests)
         starts = range(0, len(rows), self.batch_size)
         for start in tqdm(starts, "Scoring", disable=disable_tqdm or self.rank != 0, leave=False):
-            batch, done = rows[start : start + self.batch_size], 0
+            batch = rows[start : start + self.batch_size]
+            done = 0
             for logits in self._logits(batch):
                 for row, log_probs in zip(batch, logits.float().log_softmax(-1), strict=True):
                     for index in askers[row]:
@@ -142,7 +143,8 @@ class KvpopLM(HFLM):
 
     def _logits(self, batch: list[_Row]) -> Iterator[Tensor]:
         """What predicts each row's continuation, `[b, n, vocab]`, a few tokens at a time."""
-        cache, contexts = self._cache, list(dict.fromkeys(row.context for row in batch))
+        cache = self._cache
+        contexts = list(dict.fromkeys(row.context for row in batch))
         cache.reset()
         first = cache.prefill(*self._padded(contexts, "left"))
         shared = torch.tensor([contexts.index(row.context) for row in batch])

@@ -21,7 +21,8 @@ class TeacherForcing:
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, tokens: list[int], oracle_window: int | None = None) -> None:
-        self.model, self.input_ids = model, torch.tensor([tokens], device=model.device)
+        self.model = model
+        self.input_ids = torch.tensor([tokens], device=model.device)
         # Detached, it keeps the dense weights even while an export's own are swapped in.
         self._head = Head._make(
             part.detach() if isinstance(part, Tensor) else part for part in Head.of(model)
@@ -37,8 +38,10 @@ class TeacherForcing:
         return kl.mean().item(), top1.mean().item()
 
     def _targets(self, window: int) -> list[Tensor]:
-        length, horizons = self.input_ids.shape[1], shape_of(self.model.config).horizons
-        positions, targets = torch.arange(length, device=self.model.device)[None], []
+        length = self.input_ids.shape[1]
+        horizons = shape_of(self.model.config).horizons
+        positions = torch.arange(length, device=self.model.device)[None]
+        targets = []
 
         def attend(
             layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention

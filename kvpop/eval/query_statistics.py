@@ -18,8 +18,10 @@ from kvpop.policy import LayerRule
 @torch.no_grad()
 def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> QueryStatistics:
     """`documents` are token ids `[S]`, with S of 2 or more."""
-    identity, decoder = describe(model), model.get_decoder()
-    horizons, frequencies = identity.shape.horizons, torch.stack(layer_frequencies(decoder)).cpu()
+    identity = describe(model)
+    decoder = model.get_decoder()
+    horizons = identity.shape.horizons
+    frequencies = torch.stack(layer_frequencies(decoder)).cpu()
     sums: list[Any] = [0] * len(horizons)
     magnitudes: list[Any] = [0] * len(horizons)
 
@@ -41,7 +43,8 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             positions = torch.arange(len(tokens), device=model.device)[None]
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
-    mean, magnitude = torch.stack(sums) / count, torch.stack(magnitudes) / count
+    mean = torch.stack(sums) / count
+    magnitude = torch.stack(magnitudes) / count
     origin = {
         "model": identity.name,
         "fingerprint": identity.fingerprint,

@@ -5,8 +5,10 @@ from typing import Any
 
 from kvpop.policy import EVEN
 
-FORMAT, FORMAT_VERSION = "kvpop-results", 1
-DENSE, NULL = "dense", "random"
+FORMAT = "kvpop-results"
+FORMAT_VERSION = 1
+DENSE = "dense"
+NULL = "random"
 
 
 @dataclass(frozen=True)

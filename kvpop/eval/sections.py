@@ -26,7 +26,9 @@ class Section:
     """None if it generates nothing. It then knows the whole text in advance, and dense is no arm but the measure."""
 
     def __init__(self, name: str, asked: Cases, model: ModelSource, budget: int) -> None:
-        self.name, self._asked, self._sources = name, asked, _for_task(name, asked.data, asked.task)
+        self.name = name
+        self._asked = asked
+        self._sources = _for_task(name, asked.data, asked.task)
         self._limit = _limit(_for_task(name, asked.limit, asked.task))
         self._load(model, budget)
 
@@ -56,7 +58,9 @@ class Divergence(Section):
     """The task `kl`. A job is one document under all arms, which share its dense pass."""
 
     def _load(self, model: ModelSource, budget: int) -> None:
-        length, last, prompt_length = self._asked.tokens, self._asked.last, self._asked.prompt_length
+        length = self._asked.tokens
+        last = self._asked.last
+        prompt_length = self._asked.prompt_length
         if not self._sources:
             raise KvpopError(
                 "The task kl needs text. Give --data a file, a folder, hf:NAME or builtin:held-out."
@@ -108,13 +112,13 @@ class Replies(Section):
             allow_code=asked.allow_code,
         )
         longest = task.max_new_tokens if asked.max_new_tokens is None else asked.max_new_tokens
-        self.sampling, self.samples = (
-            Sampling(longest, asked.temperature, asked.top_p, asked.top_k),
-            asked.samples,
-        )
+        self.sampling = Sampling(longest, asked.temperature, asked.top_p, asked.top_k)
+        self.samples = asked.samples
         if task.greedy:
-            self.sampling, self.samples = Sampling(task.max_new_tokens, temperature=0), 1
-        self.cases, self.settings = task.cases, asdict(self.sampling)
+            self.sampling = Sampling(task.max_new_tokens, temperature=0)
+            self.samples = 1
+        self.cases = task.cases
+        self.settings = asdict(self.sampling)
 
     def shared(self, case: Case, arm: Arm) -> Hashable:
         return arm

@@ -57,7 +57,8 @@ class ServedWorker:
             with running_vllm(self.model, settings, arguments) as llm:
                 usage = _Usage(self.model, settings, dtype)
                 for sampling, items in groups.items():
-                    prompts, seeds = [item.tokens for item in items], [item.sampling_seed for item in items]
+                    prompts = [item.tokens for item in items]
+                    seeds = [item.sampling_seed for item in items]
                     for index, reply in complete_all(llm, prompts, sampling, seeds):
                         tokens = len(prompts[index]) + len(reply.tokens) - 1
                         yield items[index].key, reply_outcome(reply) | usage(tokens)
@@ -88,7 +89,8 @@ class _Usage:
 
     def __init__(self, model: str, settings: Settings | None, dtype: torch.dtype) -> None:
         config = load_config(model)
-        self._shape, self._dtype = shape_of(config), dtype
+        self._shape = shape_of(config)
+        self._dtype = dtype
         self._layout = settings and Service(settings, config, dtype).layout()
 
     def __call__(self, tokens: int) -> Outcome:

@@ -56,7 +56,8 @@ def compare(scores: Scores, others: Scores, *, accuracy: bool) -> Comparison | N
     ours, theirs = (numpy.array([side[case] for case in cases], dtype=float) for side in (scores, others))
     gaps = numpy.where(abs(ours - theirs) < _TIE, 0.0, ours - theirs)
     difference = _mean(gaps, (-1.0, 1.0) if accuracy else None)
-    above, below = int((gaps > 0).sum()), int((gaps < 0).sum())
+    above = int((gaps > 0).sum())
+    below = int((gaps < 0).sum())
     p = float(stats.binomtest(above, above + below).pvalue) if above + below else 1.0
     verdict: Verdict = "not distinguishable"
     if p < LEVEL and difference.low is not None and difference.high is not None:

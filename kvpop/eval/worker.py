@@ -27,7 +27,9 @@ class Worker:
         tokenizer: PreTrainedTokenizerBase,
         made: Mapping[str, Policy] | None = None,
     ) -> None:
-        self.model, self.tokenizer, self.shape = model, tokenizer, shape_of(model.config)
+        self.model = model
+        self.tokenizer = tokenizer
+        self.shape = shape_of(model.config)
         self._open = memoised(Opener(Shipped(self.shape), made or {}).__call__)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
@@ -54,7 +56,8 @@ class Worker:
         items = job.items
         first = items[0]
         with self._attached(first, job.protection) as cache:
-            prompts, seeds = [item.tokens for item in items], [item.sampling_seed for item in items]
+            prompts = [item.tokens for item in items]
+            seeds = [item.sampling_seed for item in items]
             replies = complete(self.model, self.tokenizer, prompts, job.sampling, seeds, cache, job.compile)
             return [
                 reply_outcome(reply)
@@ -80,7 +83,8 @@ class Worker:
         if cache is None:
             return dense_usage(self.shape, tokens, self.model.dtype.itemsize)
         visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
-        peaks, layers = cache.peak_slots, [cache.positions(layer)[row] for layer in range(len(visible))]
+        peaks = cache.peak_slots
+        layers = [cache.positions(layer)[row] for layer in range(len(visible))]
         if self._open(item.arm.source).policy.eviction.whole_layers:
             # The padding may have set off a round.
             held = [positions.shape[-1] for positions in layers]

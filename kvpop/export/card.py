@@ -13,7 +13,8 @@ _TUNINGS = {
 
 def model_card(config: dict[str, Any]) -> str:
     """`config` is an export's configuration, as plain data."""
-    backbone, budget = config["backbone"], config["budget"]
+    backbone = config["backbone"]
+    budget = config["budget"]
     sharing = "on average, shared out by need" if budget["allocation"] else "the same in every head"
     header = {"library_name": "kvpop", "tags": ["kvpop", "kv-cache"]}
     if backbone["name"].count("/") == 1 and not backbone["name"].startswith(("/", ".")):

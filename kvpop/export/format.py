@@ -18,8 +18,11 @@ from kvpop.policy import Budget, ModelIdentity
 from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 from kvpop.tensor_files import read_tensors, write_tensors
 
-FORMAT, FORMAT_VERSION = "kvpop-export", 2
-CONFIG_FILE, SCORERS_FILE, CARD_FILE = "config.json", "scorers.safetensors", "README.md"
+FORMAT = "kvpop-export"
+FORMAT_VERSION = 2
+CONFIG_FILE = "config.json"
+SCORERS_FILE = "scorers.safetensors"
+CARD_FILE = "README.md"
 BACKBONE_FILE = "backbone.safetensors"
 Tuning = Literal["frozen", "lora", "full"]
 

@@ -32,7 +32,8 @@ class _PassThrough(CacheLayerMixin):
 
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self.session, attachment = session, session.attachment
+        self.session = session
+        attachment = session.attachment
         static = attachment.plan.policy.eviction.steady and attachment.plan.shape.linear is None
         self.is_compileable = static and attachment.rope_limit is None
 
@@ -58,7 +59,8 @@ class FixedCache(Cache):
     """A KV cache of fixed size. Pass it to the attached model as `past_key_values`."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._attachment = session, session.attachment
+        self._session = session
+        self._attachment = session.attachment
         self._argument = cache_argument(session.attachment.model)
         super().__init__(layers=[_PassThrough(session) for _ in session.attachment.plan.devices])
 
@@ -74,7 +76,8 @@ class FixedCache(Cache):
 
     def positions(self, layer: int) -> Tensor:
         """The position of the token in each slot, `[batch, kv_heads, slots]`, in no order; -1 where empty."""
-        held, plan = self._session.held, self._session.plan
+        held = self._session.held
+        plan = self._session.plan
         if not held:
             return torch.full((0, plan.shape.kv_heads, plan.budget.rules(plan.shape)[layer].capacity), EMPTY)
         heads = [head.T for head in held.heads("positions", range(len(self))[layer])]
@@ -88,7 +91,8 @@ class FixedCache(Cache):
 
     def fork(self) -> "FixedCache":
         """A second cache that has seen the same tokens, and goes on independently of this one."""
-        session, twin = self._session, Session(self._attachment)
+        session = self._session
+        twin = Session(self._attachment)
         with session.alone():
             session.check_whole()
             twin.plan = session.plan
@@ -102,7 +106,8 @@ class FixedCache(Cache):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, chunk_size: int | None = None
     ) -> Tensor:
         """Feed new tokens `[b, T]` in chunks, as one call. Returns each row's last logits, `[b, vocab]`."""
-        model, session = self._attachment.model, self._session
+        model = self._attachment.model
+        session = self._session
         chunk_size = default_chunk_size(model) if chunk_size is None else chunk_size
         if input_ids.ndim != 2 or input_ids.shape[1] == 0 or chunk_size < 1:
             raise KvpopError(
@@ -111,7 +116,8 @@ class FixedCache(Cache):
             )
         real = real_tokens(attention_mask, *input_ids.shape)
         real = (torch.ones_like(input_ids, dtype=torch.bool) if real is None else real).to(model.device)
-        last, logits = real.cumsum(1).argmax(1), None
+        last = real.cumsum(1).argmax(1)
+        logits = None
         with session.alone(), session.one_call(input_ids, real):
             for start in range(0, input_ids.shape[1], chunk_size):
                 ids, mask = (each[:, start : start + chunk_size] for each in (input_ids, real))

@@ -109,7 +109,8 @@ def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], after: Seq
     added = tokenizer.added_tokens_decoder
     hidden = {each for each, token in added.items() if token.special and not is_mark(token.content)}
     before, own = ([each for each in part if each not in hidden] for part in (after[-_CONTEXT:], tokens))
-    start, whole = tokenizer.decode(before), tokenizer.decode(before + own)
+    start = tokenizer.decode(before)
+    whole = tokenizer.decode(before + own)
     return whole[len(start) :] if whole.startswith(start) else tokenizer.decode(own)
 
 

@@ -8,7 +8,9 @@ from transformers import PretrainedConfig
 from kvpop.errors import KvpopError
 from kvpop.policy import LinearState, ModelShape
 
-LINEAR, _SLIDING, _FULL = "linear_attention", "sliding_attention", "full_attention"
+LINEAR = "linear_attention"
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 
 
 def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
@@ -55,7 +57,9 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
 
 
 def _linear_state(text: PretrainedConfig, layers: int) -> LinearState:
-    heads, keys, values = text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim
+    heads = text.linear_num_value_heads
+    keys = text.linear_key_head_dim
+    values = text.linear_value_head_dim
     channels = 2 * text.linear_num_key_heads * keys + heads * values
     return LinearState(layers, (channels, text.linear_conv_kernel_dim), (heads, keys, values))
 
@@ -77,7 +81,8 @@ def rope_limit(config: PretrainedConfig) -> int | None:
 def trained_length(config: PretrainedConfig) -> int:
     """The longest text that the model is meant for. Scaling is often switched on without raising the stated length."""
     text = config.get_text_config()
-    rope, stated = text.rope_parameters, text.max_position_embeddings
+    rope = text.rope_parameters
+    stated = text.max_position_embeddings
     if rope.get("rope_type") not in ("yarn", "linear"):
         return stated
     return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))

@@ -77,7 +77,8 @@ def _generate(
 
     if kwargs.get("attention_mask") is None:
         # The mask that transformers would infer.
-        pad, eos = setting("pad_token_id"), setting("eos_token_id")
+        pad = setting("pad_token_id")
+        eos = setting("eos_token_id")
         known = pad is not None and pad not in (eos if isinstance(eos, list) else [eos])
         kwargs["attention_mask"] = (input_ids != pad).long() if known else torch.ones_like(input_ids)
     # Refuses a mask of the wrong shape before the history's check reorders the rows.
@@ -95,7 +96,8 @@ def _generate(
             # transformers feeds the columns from `stop` on: the last chunk, of which no row may have seen any.
             seen = int(((real & ~unseen).any(0).cpu() * torch.arange(1, real.shape[1] + 1)).max())
             # Only a conversation that has gone back once pays for a snapshot.
-            snapshots, left = went_back or session.snapshot is not None, real.shape[1] - seen
+            snapshots = went_back or session.snapshot is not None
+            left = real.shape[1] - seen
             snapshots &= session.attachment.affords(session.held, session.held)
             early = max(0, left - REWRITTEN) if snapshots else (left - 1) // chunk_size * chunk_size
             start = int(unseen.any(0).byte().argmax())
@@ -126,7 +128,8 @@ def _find_history(session: Session, held: Sequences, input_ids: Tensor | None, r
         if matches.any(1).all():
             if state is not held or len(real) != len(held) or not matches.diagonal().all():
                 longest = (matches * (1 + state.rows.lengths)).argmax(1)
-                session.held, session.whole = state.select(longest), True
+                session.held = state.select(longest)
+                session.whole = True
             return state is not held
     if input_ids is None or not (matches := held.rows.opening_in(input_ids, real)).any(1).all():
         raise KvpopError(

@@ -22,7 +22,8 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head":
-        layer, traits = model.get_output_embeddings(), traits_of(model.config)
+        layer = model.get_output_embeddings()
+        traits = traits_of(model.config)
         if not isinstance(layer, nn.Linear):
             raise KvpopError(
                 "This model has an adapter on its output layer. Merge it first, with merge_and_unload()."

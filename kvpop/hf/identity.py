@@ -26,7 +26,8 @@ _BOOKKEEPING = (
 
 
 def describe(model: PreTrainedModel) -> ModelIdentity:
-    layers, embeddings = model.get_decoder().layers, weight_of(model.get_input_embeddings(), "weight")
+    layers = model.get_decoder().layers
+    embeddings = weight_of(model.get_input_embeddings(), "weight")
     checksum = hashlib.sha256()
     for name in sorted(dict(model.named_parameters())):
         checksum.update(_all_bits_of(weight_of(model, name)))
@@ -114,7 +115,8 @@ def embeddings_fingerprint(config: PretrainedConfig, embeddings: Tensor) -> str:
 @torch.no_grad()
 def _plain(layers: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
     """A weight. Of a quantized layer, the first columns of the matrix that it multiplies by, however it stores that."""
-    weight, linear = weight_of(layers, name), layers.get_submodule(name.rpartition(".")[0])
+    weight = weight_of(layers, name)
+    linear = layers.get_submodule(name.rpartition(".")[0])
     if not isinstance(linear, nn.Linear) or (weight.is_floating_point() and weight.element_size() > 1):
         return weight
     units = torch.eye(SAMPLED + 1, linear.in_features, dtype=dtype, device=weight.device)

@@ -56,7 +56,8 @@ def rope_limit_of(decoder: PreTrainedModel) -> int | None:
     if kind != "longrope":
         return None
     limit = int(rotary.config.rope_parameters["original_max_position_embeddings"])
-    short, long = rotary.original_inv_freq, getattr(rotary, "long_inv_freq", None)
+    short = rotary.original_inv_freq
+    long = getattr(rotary, "long_inv_freq", None)
     long = ROPE_INIT_FUNCTIONS[kind](rotary.config, seq_len=limit + 1)[0] if long is None else long
     return None if torch.equal(short, long.to(short)) else limit
 
@@ -74,7 +75,8 @@ def layer_attention(
     decoder: PreTrainedModel, devices: list[torch.device], traits: Sequence[LayerTraits] = ()
 ) -> list[Attention]:
     """`traits` are for a caller that knows them, and cannot run a miniature."""
-    config, found = decoder.config, []
+    config = decoder.config
+    found = []
     period = None if rope_limit_of(decoder) else rope_period(config)
     traits = traits or traits_of(config).layers
     layers = (

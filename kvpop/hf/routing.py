@@ -36,7 +36,8 @@ def route(model: PreTrainedModel, undo: ExitStack) -> None:
     """As `routed`, until `undo` is closed."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _padding_mask)
-    decoder, traits = model.get_decoder(), traits_of(model.config)
+    decoder = model.get_decoder()
+    traits = traits_of(model.config)
     if decoder.config._attn_implementation == IMPLEMENTATION:
         raise KvpopError("kvpop is already attached to this model. Leave that block before you open another.")
     undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
@@ -105,9 +106,11 @@ def _attention(
             "or call it outside the kvpop.attach block."
         )
     # Under autocast, RoPE promotes queries and keys to fp32.
-    query, keys = query.to(values.dtype), keys.to(values.dtype)
+    query = query.to(values.dtype)
+    keys = keys.to(values.dtype)
     layer, hidden, neighbours = kwargs["kvpop_layer"]
-    query, keys = in_halves(query, neighbours), in_halves(keys, neighbours)
+    query = in_halves(query, neighbours)
+    keys = in_halves(keys, neighbours)
     attention = Attention(scaling, softcap=kwargs.get("softcap"), sink_logits=kwargs.get("s_aux"))
     output = kwargs["kvpop_attend"](layer, query, keys, values, hidden, attention)
     return output.transpose(1, 2).contiguous(), None

@@ -31,7 +31,9 @@ class Session:
     def replace(self, held: Sequences | None) -> None:
         with self.alone():
             self.snapshot: Sequences | None = None
-            self.held, self.whole, self.interrupted = held, True, False
+            self.held = held
+            self.whole = True
+            self.interrupted = False
             self._spare = None
 
     def reset(self) -> None:
@@ -73,13 +75,17 @@ class Session:
     @contextmanager
     def one_call(self, input_ids: Tensor | None, real: Tensor) -> Iterator[None]:
         """However these tokens `[b, T]` are chunked, they are the prompt if they are the first."""
-        first, model, plan = self.held is None, self.attachment.model, self.plan
+        first = self.held is None
+        model = self.attachment.model
+        plan = self.plan
         if first:
             plan = self.attachment.now(plan) if plan.model.adapters else plan
-            protected, kind = list(map(plan.budget.protected, real.sum(1).tolist())), model.device.type
+            protected = list(map(plan.budget.protected, real.sum(1).tolist()))
+            kind = model.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
             self.start(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
-        before, self.interrupted = self.columns, False
+        before = self.columns
+        self.interrupted = False
         try:
             yield
         except BaseException:
@@ -95,7 +101,8 @@ class Session:
         """One call of the model's decoder, with its layers' attention sent through the pages."""
         input_ids = args[0] if args else kwargs.get("input_ids")
         inputs = kwargs["inputs_embeds"] if input_ids is None else input_ids
-        input_ids, (rows, width) = kwargs.get("kvpop_input_ids", input_ids), inputs.shape[:2]
+        input_ids = kwargs.get("kvpop_input_ids", input_ids)
+        rows, width = inputs.shape[:2]
         mask = real_tokens(kwargs.get("attention_mask"), rows, width)
         real = torch.ones(rows, width, dtype=torch.bool, device=inputs.device) if mask is None else mask
         with nullcontext() if torch.compiler.is_compiling() else self.alone():
@@ -107,7 +114,8 @@ class Session:
                 # Each row's real tokens move to its front, so that they are one range.
                 order = (~real).argsort(dim=1, stable=True) if padded and width > 1 else None
                 batch = self.held.batch(width, real.sum(1) if padded else None)
-                attend, self.whole = partial(_attend, self.held, batch, order), False
+                attend = partial(_attend, self.held, batch, order)
+                self.whole = False
                 recur = partial(continuing, list(self.held.linear.values()), real)
                 output = decoder(*args, **kwargs | routing_arguments(attend, positions, recur))
                 self.held.rows.advance(input_ids, real)
@@ -144,7 +152,8 @@ class Session:
 
 def _attend(held: Sequences, batch: Batch, order: Tensor | None, layer: int, *inputs: Any) -> Tensor:
     """A `routing.Attend`. `order` `[b, T]` lists each row's columns, the real ones first."""
-    (*vectors, hidden, _), shape = inputs, inputs[3].shape[:2]
+    *vectors, hidden, _ = inputs
+    shape = inputs[3].shape[:2]
     tokens = [*(each.transpose(1, 2) for each in vectors), hidden]
     if order is not None:
         index = torch.arange(len(order), device=hidden.device)[:, None], order.to(hidden.device)

@@ -17,7 +17,10 @@ from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.kernels import Attention, Rope, soft_capped
 
 _IMPLEMENTATION = "kvpop_miniature"
-_TOKENS, _WINDOW, _MOST_WEIGHTS, _TOLERANCE = 12, 5, 3 * 10**8, 1e-3
+_TOKENS = 12
+_WINDOW = 5
+_MOST_WEIGHTS = 3 * 10**8
+_TOLERANCE = 1e-3
 _SMALL = {
     **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 32),
     **dict.fromkeys(["shared_expert_intermediate_size", "shared_intermediate_size"], 32),
@@ -90,7 +93,8 @@ def in_halves(vectors: Tensor, neighbours: int) -> Tensor:
 
 
 def _small_config(config: PretrainedConfig) -> PretrainedConfig:
-    head_dim, small = shape_of(config).head_dim, copy.deepcopy(config.get_text_config())
+    head_dim = shape_of(config).head_dim
+    small = copy.deepcopy(config.get_text_config())
     vars(small).pop("quantization_config", None)
     small.update({name: size for name, size in _SMALL.items() if getattr(small, name, None)})
     small.update({"hidden_size": 2 * head_dim, "dtype": torch.float32, "name_or_path": ""})
@@ -123,8 +127,11 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
 
 @torch.no_grad()
 def _examine(model: PreTrainedModel) -> Traits:
-    config, decoder, tokens = model.config, model.get_decoder(), torch.arange(1, _TOKENS + 1)[None]
-    shape, dense = shape_of(config), model(tokens, use_cache=True, output_hidden_states=True)
+    config = model.config
+    decoder = model.get_decoder()
+    tokens = torch.arange(1, _TOKENS + 1)[None]
+    shape = shape_of(config)
+    dense = model(tokens, use_cache=True, output_hidden_states=True)
     AttentionInterface.register(_IMPLEMENTATION, _plain_attention)
     model.set_attn_implementation(_IMPLEMENTATION)
 
@@ -157,7 +164,8 @@ def _examine(model: PreTrainedModel) -> Traits:
         _layer_traits(config, call, frequencies_of(decoder, kind))
         for call, kind in zip(pairs, layer_kinds(config), strict=True)
     ]
-    raw, softcap = model.get_output_embeddings()(hidden), declared(config, "final_logit_softcapping")
+    raw = model.get_output_embeddings()(hidden)
+    softcap = declared(config, "final_logit_softcapping")
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
@@ -170,7 +178,8 @@ def _layer_traits(config: PretrainedConfig, call: _Call, frequencies: Tensor) ->
     names = call.module.named_parameters()
     sinks = next((name for name, weight in names if weight is call.attention.sink_logits), None)
     for turns, neighbours in ((True, 0), (True, 2 * len(frequencies)), (False, 0)):
-        start, end = in_halves(first, neighbours), in_halves(later, neighbours)
+        start = in_halves(first, neighbours)
+        end = in_halves(later, neighbours)
         if _alike(Rope(frequencies * turns, 0).turned(start, torch.tensor(_TOKENS)), end):
             return LayerTraits(turns, neighbours, call.attention.softcap, sinks)
     raise unsupported(config, "positions reach its queries and keys in a way that kvpop does not know")

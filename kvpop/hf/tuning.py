@@ -12,7 +12,8 @@ from kvpop.errors import KvpopError
 from kvpop.export import Export
 from kvpop.hf.layers import weight_of
 
-_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+_DOWN = ".lora_A.default.weight"
+_UP = ".lora_B.default.weight"
 
 
 @contextmanager
@@ -27,7 +28,8 @@ def tuned(model: PreTrainedModel, export: Export | None) -> Iterator[None]:
 
 def adapters(export: Export) -> dict[str, tuple[Tensor, Tensor]]:
     """By the name of a linear layer, `down` and `up`: its weight gains `up @ down`."""
-    weights, scale = export.weights, export.config.lora_scale
+    weights = export.weights
+    scale = export.config.lora_scale
     names = (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN))
     return {name: (weights[name + _DOWN], weights[name + _UP] * scale) for name in names}
 

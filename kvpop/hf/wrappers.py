@@ -62,5 +62,6 @@ def _sharing(weight: Any) -> Any:
     twin = copy.copy(weight)
     if hasattr(twin, "quant_state"):
         # bitsandbytes moves the scales in place, and tells the weight's module.
-        twin.quant_state, twin.module = copy.deepcopy(weight.quant_state), None
+        twin.quant_state = copy.deepcopy(weight.quant_state)
+        twin.module = None
     return twin

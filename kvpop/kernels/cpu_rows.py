@@ -32,9 +32,11 @@ def dot_rows(
     out: np.ndarray, at: int, vectors: np.ndarray, rows: np.ndarray, chosen: np.ndarray, mask: int | None
 ) -> None:
     """`out[:, at:] = vectors @ rows[chosen].T`, for `vectors` from `new_vectors`."""
-    tile, pieces = vectors.reshape(-1, LANES), pieces_of(rows.shape[1])
+    tile = vectors.reshape(-1, LANES)
+    pieces = pieces_of(rows.shape[1])
     for first in range(0, len(vectors), 4):
-        left, start = len(vectors) - first, first * pieces
+        left = len(vectors) - first
+        start = first * pieces
         for index in range(len(chosen)):
             a = b = c = d = multiply(0, 0)
             for piece in range(pieces):
@@ -61,23 +63,28 @@ def add_rows(
     sums: np.ndarray, weights: np.ndarray, at: int, rows: np.ndarray, chosen: np.ndarray, mask: int | None
 ) -> None:
     """`sums += weights[:, at:] @ rows[chosen]`, for `sums` from `new_vectors`."""
-    tile, pieces, last = sums.reshape(-1, LANES), pieces_of(rows.shape[1]), len(sums) - 1
+    tile = sums.reshape(-1, LANES)
+    pieces = pieces_of(rows.shape[1])
+    last = len(sums) - 1
     for start in range(0, len(chosen), _ROWS_AT_ONCE):
         for first in range(0, len(sums), 4):
             # The last vector stands in for those that a four lacks, and its own sum is stored last.
-            a, b = np.uintp(first), np.uintp(min(first + 1, last))
-            c, d = np.uintp(min(first + 2, last)), np.uintp(min(first + 3, last))
+            a = np.uintp(first)
+            b = np.uintp(min(first + 1, last))
+            c = np.uintp(min(first + 2, last))
+            d = np.uintp(min(first + 3, last))
             for piece in range(pieces):
-                at_a, at_b = np.intp(a) * pieces + piece, np.intp(b) * pieces + piece
-                at_c, at_d = np.intp(c) * pieces + piece, np.intp(d) * pieces + piece
-                sum_a, sum_b, sum_c, sum_d = (
-                    load(tile, at_a),
-                    load(tile, at_b),
-                    load(tile, at_c),
-                    load(tile, at_d),
-                )
+                at_a = np.intp(a) * pieces + piece
+                at_b = np.intp(b) * pieces + piece
+                at_c = np.intp(c) * pieces + piece
+                at_d = np.intp(d) * pieces + piece
+                sum_a = load(tile, at_a)
+                sum_b = load(tile, at_b)
+                sum_c = load(tile, at_c)
+                sum_d = load(tile, at_d)
                 for index in range(start, min(start + _ROWS_AT_ONCE, len(chosen))):
-                    row, column = load_piece(rows, chosen[np.uintp(index)], piece, mask), np.uintp(at + index)
+                    row = load_piece(rows, chosen[np.uintp(index)], piece, mask)
+                    column = np.uintp(at + index)
                     sum_a = multiply_add(weights[a, column], row, sum_a)
                     if b > a:
                         sum_b = multiply_add(weights[b, column], row, sum_b)

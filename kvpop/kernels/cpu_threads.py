@@ -20,7 +20,9 @@ _Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 def share_tasks(kernel: Callable[..., None], *arguments: Any, logits: int) -> None:
     """Run `kernel(counter, *arguments)` on each thread. It takes tasks with `next_task` until none is left."""
-    counter, threads, parallel = np.zeros(1, np.int64), torch.get_num_threads(), _openmp_parallel()
+    counter = np.zeros(1, np.int64)
+    threads = torch.get_num_threads()
+    parallel = _openmp_parallel()
     if parallel is None or threads == 1 or logits < _WORTH_THREADS:
         kernel(counter, *arguments)
         return

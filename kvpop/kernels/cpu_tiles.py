@@ -82,8 +82,13 @@ def add_products(out: np.ndarray, start: np.ndarray, numbers: np.ndarray, tile: 
     last = len(numbers) - 1
     for a in range(0, last + 1, 4):
         # The last row stands in for those that a four lacks.
-        b, c, d = np.uintp(min(a + 1, last)), np.uintp(min(a + 2, last)), np.uintp(min(a + 3, last))
-        sum_a, sum_b, sum_c, sum_d = load(start, a), load(start, b), load(start, c), load(start, d)
+        b = np.uintp(min(a + 1, last))
+        c = np.uintp(min(a + 2, last))
+        d = np.uintp(min(a + 3, last))
+        sum_a = load(start, a)
+        sum_b = load(start, b)
+        sum_c = load(start, c)
+        sum_d = load(start, d)
         for column in range(numbers.shape[1]):
             vector = load(tile, column)
             sum_a = multiply_add(numbers[np.uintp(a), column], vector, sum_a)
@@ -110,7 +115,8 @@ def advance_softmax(logits: np.ndarray, peaks: np.ndarray, totals: np.ndarray, m
 
     Returns the factor by which earlier weights have shrunk.
     """
-    old, total = load(peaks, member), multiply(0, 0)
+    old = load(peaks, member)
+    total = multiply(0, 0)
     peak = peak_of(logits, old)
     for row in range(len(logits)):
         weight = exp2(subtract(load(logits, row), peak))

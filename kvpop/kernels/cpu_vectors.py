@@ -99,7 +99,8 @@ def load(_: Any, tile: types.Type, row: types.Type) -> Any:
     """A row of `tile` `[rows, LANES]`. Here and below, arrays are contiguous and tiles fp32."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-        array, row = context.make_array(tile)(context, builder, values[0]), values[1]
+        array = context.make_array(tile)(context, builder, values[0])
+        row = values[1]
         return builder.load(_address(builder, array, builder.mul(row, row.type(LANES))), align=4)
 
     return (_VECTOR(tile, types.intp), generate) if _is_packed(tile) else None
@@ -114,11 +115,10 @@ def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type, 
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         array, row, piece = context.make_array(vectors)(context, builder, values[0]), *values[1:3]
-        dim, first = builder.extract_value(array.shape, 1), builder.mul(piece, piece.type(LANES))
-        address, left = (
-            _address(builder, array, builder.add(builder.mul(row, dim), first)),
-            builder.sub(dim, first),
-        )
+        dim = builder.extract_value(array.shape, 1)
+        first = builder.mul(piece, piece.type(LANES))
+        address = _address(builder, array, builder.add(builder.mul(row, dim), first))
+        left = builder.sub(dim, first)
         stored = address.type.pointee
         vector = cgutils.alloca_once_value(builder, stored(None))
         with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, part):
@@ -150,7 +150,8 @@ def widen(_: Any, number: types.Type) -> Any:
 @intrinsic
 def store(_: Any, tile: types.Type, row: types.Type, vector: types.Type) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
-        array, row = context.make_array(tile)(context, builder, values[0]), values[1]
+        array = context.make_array(tile)(context, builder, values[0])
+        row = values[1]
         address = _address(builder, array, builder.mul(row, row.type(LANES)))
         builder.store(_as_vector(context, builder, values[2], vector), address, align=4)
 
@@ -160,7 +161,8 @@ def store(_: Any, tile: types.Type, row: types.Type, vector: types.Type) -> Any:
 @intrinsic
 def sum_lanes(_: Any, vector: types.Type) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-        name, start = f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType()(-0.0)
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        start = ir.FloatType()(-0.0)
         return _call(builder, name, ir.FloatType(), start, *values, fastmath=("reassoc",))
 
     return types.float32(_VECTOR), generate

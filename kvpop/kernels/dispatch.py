@@ -93,7 +93,9 @@ def future_attention(
     """
     on_cuda = _on_cuda(query)
     dtype = attention_dtype(query)
-    query, keys, lse = query.to(dtype), keys.to(dtype), lse.float()
+    query = query.to(dtype)
+    keys = keys.to(dtype)
+    lse = lse.float()
     if on_cuda:
         from kvpop.kernels.future import gpu
 

@@ -24,7 +24,8 @@ from kvpop.policy.shape import ModelShape
 SAMPLED = 8
 """Values of each tensor in `ModelIdentity.sample`."""
 # A cast to bf16 moves a weight by 0.4% at most, and rounding to 4 bits moves them by about a tenth on average.
-_CAST_ERROR, _QUANTIZING_ERROR = 0.02, 0.35
+_CAST_ERROR = 0.02
+_QUANTIZING_ERROR = 0.35
 # The settings that change what attention looks for. Others, such as the longest length, leave scorers valid.
 _ATTENTION_SETTINGS = ("rope_parameters", "sliding_window", "layer_types")
 

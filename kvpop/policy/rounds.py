@@ -94,7 +94,9 @@ class RoundPolicy(Policy):
         return f"{type(self).__name__}(interval={self.freed})"
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
-        self.shape, self.seed, self.device = shape, seed, device
+        self.shape = shape
+        self.seed = seed
+        self.device = device
         self.freed = self.interval or max(1, min(64, budget.slots // 8))
 
     def new_state(self, batch: int) -> PolicyState:

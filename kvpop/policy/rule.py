@@ -74,7 +74,8 @@ class LayerRule:
 
     def unevicted(self, positions: Tensor) -> Tensor:
         """The lifetimes `[b, H, N]` that the dense model gives."""
-        count, expiry = positions.shape[-1], self.expiry(positions)
+        count = positions.shape[-1]
+        expiry = self.expiry(positions)
         return torch.full_like(positions, count) if expiry is None else expiry.clamp(0, count)
 
     def attend_densely(

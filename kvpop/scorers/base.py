@@ -92,7 +92,9 @@ class Scorer(nn.Module):
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__()
-        self.config, self.shape, self.reads_hidden = config, shape, config.hidden_state
+        self.config = config
+        self.shape = shape
+        self.reads_hidden = config.hidden_state
 
     def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
         return {}
@@ -115,8 +117,10 @@ class Scorer(nn.Module):
 
         The last `delay` tokens never leave the window, and get 0.
         """
-        delay, length = self.config.delay, keys.shape[-2]
-        keys, values = keys.detach()[None], values.detach()[None]
+        delay = self.config.delay
+        length = keys.shape[-2]
+        keys = keys.detach()[None]
+        values = values.detach()[None]
         lagged = (shift(keys, delay), shift(values, delay)) if delay else None
         inputs = ScorerInputs(slice(layer, layer + 1), keys, values, lagged, hidden.detach()[None])
         scores = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
@@ -141,7 +145,8 @@ class DecayingScorer(Scorer):
 
     def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
         # Float64: a million tokens in, fp32 could no longer tell two neighbours apart.
-        log_decay, step = functional.logsigmoid(self.decay_logit[layers].double()), self.config.decay_step
+        log_decay = functional.logsigmoid(self.decay_logit[layers].double())
+        step = self.config.decay_step
         if self.config.decay_unit == "budget":
             log_decay = log_decay * step / spans
         return positions // step * -log_decay[:, None, :, None]

@@ -7,7 +7,8 @@ from torch.nn import functional
 from kvpop.policy import Eviction, ModelShape, PolicyState
 from kvpop.scorers.base import Scorer, ScorerConfig, ScorerInputs
 
-_GAIN, _OFFSET = 100.0, 5.0
+_GAIN = 100.0
+_OFFSET = 5.0
 
 
 class DmsScorer(Scorer):

@@ -18,12 +18,14 @@ class HiddenMlp(nn.Module):
             bound = inputs**-0.5
             return nn.Parameter(torch.empty(shape.layers, inputs, outputs).uniform_(-bound, bound))
 
-        self.up_weight, self.down_weight = uniform(shape.hidden_size, width), uniform(width, shape.kv_heads)
+        self.up_weight = uniform(shape.hidden_size, width)
+        self.down_weight = uniform(width, shape.kv_heads)
         self.bias = nn.Parameter(torch.zeros(shape.layers, 1, width))
 
     def forward(self, inputs: ScorerInputs) -> Tensor:
         """`[L, b, H, T]`."""
-        hidden, layers = inputs.hidden, inputs.layers
+        hidden = inputs.hidden
+        layers = inputs.layers
         assert hidden is not None
         scaled = functional.rms_norm(hidden.float().flatten(1, 2), hidden.shape[-1:], eps=1e-6)
         features = functional.silu(torch.baddbmm(self.bias[layers], scaled, self.up_weight[layers]))

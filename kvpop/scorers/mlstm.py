@@ -18,7 +18,8 @@ class MlstmScorer(DecayingScorer):
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
-        size, read = config.memory_width, (1 + config.memory_keys) * shape.head_dim
+        size = config.memory_width
+        read = (1 + config.memory_keys) * shape.head_dim
         self.write = HeadLinear(shape, read, 2 * size + 2)
         self.up = HeadLinear(shape, read, size + config.width)
         self.read = HeadLinear(shape, size, config.width)
@@ -30,14 +31,16 @@ class MlstmScorer(DecayingScorer):
             self.write.bias[..., -1] = 4
 
     def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
-        heads, size = (layers, batch, self.shape.kv_heads), self.config.memory_width
+        heads = (layers, batch, self.shape.kv_heads)
+        size = self.config.memory_width
         state = Memory.empty(heads, size, size, device)._asdict()
         if self.hidden is not None:
             state["waiting"] = torch.zeros(*heads, self.config.delay, device=device)
         return state
 
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
-        size, layers = self.config.memory_width, inputs.layers
+        size = self.config.memory_width
+        layers = inputs.layers
         used = slice(0 if self.config.memory_keys else 1, None)
         newest = normed(*(inputs.keys, inputs.values)[used])
         judged = newest if inputs.lagged is None else normed(*inputs.lagged[used])

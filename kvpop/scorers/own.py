@@ -67,7 +67,8 @@ class OwnScorer(DecayingScorer):
                 f"These scorers need the class {config.own}, and kvpop runs no code that you have not named. Define or "
                 f"import it first; in a command, give the policy as FOLDER+FILE.py:{config.own}."
             )
-        self.reads_hidden, kind = True, _DEFINED[config.own]
+        self.reads_hidden = True
+        kind = _DEFINED[config.own]
         self.layers = nn.ModuleList(kind(shape) for _ in range(shape.layers))
         with suppress(OSError, TypeError):
             self.code = inspect.getsource(kind.forward)
@@ -81,7 +82,9 @@ class OwnScorer(DecayingScorer):
 
     @torch.no_grad()
     def _check(self) -> None:
-        name, shape, layer = self.config.own, self.shape, copy.deepcopy(self.layers[0]).eval()
+        name = self.config.own
+        shape = self.shape
+        layer = copy.deepcopy(self.layers[0]).eval()
         for weight in layer.parameters():
             # Weights that start at 0 would hide what the scorer reads.
             weight.add_(torch.randn_like(weight) / 10)

@@ -16,9 +16,14 @@ class ScorerPolicy(Policy):
     """Runs `scorer` over all the layers it is given at once. `defaults` is the budget it was trained at."""
 
     def __init__(self, scorer: Scorer, defaults: Budget) -> None:
-        self.scorer, self.delay, self.eviction = scorer, scorer.config.delay, scorer.eviction
-        self.budget, self.sinks, self.window = defaults.slots, defaults.sinks, defaults.window
-        self.protect_prompt, self.allocation = defaults.protect_prompt, defaults.allocation
+        self.scorer = scorer
+        self.delay = scorer.config.delay
+        self.eviction = scorer.eviction
+        self.budget = defaults.slots
+        self.sinks = defaults.sinks
+        self.window = defaults.window
+        self.protect_prompt = defaults.protect_prompt
+        self.allocation = defaults.allocation
 
     @property
     def identity(self) -> str:
@@ -35,7 +40,8 @@ class ScorerPolicy(Policy):
                 f"{budget.window} is too short. Use a window of at least {self.delay + 1}."
             )
         spans = budget.decay_spans(budget.head_slots(shape), self.scorer.config.decay_budget)
-        self._device, self._spans = device, spans.to(device)
+        self._device = device
+        self._spans = spans.to(device)
         if any(weight.device != self._spans.device for weight in self.scorer.parameters()):
             # A copy, since a cache on another device may be running the same scorers.
             self.scorer = copy.deepcopy(self.scorer).to(device)

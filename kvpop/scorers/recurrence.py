@@ -57,7 +57,8 @@ def mlstm_chunkwise(
         functional.pad(input_gate, (0, spare), value=-1e30).unflatten(-1, (-1, _CHUNK)),
         functional.pad(functional.logsigmoid(forget_gate), (0, spare)).unflatten(-1, (-1, _CHUNK)),
     ]
-    chunks, outputs = _SEGMENT // _CHUNK, []
+    chunks = _SEGMENT // _CHUNK
+    outputs = []
     for parts in zip(
         *(x.split(chunks, -3) for x in vectors), *(x.split(chunks, -2) for x in gates), strict=True
     ):

@@ -23,7 +23,8 @@ class Target(NamedTuple):
 
 def age_bands(rule: LayerRule, length: int) -> list[tuple[int, int]]:
     """Ranges of age from the window on, each ending at four times its start. There is at least one."""
-    young, oldest = rule.window, min(length, rule.horizon or length)
+    young = rule.window
+    oldest = min(length, rule.horizon or length)
     bands: list[tuple[int, int]] = []
     while young < oldest or not bands:
         bands.append((young, max(young, min(_BAND_GROWTH * young, oldest))))
@@ -50,7 +51,8 @@ def attention_target(
 ) -> Target:
     """`query` is `[b, Hq, S, D]`, `keys` `[b, H, S, D]` and `lse` `[b, Hq, S]`. `order` is the mean's."""
     heads, length = keys.shape[1:3]
-    scale, softcap = order * attention.scale, attention.softcap and order * attention.softcap
+    scale = order * attention.scale
+    softcap = attention.softcap and order * attention.softcap
     masses = torch.stack(
         [
             future_attention(query, keys, order * lse, scale, *band, softcap)

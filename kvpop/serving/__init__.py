@@ -5,7 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 from kvpop.errors import KvpopError
 
-ARCHITECTURE, NAME = "KvpopForCausalLM", "kvpop"
+ARCHITECTURE = "KvpopForCausalLM"
+NAME = "kvpop"
 TESTED_VLLM = "0.36.0"
 # vLLM's own classes for a model that a user may mean to give kvpop.
 _DENSE = (

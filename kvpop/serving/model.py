@@ -33,7 +33,8 @@ class KvpopForCausalLM(TransformersForCausalLM):
     is_attention_free = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        model, device = vllm_config.model_config, vllm_config.device_config.device
+        model = vllm_config.model_config
+        device = vllm_config.device_config.device
         # vLLM builds a model under its dtype and device, and scorers stay in fp32.
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):
             service = Service.of(model, device)
@@ -114,7 +115,8 @@ def _attention(
         output = kvpop_attend(layer, query, keys, values, hidden, Attention(module.scaling))
         return output.transpose(1, 2).contiguous(), None
     query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
-    out, (layer, hidden, _neighbours) = query.new_empty(query.shape), kvpop_layer
+    out = query.new_empty(query.shape)
+    layer, hidden, _neighbours = kvpop_layer
     (_serve_operator if torch.compiler.is_compiling() else _serve)(layer, query, keys, values, hidden[0], out)
     return out[None], None
 
@@ -125,7 +127,8 @@ def _serve(layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tens
         # vLLM is measuring how much memory is left for pages.
         out.zero_()
         return
-    engine, batch = context.no_compile_layers[LAYER].engine, context.attn_metadata[LAYER]
+    engine = context.no_compile_layers[LAYER].engine
+    batch = context.attn_metadata[LAYER]
     out.copy_(engine.attend(layer, query, keys, values, hidden, batch))
 
 

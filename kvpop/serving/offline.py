@@ -51,7 +51,8 @@ def complete_all(
     from vllm import SamplingParams, TokensPrompt
     from vllm.sampling_params import RequestOutputKind
 
-    engine, tokenizer = llm.llm_engine, llm.get_tokenizer()
+    engine = llm.llm_engine
+    tokenizer = llm.get_tokenizer()
     own = GenerationConfig.from_dict(engine.model_config.try_get_generation_config())
     chosen = sampling.or_else(own)
     options = {
@@ -68,5 +69,6 @@ def complete_all(
         engine.add_request(str(index), rendered, SamplingParams(seed=seed, detokenize=False, **options))
     while engine.has_unfinished_requests():
         for output in engine.step():
-            tokens, truncated = list(output.outputs[0].token_ids), output.outputs[0].finish_reason == "length"
+            tokens = list(output.outputs[0].token_ids)
+            truncated = output.outputs[0].finish_reason == "length"
             yield int(output.request_id), Completion(tokens, decode(tokenizer, tokens), truncated)

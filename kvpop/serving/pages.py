@@ -34,10 +34,13 @@ class Pages(nn.Module, MambaBase):
 
     def __init__(self, config: VllmConfig, service: Service, attention: list[Attention]) -> None:
         super().__init__()
-        rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
+        rank = get_tensor_model_parallel_rank()
+        ranks = config.parallel_config.tensor_parallel_size
         layouts = [service.layout(attention, each, ranks) for each in range(ranks)]
         # vLLM wants one size of block on all ranks.
-        self.service, self.layout, self.nbytes = service, layouts[rank], max(each.nbytes for each in layouts)
+        self.service = service
+        self.layout = layouts[rank]
+        self.nbytes = max(each.nbytes for each in layouts)
         self.policy = OwnHeads(service, rank, ranks) if ranks > 1 else service.policy
         config.compilation_config.static_forward_context[LAYER] = self
 
@@ -83,16 +86,16 @@ class BatchBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
-        call, rows = common_attn_metadata, common_attn_metadata.num_reqs
-        caching, lengths = self.vllm_config.cache_config.enable_prefix_caching, call.seq_lens[:rows]
+        call = common_attn_metadata
+        rows = common_attn_metadata.num_reqs
+        caching = self.vllm_config.cache_config.enable_prefix_caching
+        lengths = call.seq_lens[:rows]
         blocks = mamba_get_block_table_tensor(
             call.block_table_tensor[:rows], lengths, self.kv_cache_spec, caching, 0
         )
-        pages, first, tokens = (
-            blocks[:, 0],
-            call.query_start_loc[:rows],
-            call.query_start_loc[: rows + 1].diff(),
-        )
+        pages = blocks[:, 0]
+        first = call.query_start_loc[:rows]
+        tokens = call.query_start_loc[: rows + 1].diff()
         # Page 0 is nobody's. Rows that only fill a graph's batch point there, and are left alone.
         real = (pages > 0) & (tokens > 0)
         table = (
@@ -101,7 +104,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         return Batch.of(self._table[:rows].copy_(table), call.query_start_loc_cpu[: rows + 1].diff().tolist())
 
     def _protected(self, call: CommonAttentionMetadata) -> Tensor:
-        service, prompts = self._service, call.rswa_prefix_lens
+        service = self._service
+        prompts = call.rswa_prefix_lens
         protected = torch.full_like(call.seq_lens[: call.num_reqs], service.budget.protected(0))
         # A warm-up has no prompts, and a graph's batch has more rows than prompts.
         if service.protects_prompts and prompts is not None:

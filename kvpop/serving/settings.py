@@ -77,7 +77,9 @@ class Service:
                 f"kvpop has not been checked inside vLLM with models of type {config.model_type}, only with "
                 f"{', '.join(FAMILIES)}. Run this one with kvpop.attach."
             )
-        self.settings, self.config, self.shape = settings, config, shape_of(config)
+        self.settings = settings
+        self.config = config
+        self.shape = shape_of(config)
         loaded = open_policy(settings.policy, Shipped(self.shape))
         if not loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")

@@ -14,11 +14,9 @@ class OwnHeads(Policy):
     """Shows the policy the new tokens of all heads and keeps this rank's scores, so that any policy shards."""
 
     def __init__(self, service: Service, rank: int, ranks: int) -> None:
-        self._policy, self._heads, self.delay = (
-            service.policy,
-            service.heads(rank, ranks),
-            service.policy.delay,
-        )
+        self._policy = service.policy
+        self._heads = service.heads(rank, ranks)
+        self.delay = service.policy.delay
         self._copies = max(1, ranks // service.shape.kv_heads)
 
     def streams(self, layer: int) -> Tensor | None:
@@ -27,7 +25,8 @@ class OwnHeads(Policy):
 
     def prioritize(self, layers: list[Tokens], state: PolicyState) -> Tensor:
         own = torch.stack([torch.stack([each.keys, each.values, *(each.lagged or ())]) for each in layers])
-        gathered, whole = tensor_model_parallel_all_gather(own, 3)[:, :, :, :: self._copies], []
+        gathered = tensor_model_parallel_all_gather(own, 3)[:, :, :, :: self._copies]
+        whole = []
         for tokens, (keys, values, *lagged) in zip(layers, gathered, strict=True):
             positions = tokens.positions[:, :1].expand(keys.shape[:3])
             older = (lagged[0], lagged[1]) if lagged else None

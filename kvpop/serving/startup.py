@@ -45,7 +45,9 @@ class Startup:
         from kvpop.serving.concurrency import fit_requests
         from kvpop.serving.settings import Service
 
-        model, cache, compilation = config.model_config, config.cache_config, config.compilation_config
+        model = config.model_config
+        cache = config.cache_config
+        compilation = config.compilation_config
         if config.load_config.load_format == "auto":
             # vLLM would prefer Mistral's own files, whose weights have other names.
             config.load_config.load_format = "hf"
@@ -107,7 +109,8 @@ def _ask_for_prompt_lengths(model: Any, window: int) -> None:
 
 
 def _refuse_conflicts(config: Any, service: Any) -> None:
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
     other_weights = config.lora_config is not None and not service.settings.allow_other_weights
     # vLLM settles this only after our check, and has no public way to ask.

@@ -12,9 +12,11 @@ from kvpop.export import ExportConfig
 from kvpop.export.format import write_weights
 from kvpop.files import check_format
 
-FORMAT, FORMAT_VERSION = "kvpop-checkpoint", 2
+FORMAT = "kvpop-checkpoint"
+FORMAT_VERSION = 2
 LAST = "last.ckpt"
-_SCORER, _STUDENT = "distiller.scorer.", "distiller.models.student."
+_SCORER = "distiller.scorer."
+_STUDENT = "distiller.models.student."
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -48,7 +48,9 @@ class DamagePass(DensePass):
         self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
     ) -> None:
         super().__init__(batch.spans, rules)
-        self.scorer, self.budget, self.rungs = scorer, budget, rungs
+        self.scorer = scorer
+        self.budget = budget
+        self.rungs = rungs
         size = (len(rules), scorer.shape.kv_heads, len(rungs), len(rungs))
         self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
 
@@ -56,7 +58,8 @@ class DamagePass(DensePass):
         with torch.no_grad():
             scores = self.scorer.score_sequence(document.rule.layer, *document.scorer_inputs)
         measure = partial(self._damage, document.rule, document.attention, scores)
-        probe, output = self.probe[document.rule.layer], super()._attend(document)
+        probe = self.probe[document.rule.layer]
+        output = super()._attend(document)
         return _Measured.apply(measure, probe, output, document.query, document.keys, document.values)
 
     def _damage(

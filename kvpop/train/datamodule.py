@@ -49,7 +49,8 @@ class TextData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
-        self.train, self.validation = named(self.train), named(self.validation)
+        self.train = named(self.train)
+        self.validation = named(self.validation)
         self._loaded_for: Recipe | None = None
         for name in ("length", "batch_size", "train_limit", "validation_limit", "train_pool"):
             if getattr(self, name) is not None and getattr(self, name) < 1:

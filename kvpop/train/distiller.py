@@ -32,7 +32,8 @@ class Distiller(nn.Module):
         self, recipe: Recipe, dtype: torch.dtype = torch.float32, student: PreTrainedModel | None = None
     ) -> None:
         super().__init__()
-        self.recipe, self.models = recipe, Models(recipe, dtype, student)
+        self.recipe = recipe
+        self.models = Models(recipe, dtype, student)
         self.identity = self.models.identity
         self.scorer = build_scorer(recipe.scorer_config(), self.identity.shape)
         self.method = _METHODS.get(recipe.scorer, RankingMethod)(recipe, self.models, self.scorer)

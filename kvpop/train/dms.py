@@ -26,11 +26,15 @@ class GatedPass(DensePass):
         self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, step: int | None
     ) -> None:
         super().__init__(batch.spans, rules)
-        self.batch, self.scorer, self.budget, self.step = batch, scorer, budget, step
+        self.batch = batch
+        self.scorer = scorer
+        self.budget = budget
+        self.step = step
         self.evicted: dict[tuple[int, int], Tensor] = {}
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        rule, positions = document.rule, document.positions
+        rule = document.rule
+        positions = document.positions
         if not rule.ranks:
             return super()._attend(document)
         protected = self.budget.protected(self.spans[document.number].prompt_length)
@@ -50,7 +54,8 @@ class GatedPass(DensePass):
 
     def _noise(self, document: LayerDocument, step: int) -> Tensor:
         """Logistic, from the step and the tokens alone: resuming, recomputing and the rank change nothing."""
-        span, heads = self.spans[document.number], document.keys.shape[1]
+        span = self.spans[document.number]
+        heads = document.keys.shape[1]
         tokens = self.batch.input_ids[span.row, span.start : span.stop]
         streams = random_streams(step, document.rule.layer, heads).to(tokens.device)
         return uniform_draws(streams[:, None], tokens.sum(), document.positions).logit()

@@ -28,7 +28,8 @@ class FeatureStore:
     """One file a document, named by a hash of all that its content depends on. It has only what `scorer` reads."""
 
     def __init__(self, folder: Path, identity: ModelIdentity, recipe: Recipe, scorer: Scorer) -> None:
-        self.folder, self.shape = folder, identity.shape
+        self.folder = folder
+        self.shape = identity.shape
         vectors = self.shape.head_dim * scorer.reads_vectors
         self._widths = vectors, vectors, self.shape.hidden_size * scorer.reads_hidden
         self._salt = repr(
@@ -41,7 +42,8 @@ class FeatureStore:
                 self._widths,
             )
         )
-        self._rules, self._limit = recipe.limits().rules(self.shape), recipe.keep_features_limit
+        self._rules = recipe.limits().rules(self.shape)
+        self._limit = recipe.keep_features_limit
         self._planned: set[Path] = set()
 
     def plan(self, documents: Iterable[Tensor]) -> str:
@@ -50,7 +52,8 @@ class FeatureStore:
         self.folder.mkdir(parents=True, exist_ok=True)
         taken = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
         room = parse_bytes(self._limit, "model.keep_features_limit") - taken
-        self._planned, needed = {path for path in sizes if path.exists()}, 0
+        self._planned = {path for path in sizes if path.exists()}
+        needed = 0
         for path, size in sizes.items():
             if path not in self._planned and needed + size <= room:
                 self._planned.add(path)
@@ -100,7 +103,8 @@ class FeatureStore:
         ]
 
     def _bytes(self, length: int) -> int:
-        shape, (keys, values, hidden) = self.shape, self._widths
+        shape = self.shape
+        keys, values, hidden = self._widths
         inputs = shape.layers * (shape.kv_heads * (keys + values) + hidden) * _INPUTS.itemsize
         targets = sum(1 + len(age_bands(rule, length)) for rule in self._rules) * shape.kv_heads * 4
         return length * (inputs + targets) + shape.layers * _HEADER_BYTES

@@ -84,7 +84,8 @@ class Launch(LightningCLI):
         self, read: Read, parser_class: type[LightningArgumentParser], held: InMemory | None = None
     ) -> None:
         self.checkpoint: dict[str, Any] | None = None
-        self._read, self._held = read, held or InMemory()
+        self._read = read
+        self._held = held or InMemory()
         with _quietly():
             super().__init__(
                 _Configured,
@@ -117,7 +118,8 @@ class Launch(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # A first look: what is required may yet come from the checkpoint.
-        given, saved = self._read(parser, {"model.name": "?", "data.train": "?"}), {}
+        given = self._read(parser, {"model.name": "?", "data.train": "?"})
+        saved = {}
         self._precision_given = given.trainer.precision is not None
         path = (
             Path(given.trainer.default_root_dir) / LAST
@@ -133,7 +135,8 @@ class Launch(LightningCLI):
         self.config.ckpt_path = "" if self.checkpoint is None else str(path)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        config, given = self.config, self.config_init.trainer
+        config = self.config
+        given = self.config_init.trainer
         for name in _COUNTS:
             if isinstance(config[name], int | float) and not config[name] > 0:
                 raise KvpopError(f"{name} must be 1 or more; got {config[name]}.")
@@ -161,11 +164,11 @@ class Launch(LightningCLI):
 
     def _load_data(self) -> None:
         """And check it, and the settings, against any checkpoint."""
-        module, data, path = self.model, self.datamodule, Path(self.config.ckpt_path)
-        module.settings, module.resumes = (
-            resume.plain_settings(self.config.as_dict()),
-            self.checkpoint is not None,
-        )
+        module = self.model
+        data = self.datamodule
+        path = Path(self.config.ckpt_path)
+        module.settings = resume.plain_settings(self.config.as_dict())
+        module.resumes = self.checkpoint is not None
         if self.checkpoint is not None:
             resume.check_settings(self.checkpoint, path, module.settings)
         module.source = self._held.source or module.source

@@ -43,7 +43,9 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Footprint":
-        recipe, data, trainer = Recipe(**config["model"]), config["data"], config["trainer"]
+        recipe = Recipe(**config["model"])
+        data = config["data"]
+        trainer = config["trainer"]
         if recipe.backbone == "lora" or recipe.kl_weight == 0:
             raise KvpopError("The formula covers a frozen or full backbone with model.kl_weight above 0.")
         return cls(
@@ -65,8 +67,10 @@ def _weights(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
         backbone = AutoModelForCausalLM.from_config(copy.deepcopy(model))
         scorer = _count(build_scorer(run.recipe.scorer_config(), shape_of(model)))
     layers = _count(backbone.get_decoder().layers)
-    embeddings, layer = _count(backbone) - layers, layers // model.num_hidden_layers
-    full, shards = run.recipe.backbone == "full", run.ranks if run.sharded else 1
+    embeddings = _count(backbone) - layers
+    layer = layers // model.num_hidden_layers
+    full = run.recipe.backbone == "full"
+    shards = run.ranks if run.sharded else 1
     trained = scorer + full * (layers + embeddings)
     # A trained weight has a gradient and two moments, all in fp32. Frozen embeddings are never sharded.
     state = (16 * trained + run.width * layers) // shards + run.width * embeddings
@@ -77,9 +81,14 @@ def _weights(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
 
 
 def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
-    recipe, shape, a = run.recipe, shape_of(model), run.width
-    hidden, mlp, vocab = model.hidden_size, _mlp_width(model), model.vocab_size
-    query, key = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    recipe = run.recipe
+    shape = shape_of(model)
+    a = run.width
+    hidden = model.hidden_size
+    mlp = _mlp_width(model)
+    vocab = model.vocab_size
+    query = shape.query_heads * shape.head_dim
+    key = shape.kv_heads * shape.head_dim
     full = recipe.backbone == "full"
     # Bytes a token. Norms keep their inputs in fp32, and a linear map keeps its input only if it is trained.
     layer = 8 * hidden + 4 * (query + key) + a * (2 * query + 2 * key + 3 * mlp)
@@ -91,7 +100,8 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
         kept = (4 if full else a) * hidden + recipe.ranks_tokens * 2 * a * key
         recomputed = layer + recipe.soft_gates * scorer
     else:
-        kept, recomputed = layer + (1 + recipe.soft_gates) * scorer, 0
+        kept = layer + (1 + recipe.soft_gates) * scorer
+        recomputed = 0
     in_layer = run.tokens * (recomputed + 2 * a * mlp + 8 * hidden)
     in_head = run.tokens * (16 * hidden + 24 * recipe.kl_top_k) + 12 * TOKENS_AT_ONCE * vocab
     in_head += full * (4 + a) * hidden * vocab

@@ -27,9 +27,12 @@ class Method:
     """The losses and measures of one batch."""
 
     def __init__(self, recipe: Recipe, models: Models, scorer: Scorer) -> None:
-        self.recipe, self.models, self.scorer = recipe, models, scorer
+        self.recipe = recipe
+        self.models = models
+        self.scorer = scorer
         # The rules keep even budgets. The hard pass and the gates follow `budget`, once its slots are shared out.
-        self.budget, self.rules = recipe.limits(), recipe.limits().rules(scorer.shape)
+        self.budget = recipe.limits()
+        self.rules = recipe.limits().rules(scorer.shape)
 
     def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
         """`kl`, `score_loss` or both, and anything else worth logging."""
@@ -53,8 +56,11 @@ class Method:
     @torch.no_grad()
     def validate(self, batch: Batch) -> Measures:
         """The hard pass on a batch of one document."""
-        (teacher, teacher_head), model, attend = self.teach(batch), self.models.student, self.hard_pass(batch)
-        student, start = hidden_states(model, batch, attend), self.recipe.budget
+        teacher, teacher_head = self.teach(batch)
+        model = self.models.student
+        attend = self.hard_pass(batch)
+        student = hidden_states(model, batch, attend)
+        start = self.recipe.budget
         kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(model))
         return {"kl": kl.mean(), "top1": top1.mean(), **self.measures(batch, attend)}
 
@@ -64,7 +70,8 @@ class Method:
 
     def kl_loss(self, batch: Batch, attend: Attend, skip: int) -> Tensor:
         teacher, teacher_head = self.teach(batch)
-        student, head = hidden_states(self.models.student, batch, attend), Head.of(self.models.student)
+        student = hidden_states(self.models.student, batch, attend)
+        head = Head.of(self.models.student)
 
         def mean_kl(_: int, span: Span) -> Tensor:
             tokens = span.row, slice(span.start + skip, span.stop)

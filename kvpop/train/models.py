@@ -25,7 +25,8 @@ class Models(nn.Module):
 
     def __init__(self, recipe: Recipe, dtype: torch.dtype, student: PreTrainedModel | None = None) -> None:
         super().__init__()
-        self.tuning, full = recipe.backbone, recipe.backbone == "full"
+        self.tuning = recipe.backbone
+        full = recipe.backbone == "full"
         if student is None:
             self.student = load_model(recipe.name, torch.float32 if full else dtype).requires_grad_(False)
             self.frozen_copy = load_model(recipe.name, dtype).requires_grad_(False) if full else None

@@ -88,7 +88,8 @@ class ScorerTraining(LightningModule):
             )
         if not isinstance(self.trainer.datamodule, TextData):  # type: ignore[attr-defined]
             raise KvpopError("Give Trainer.fit the text as datamodule=kvpop.TextData(...).")
-        dtype, device = _FROZEN_DTYPES[self.trainer.precision], self.trainer.strategy.root_device
+        dtype = _FROZEN_DTYPES[self.trainer.precision]
+        device = self.trainer.strategy.root_device
         if dtype == torch.bfloat16 and usual_dtype(device) == torch.float16:
             raise KvpopError(
                 "This GPU is older than Ampere, and has no bf16. Set trainer.precision to 32-true."
@@ -127,7 +128,8 @@ class ScorerTraining(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved, self.resumes = ExportConfig.model_validate(checkpoint["kvpop"]["export"]), True
+        saved = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
+        self.resumes = True
         if reason := saved.backbone.unlike(self.distiller.identity):
             raise KvpopError(
                 f"The checkpoint was trained for {saved.backbone}, and model.name is now "
@@ -196,7 +198,8 @@ class ScorerTraining(LightningModule):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
-        rates, stage = self.schedule.rates(self.global_step), self.schedule.stage(self.global_step)
+        rates = self.schedule.rates(self.global_step)
+        stage = self.schedule.stage(self.global_step)
         optimizer = self.trainer.optimizers[0]
         for group in optimizer.param_groups:
             if group["stage"] != stage:
@@ -224,7 +227,8 @@ class ScorerTraining(LightningModule):
         documents = data.corpus.shuffled(seed=0).balanced().take(recipe.calibration_documents)
         length = int(documents.lengths.max())
         rank_zero_info(f"\nSharing the slots by {recipe.allocation}, from {len(documents)} documents.")
-        rungs, damages = ladder(recipe.limits(), length), []
+        rungs = ladder(recipe.limits(), length)
+        damages = []
         for batch, weight in OneByOne(documents, trainer):
             with trainer.precision_plugin.forward_context():
                 damages.append(
@@ -233,7 +237,8 @@ class ScorerTraining(LightningModule):
         damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")
         if not damage.isfinite().all():
             raise KvpopError(_NOT_FINITE.format("calibration", step))
-        shape, by_layer = self.distiller.identity.shape, recipe.allocation == "layer"
+        shape = self.distiller.identity.shape
+        by_layer = recipe.allocation == "layer"
         self.distiller.method.allocate(share_slots(damage, shape, rungs, length, recipe.budget, by_layer))
         self._unshared = False
         self._reshard()
@@ -263,7 +268,8 @@ class ScorerTraining(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._reshard()
-        validated, self._validated = self._validated, []
+        validated = self._validated
+        self._validated = []
         self.log("step", float(self.global_step - 1), sync_dist=True)
         names = list(validated[0][1])
         totals = sum(weight * torch.stack([m["kl"].new_ones(()), *m.values()]) for weight, m in validated)

@@ -70,14 +70,16 @@ class DensePass:
     """The dense model's attention."""
 
     def __init__(self, spans: list[Span], rules: list[LayerRule]) -> None:
-        self.spans, self.rules = spans, rules
+        self.spans = spans
+        self.rules = rules
 
     def __call__(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, attention: Attention
     ) -> Tensor:
         output = torch.zeros_like(query)
         for index, span in enumerate(self.spans):
-            row, tokens = slice(span.row, span.row + 1), slice(span.start, span.stop)
+            row = slice(span.row, span.row + 1)
+            tokens = slice(span.start, span.stop)
             vectors = query[row, :, tokens], keys[row, :, tokens], values[row, :, tokens]
             output[row, :, tokens] = self._attend(
                 LayerDocument(index, self.rules[layer], *vectors, hidden[row, tokens], attention)
@@ -85,7 +87,8 @@ class DensePass:
         return output
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        attention, query = document.attention, document.query
+        attention = document.attention
+        query = document.query
         plain = not (document.rule.horizon or attention.softcap) and attention.sink_logits is None
         # On CUDA, SDPA serves grouped queries in fp32 only by building the whole matrix.
         if not plain or (query.is_cuda and query.dtype == torch.float32):
@@ -125,7 +128,10 @@ class SparsePass(DensePass):
         self, spans: list[Span], budget: Budget, scorer: Scorer, recipe: Recipe, *, soft: bool, targets: bool
     ) -> None:
         super().__init__(spans, budget.rules(scorer.shape))
-        self.scorer, self.recipe, self.soft, self.targets = scorer, recipe, soft, targets
+        self.scorer = scorer
+        self.recipe = recipe
+        self.soft = soft
+        self.targets = targets
         self.protected = [budget.protected(span.prompt_length) for span in spans]
         # For each document, since every head makes room for a protected prompt.
         self.own_rules = [budget.rules(scorer.shape, protected) for protected in self.protected]
@@ -135,8 +141,10 @@ class SparsePass(DensePass):
         self._spans = budget.decay_spans(budget.head_slots(scorer.shape))
 
     def _attend(self, document: LayerDocument) -> Tensor:
-        layer, key = document.rule.layer, (document.number, document.rule.layer)
-        rule, protected = self.own_rules[document.number][layer], self.protected[document.number]
+        layer = document.rule.layer
+        key = (document.number, document.rule.layer)
+        rule = self.own_rules[document.number][layer]
+        protected = self.protected[document.number]
         if not rule.ranks and not self.targets:
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):

@@ -102,7 +102,8 @@ class RankingMethod(Method):
     def _recall(self, attend: SparsePass) -> Tensor:
         recalls = []
         for (_, layer), features in attend.features.items():
-            rule, (protected,) = attend.own_rules[0][layer], attend.protected
+            rule = attend.own_rules[0][layer]
+            (protected,) = attend.protected
             if rule.ranks and rule.fewest < features.target.shape[-1]:
                 ideal = rule.top(features.target, positions_like(features.target), protected)
                 recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))

@@ -37,7 +37,10 @@ class SaveLast(Checkpoint):
 
     def __init__(self, every: int) -> None:
         self.every = every
-        self._step, self._saved_step, self._signal, self._handlers = 0, 0, 0, ExitStack()
+        self._step = 0
+        self._saved_step = 0
+        self._signal = 0
+        self._handlers = ExitStack()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._step = trainer.global_step

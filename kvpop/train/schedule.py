@@ -46,7 +46,8 @@ class Schedule:
 
     def rates(self, step: int) -> dict[str, float]:
         """Each stage warms up and follows a cosine of its own."""
-        recipe, start = self.recipe, self.kl_start
+        recipe = self.recipe
+        start = self.kl_start
         if start is not None and step >= start:
             steps = self.max_steps - start
             factor = warmup_cosine(step - start, min(recipe.warmup_steps, steps // 10), steps)

@@ -63,7 +63,8 @@ class ShardedStrategy(ModelParallelStrategy):
             weight.copy_(_sharded_like(weight, checkpoint["state_dict"][name]))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        (optimizer,), (state,) = self.optimizers, checkpoint["optimizer_states"]
+        (optimizer,) = self.optimizers
+        (state,) = checkpoint["optimizer_states"]
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         moments = {
             index: {k: _sharded_like(weights[index], v) if v.ndim else v.clone() for k, v in entry.items()}

@@ -57,7 +57,8 @@ def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mea
         return choices[(curves + np.exp(log_price) * choices).argmin(-1)]
 
     # At the right price for a slot, each head buys what pays, and together they buy the budget.
-    cheap, dear = -100.0, 100.0
+    cheap = -100.0
+    dear = 100.0
     for _ in range(_BISECTIONS):
         middle = (cheap + dear) / 2
         cheap, dear = (middle, dear) if slots_at(middle)[layers].mean() > mean else (cheap, middle)

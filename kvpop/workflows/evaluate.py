@@ -68,7 +68,8 @@ class Evaluation:
     ) -> None:
         names, self._made = _policies(settings.get("policy"))
         rivals, cases, runtime = _grouped({**settings, "policy": names})
-        self.rivals, self.runtime = rivals, runtime
+        self.rivals = rivals
+        self.runtime = runtime
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
         source = ModelSource(model or rivals.model, tokenizer) if model or rivals.model else None
         self.entrants = Entrants(names, Shipped(shape_of(source.config) if source else None), self._made)
@@ -104,10 +105,12 @@ class Evaluation:
             return self._run(command)
 
     def _run(self, command: str) -> Report:
-        rivals, devices = self.rivals, self.devices
+        rivals = self.rivals
+        devices = self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
-        identity, charged = describe(network), rivals.charge_state and not self._in_memory
+        identity = describe(network)
+        charged = rivals.charge_state and not self._in_memory
         rounds = any(arm.limits and arm.limits.bits != PLAIN for arm in self.arms)
         smoothed = rounds and needs_smoothing(network)
         self.arms = [
@@ -117,7 +120,8 @@ class Evaluation:
         self._check_arms()
         settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)}
         settings |= self.served.row_settings if self.served else {}
-        name, period = self.source.name or identity.name, rope_period(self.source.config)
+        name = self.source.name or identity.name
+        period = rope_period(self.source.config)
         exact = {"identity": identity.digest, "generation": generation_digest(network)}
         grid = Grid(self.sections, self.entrants, self.arms, name, settings, exact, period)
         self.results.rows |= grid.adopted(self.results.rows)
@@ -148,7 +152,8 @@ class Evaluation:
         return Worker(network, self.source.tokenizer, self._made).run(jobs)
 
     def _check_placement(self) -> None:
-        runtime, loaded = self.runtime, self.source.loaded
+        runtime = self.runtime
+        loaded = self.source.loaded
         if loaded and (list(runtime.device), runtime.dtype, runtime.engine) != (
             ["auto"],
             "auto",
@@ -179,7 +184,8 @@ def _policies(given: Any) -> tuple[list[str], dict[str, Policy]]:
     if not given:
         raise KvpopError('Name at least one policy, such as policy="snapkv" or an export\'s folder.')
     listed = given if isinstance(given, list | tuple) else [given]
-    names, made = [], {}
+    names = []
+    made = {}
     for label, policy in given.items() if isinstance(given, Mapping) else (("", each) for each in listed):
         if isinstance(policy, Policy):
             name = label or type(policy).__name__

@@ -51,7 +51,8 @@ class Run:
     def of(cls, launch: Launch) -> "Run":
         trainer = launch.train()
         measures = {name: float(x) for name, x in trainer.callback_metrics.items() if name.startswith("val/")}
-        last, is_main = Path(trainer.default_root_dir) / LAST, trainer.is_global_zero
+        last = Path(trainer.default_root_dir) / LAST
+        is_main = trainer.is_global_zero
         # A checkpoint that had no steps left is not written again.
         path = last if last.exists() else Path(launch.config.ckpt_path or last)
         saved = read_checkpoint(path) if is_main and path.exists() else None

@@ -31,7 +31,8 @@ from kvpop.workflows.models import open_model, placement_for
 # Of a GPU's memory. The rest is for activations, as vLLM leaves it.
 _USABLE = 0.9
 _BUDGETS = (256, 1024, 4096)
-_LONGEST, _MEASURED = 32_768, 1024
+_LONGEST = 32_768
+_MEASURED = 1024
 # From one budget that is tried to the next.
 _RISE = 2**0.25
 
@@ -147,7 +148,9 @@ def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, 
 class _Planner:
     def __init__(self, source: ModelSource, asked: Question) -> None:
         source.check()
-        self.source, self.asked, self.shape = source, asked, shape_of(source.config)
+        self.source = source
+        self.asked = asked
+        self.shape = shape_of(source.config)
         opened = open_policy if isinstance(asked.policy, str) else load_policy
         self.loaded = opened(asked.policy or "streaming", Shipped(self.shape))
         if not self.loaded.policy.eviction.bounded:
@@ -165,7 +168,8 @@ class _Planner:
         )
 
     def listed(self) -> Plan:
-        asked, weights = self.asked, self._weights()
+        asked = self.asked
+        weights = self._weights()
         gpu = parse_bytes(asked.gpu, "gpu")
         room = max(0, int(gpu * _USABLE) - weights)
         sizes = [Size(None, 8 * self.dtype.itemsize, self.dense, room // self.dense)]
@@ -184,7 +188,9 @@ class _Planner:
         return Plan(heading, sizes, training, self._default())
 
     def searched(self) -> Plan:
-        asked, source, listed = self.asked, self.source, self.listed()
+        asked = self.asked
+        source = self.source
+        listed = self.listed()
         source.check_repeatable()
         if self.length > trained_length(source.config):
             raise KvpopError(

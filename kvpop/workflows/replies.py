@@ -9,7 +9,8 @@ from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, exclusive
 from kvpop.journal import Journal
 
-FORMAT, FORMAT_VERSION = "kvpop-partial-replies", 1
+FORMAT = "kvpop-partial-replies"
+FORMAT_VERSION = 1
 Reply = dict[str, Any]
 
 

@@ -19,7 +19,8 @@ from kvpop.journal import Journal
 from kvpop.serving.offline import complete_all, running_vllm
 from kvpop.workflows.models import check_engine, open_model, placement
 
-FORMAT, FORMAT_VERSION = "kvpop-trace-file", 1
+FORMAT = "kvpop-trace-file"
+FORMAT_VERSION = 1
 
 
 class Written(NamedTuple):
@@ -70,7 +71,8 @@ def traces(
     asked = {prompt.id: prompt for prompt in read_prompts(prompts)}
     wanted = {f"{name}/{sample}": prompt for name, prompt in asked.items() for sample in range(samples)}
     settings = {"model": model, "seed": seed, **asdict(sampling)}
-    journal, tokenizer = Journal(Path(output), FORMAT, FORMAT_VERSION), load_tokenizer(model)
+    journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
+    tokenizer = load_tokenizer(model)
     with exclusive(journal.path):
         written = _written(journal, asked, settings)
         todo = [name for name in wanted if name not in written]

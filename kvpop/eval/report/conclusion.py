@@ -29,8 +29,10 @@ def conclusion(lines: Sequence[Line], reference: str, controls: Collection[str])
 
 
 def _clause(table: list[Line], reference: str, theirs: dict[tuple[str, int | None], int]) -> str:
-    task, budget = table[0].task, table[0].budget
-    where, better = f"on {task} at budget {budget}", _with_verdict(table, reference, "better")
+    task = table[0].task
+    budget = table[0].budget
+    where = f"on {task} at budget {budget}"
+    better = _with_verdict(table, reference, "better")
     fitting = [x for x in better if x.nbytes <= BYTES_TOLERANCE * theirs.get((task, budget), x.nbytes)]
     if better:
         best = min(fitting or better, key=lambda x: x.score.value if task == KL else -x.score.value)

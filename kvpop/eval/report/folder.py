@@ -14,7 +14,8 @@ from kvpop.eval.report.sheets import rows_csv, summary_csv
 from kvpop.eval.rows import Row
 from kvpop.files import atomic_path
 
-FORMAT, FORMAT_VERSION = "kvpop-summary", 1
+FORMAT = "kvpop-summary"
+FORMAT_VERSION = 1
 
 
 def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: str) -> None:

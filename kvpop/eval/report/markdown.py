@@ -7,7 +7,8 @@ from kvpop.eval.report.lines import Line, Summary
 
 
 def markdown(summary: Summary, command: str) -> str:
-    header, columns = ["Policy"], []
+    header = ["Policy"]
+    columns = []
     for task in summary.tasks:
         sections = summary.sections(task)
         dense = sections.pop(None, [])

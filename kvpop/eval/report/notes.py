@@ -55,7 +55,8 @@ def _scope(where: list[tuple[str, int]], tables: list[tuple[str, int]]) -> str:
 
 
 def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iterator[str]:
-    lines, everyone = [line for line, _ in table], [*table, *dense]
+    lines = [line for line, _ in table]
+    everyone = [*table, *dense]
     even = [line for line in lines if line.allocation == EVEN]
     yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in even}, "hold")
     for unit in sorted({line.allocation for line in lines} - {EVEN}):
@@ -106,7 +107,8 @@ def _bytes(lines: list[Line]) -> Iterator[str]:
     if max(sizes) <= BYTES_TOLERANCE * min(sizes):
         return
     # Any two sizes in this band around the median are within the tolerance of each other.
-    middle, reach = median_low(sizes), BYTES_TOLERANCE**0.5
+    middle = median_low(sizes)
+    reach = BYTES_TOLERANCE**0.5
     usual = sorted(size for size in sizes if middle / reach <= size <= middle * reach)
     band = " to ".join(dict.fromkeys([decimal(usual[0]), decimal(usual[-1])]))
     shown = {x.policy: band if x.nbytes in usual else decimal(x.nbytes) for x in lines}

@@ -47,7 +47,8 @@ def plot(summary: Summary) -> bytes:
 
 
 def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[Line2D]:
-    sections, reference = summary.sections(task), next(iter(summary.against), None)
+    sections = summary.sections(task)
+    reference = next(iter(summary.against), None)
     handles = []
     for line in sections.pop(None, []):
         axes.axvline(line.score.value, color="black", linewidth=0.9)
@@ -81,7 +82,8 @@ def _policy_label(summary: Summary, policy: str) -> str:
 
 
 def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> list[Line2D]:
-    sections, reference = summary.sections(task), next(iter(summary.against), None)
+    sections = summary.sections(task)
+    reference = next(iter(summary.against), None)
     handles = [
         axes.axhline(line.score.value, color="black", linewidth=0.9, label=_label(line.policy))
         for line in sections.pop(None, [])
@@ -106,7 +108,8 @@ def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> lis
 def _point(
     axes: Axes, line: Line, place: float, style: dict[str, Any], reference: str | None, upright: bool = False
 ) -> None:
-    result, score = line.against.get(reference or ""), line.score
+    result = line.against.get(reference or "")
+    score = line.score
     if score.low is not None and score.high is not None:
         (axes.vlines if upright else axes.hlines)(place, score.low, score.high, style["color"], linewidth=1.4)
     hollow = result is not None and result.verdict == "not distinguishable"
@@ -115,7 +118,8 @@ def _point(
 
 
 def _finish(axes: Axes, summary: Summary, task: str, handles: list[Line2D], upright: bool) -> None:
-    lines, scale = [x for x in summary.lines if x.task == task], axes.yaxis if upright else axes.xaxis
+    lines = [x for x in summary.lines if x.task == task]
+    scale = axes.yaxis if upright else axes.xaxis
     cases = words.count(max(line.cases for line in lines), "case")
     axes.set_title(f"{_label(task)}: {cases}, 95% intervals", loc="left", fontweight="bold")
     scale.set_label_text(words.measure(task))

@@ -40,8 +40,10 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (NULL,)) -> Summary:
 
 
 def _line(rows: list[Row], scores: dict[str, float], rivals: dict[str, dict[str, float]]) -> Line:
-    first, seeds = rows[0], sorted({row.seed for row in rows})
-    accuracy, tokens = first.task != KL, fmean(row.tokens for row in rows)
+    first = rows[0]
+    seeds = sorted({row.seed for row in rows})
+    accuracy = first.task != KL
+    tokens = fmean(row.tokens for row in rows)
     comparisons = {name: compare(scores, theirs, accuracy=accuracy) for name, theirs in rivals.items()}
     return Line(
         task=first.task,

@@ -58,7 +58,8 @@ def _table(summary: Summary, task: str, width: int) -> Table:
     figures, hidden = _fitting(lines, width - names - 2 - scores - verdicts)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     if hidden:
-        table.caption, table.caption_justify = f"A wider terminal also shows: {', '.join(hidden)}.", "left"
+        table.caption = f"A wider terminal also shows: {', '.join(hidden)}."
+        table.caption_justify = "left"
     table.add_column("policy", overflow="fold", width=names)
     table.add_column(f"{'KL' if task == KL else 'accuracy'} [95%]", no_wrap=True)
     if references:
@@ -77,7 +78,8 @@ def _table(summary: Summary, task: str, width: int) -> Table:
 
 def _fitting(lines: list[Line], room: int) -> tuple[_Figures, list[str]]:
     """The figures that fit, and the names of the rest. Rich alone would cut up names and verdicts instead."""
-    figures, hidden = _figures(lines), []
+    figures = _figures(lines)
+    hidden = []
     widths = {name: 2 + max(len(name), *(len(show(x)) for x in lines)) for name, show in figures.items()}
     for name in _SPARE:
         if name in figures and sum(widths[shown] for shown in figures) > room:

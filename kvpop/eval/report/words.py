@@ -29,7 +29,8 @@ def score(line: Line) -> str:
 
 def seed_spread(line: Line) -> str:
     means = line.seed_means.values()
-    low, high = number(line.task, min(means)), number(line.task, max(means))
+    low = number(line.task, min(means))
+    high = number(line.task, max(means))
     return f"seeds {low} to {high}" if min(means) < max(means) else ""
 
 
@@ -74,7 +75,8 @@ def protection(rows: Sequence[Row]) -> str:
     prompt = ["the prompt"] if any(row.protect_prompt is True for row in rows) else []
     if any(counts):
         prompt.append(f"the first {_span(counts)} tokens")
-    sinks, window = _span([row.sinks or 0 for row in rows]), _span([row.window or 0 for row in rows])
+    sinks = _span([row.sinks or 0 for row in rows])
+    window = _span([row.window or 0 for row in rows])
     return f"{sinks} sinks, a window of {window} and {' or '.join(prompt) or 'no prompt'}"
 
 

@@ -11,7 +11,9 @@ _LONGEST_CHARACTER = 4
 def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> list[str]:
     """One string a token. A character of several tokens goes to the last, and the others are empty."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-    texts, before, start = [], 0, 0
+    texts = []
+    before = 0
+    start = 0
     for end in range(1, len(tokens) + 1):
         # Decoded after the piece before it, because some tokenizers drop a leading space.
         text = decode(tokens[before:end])[len(decode(tokens[before:start])) :]
@@ -19,5 +21,6 @@ def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> li
             texts.append("")
         else:
             texts.append(text)
-            before, start = start, end
+            before = start
+            start = end
     return texts

@@ -7,7 +7,8 @@ _PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\[\\{}]|[{}]|\\boxed\s*\Z"
 
 def boxes(reply: str) -> list[str] | None:
     """What each holds, in the order in which they close. None if the last one is unfinished."""
-    found, is_open = [], False
+    found = []
+    is_open = False
     starts: list[int | None] = []
     for part in _PARTS.finditer(reply):
         if part["box"] or part[0] == "{":

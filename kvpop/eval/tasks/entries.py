@@ -31,7 +31,8 @@ def read_entries(name: str, usual: str) -> Iterator[Entry]:
 
 def _completed(name: str, usual: str) -> str:
     """Without this, hf:openai/gsm8k:main would give the training split."""
-    given, own = _HUB_PARTS.fullmatch(name), _HUB_PARTS.fullmatch(usual)
+    given = _HUB_PARTS.fullmatch(name)
+    own = _HUB_PARTS.fullmatch(usual)
     if not given or not own or given[1].lower() != own[1].lower():
         return name
     return own[1] + (given[2] or own[2] or "") + (given[3] or own[3])

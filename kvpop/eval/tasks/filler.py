@@ -11,7 +11,8 @@ from kvpop.errors import KvpopError
 
 _DEFAULT = "builtin:held-out"
 # Cases differ well enough with this much text, and a large corpus is not tokenized whole.
-_CHARACTERS, _CHARACTERS_PER_TOKEN = 500_000, 16
+_CHARACTERS = 500_000
+_CHARACTERS_PER_TOKEN = 16
 
 
 def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:

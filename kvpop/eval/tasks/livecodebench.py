@@ -34,7 +34,8 @@ def problem(record: Record) -> Problem:
     # The tests stay packed until they are run: unpacked, a release takes many gigabytes.
     answer = {name: record[first_field(record, (name,))] for name in TEST_FIELDS}
     tests = unpack_tests(answer)
-    request, answer["function"] = _SCRIPT, None
+    request = _SCRIPT
+    answer["function"] = None
     if any(test.get("testtype") == "functional" for test in tests):
         answer["function"] = _function_name(record)
         request = f"{_METHOD}\n\n```python\n{text_field(record, 'starter_code').rstrip()}\n```"
@@ -44,7 +45,8 @@ def problem(record: Record) -> Problem:
 
 
 def judge(limits: Limits, answer: dict[str, Any], reply: str) -> bool:
-    blocks, function = code_blocks(reply), answer["function"]
+    blocks = code_blocks(reply)
+    function = answer["function"]
     if function is None:
         return all(_prints(limits, dedent(blocks[-1]), test) for test in unpack_tests(answer))
     code = last_defining(blocks, function)

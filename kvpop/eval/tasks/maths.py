@@ -47,7 +47,8 @@ class MathsJudge:
         if self._worker is None or self._worker.poll() is not None:
             self._worker = self._start()
         # Held again only once it has answered, so that an interrupt cannot leave a verdict for the next reply.
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         assert worker.stdin and worker.stdout
         print(json.dumps([answer, without_words(answer, _plain(reply))]), file=worker.stdin, flush=True)
         verdict = worker.stdout.readline()

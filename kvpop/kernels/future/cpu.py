@@ -55,22 +55,30 @@ def _stream(
 ) -> None:
     """`query` is `[b * Hq, N, D]` and `keys` `[b * H, N, D]`; `lse` and `masses` are `[b * Hq, N]`."""
     heads, length, dim = query.shape
-    blocks, group, lanes = pieces_of(length - window), heads // len(keys), lane_numbers()
-    own_keys, terms, logits = new_tiles(1, dim)[0], new_tiles(1, ROWS)[0], new_tiles(1, ROWS)[0]
-    peak, total = new_tiles(1, 1)[0], new_tiles(1, 1)[0]
+    blocks = pieces_of(length - window)
+    group = heads // len(keys)
+    lanes = lane_numbers()
+    own_keys = new_tiles(1, dim)[0]
+    terms = new_tiles(1, ROWS)[0]
+    logits = new_tiles(1, ROWS)[0]
+    peak = new_tiles(1, 1)[0]
+    total = new_tiles(1, 1)[0]
     while True:
         head, block = divmod(next_task(counter), blocks)
         if head >= heads:
             return
-        first, stop = block * LANES, min((block + 1) * LANES, length - window)
+        first = block * LANES
+        stop = min((block + 1) * LANES, length - window)
         to_lanes(own_keys, keys[head // group, first:stop], scale / LN_2)
-        peak[:], total[:] = NO_PEAK, 0
+        peak[:] = NO_PEAK
+        total[:] = 0
         stop_query = min(length, stop - 1 + horizon)
         for first_query in range(first + window, stop_query, ROWS):
             count = min(ROWS, stop_query - first_query)
             for row in range(count):
                 # The age of the key in lane 0, which is the oldest.
-                age, offset = first_query + row - first, lse[head, first_query + row] * (-1 / LN_2)
+                age = first_query + row - first
+                offset = lse[head, first_query + row] * (-1 / LN_2)
                 old_enough = where_less(age - window, lanes, -np.inf, offset)
                 store(terms, row, where_less(age - horizon, lanes, old_enough, -np.inf))
             later = query[head, first_query : first_query + count]

@@ -71,7 +71,8 @@ def _future_kernel(
     peak = tl.full([BLOCK_K], LOWEST_PEAK, tl.float32)
     total = tl.zeros([BLOCK_K], tl.float32)
     # The queries of whole tiles that every key here counts need no mask. They lie between two edges that do.
-    begin, stop = first_key + window, tl.minimum(first_key + BLOCK_K - 1 + horizon, length)
+    begin = first_key + window
+    stop = tl.minimum(first_key + BLOCK_K - 1 + horizon, length)
     EDGE: tl.constexpr = max(BLOCK_Q, BLOCK_K)
     middle = tl.maximum(tl.minimum(first_key + horizon, length) - begin - EDGE, 0) // BLOCK_Q * BLOCK_Q
     for masked in tl.static_range(2):

@@ -12,7 +12,8 @@ from kvpop.kernels.paged.smoothing import Smoothing
 
 EMPTY = -1
 """The position of a slot that holds no token."""
-NO_HORIZON, NO_PERIOD = 2**31 - 1, 2**31 - 2
+NO_HORIZON = 2**31 - 1
+NO_PERIOD = 2**31 - 2
 
 
 class Attention(NamedTuple):

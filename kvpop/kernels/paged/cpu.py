@@ -23,7 +23,8 @@ def paged_step(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> None:
     """The CPU path of `kvpop.kernels.paged_step`."""
-    call, packer = _call(layer, requests, query, keys, values, out), _packer(layer, keys)
+    call = _call(layer, requests, query, keys, values, out)
+    packer = _packer(layer, keys)
     share_tasks(cpu_step.step, call, packer, logits=len(call.requests) * query.shape[1] * max(layer.sizes))
 
 
@@ -38,8 +39,10 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.paged_chunk`."""
-    call, packer = _call(layer, requests, query, keys, values, out), _packer(layer, keys)
-    heads, largest = priorities.shape[:2], max(layer.sizes)
+    call = _call(layer, requests, query, keys, values, out)
+    packer = _packer(layer, keys)
+    heads = priorities.shape[:2]
+    largest = max(layer.sizes)
     born, ends = np.zeros((2, *heads, largest + requests.longest), np.int32)
     leaving = *heads, requests.longest if packer else 0
     codes = np.empty((*leaving, keys.shape[-1]), packer.code.dtype if packer else np.uint8)
@@ -56,7 +59,8 @@ def _call(
 ) -> Call:
     memory = layer.memory
     attention = layer.attention
-    (pages, width), stride = memory.shape, memory.stride(0)
+    pages, width = memory.shape
+    stride = memory.stride(0)
     carrier = _CARRIERS.get(keys.dtype, keys.dtype)
     query, keys, values = (vectors.contiguous().view(carrier) for vectors in (query, keys, values))
     keys_at, values_at, priorities_at, positions_at = layer.offsets[:4]
@@ -91,7 +95,8 @@ def _call(
 def _packer(layer: PagedLayer, keys: Tensor) -> Packer | None:
     if (packing := layer.packing) is None:
         return None
-    dim, (codes_at, scales_at) = keys.shape[-1], layer.offsets[4:]
+    dim = keys.shape[-1]
+    codes_at, scales_at = layer.offsets[4:]
     smoothing = layer.attention.smoothing
     return Packer(
         codes_at=codes_at,

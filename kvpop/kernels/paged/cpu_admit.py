@@ -45,7 +45,10 @@ def admit_tokens(
 
     Fills in, for each slot's old token and each new one, how many of the call's queries precede its eviction.
     """
-    window, horizon, seen, count = rule.window, rule.horizon, rule.seen, len(arriving)
+    window = rule.window
+    horizon = rule.horizon
+    seen = rule.seen
+    count = len(arriving)
     if seen == 0:
         positions[:] = EMPTY
     for slot in range(min(len(positions), seen)):
@@ -56,7 +59,8 @@ def admit_tokens(
         new_ends[index] = min(count, index + horizon)
 
     stop = min(len(positions), seen + count)
-    kept, kept_priorities = positions[window:stop], priorities[window:stop]
+    kept = positions[window:stop]
+    kept_priorities = priorities[window:stop]
     tournament = _new_tournament(rule, kept_priorities, kept)
     # The slot whose token goes out of sight at each query.
     expiring = np.full(count, _EVICTED)
@@ -65,11 +69,13 @@ def admit_tokens(
             expiring[kept[slot] + horizon - seen] = slot
 
     for index in range(count):
-        now, due = seen + index, expiring[index]
+        now = seen + index
+        due = expiring[index]
         if due != _EVICTED and kept[due] == now - horizon:
             _enter(tournament, rule, due, kept_priorities[due], kept[due], now)
         ring = now % window
-        joiner, priority = positions[ring], priorities[ring]
+        joiner = positions[ring]
+        priority = priorities[ring]
         if joiner != EMPTY:
             slot = _contest(tournament, rule, kept, priority, joiner, now)
             loser = joiner if slot == _EVICTED else kept[slot]
@@ -79,11 +85,13 @@ def admit_tokens(
                 source = loser % window if loser >= seen - window else window + slot
                 held_ends[source] = min(held_ends[source], index)
             if slot != _EVICTED:
-                kept[slot], kept_priorities[slot] = joiner, priority
+                kept[slot] = joiner
+                kept_priorities[slot] = priority
                 _enter(tournament, rule, slot, priority, joiner, now)
                 if joiner + horizon - seen < count:
                     expiring[joiner + horizon - seen] = slot
-        positions[ring], priorities[ring] = now, 0
+        positions[ring] = now
+        priorities[ring] = 0
         if now >= delay:
             priorities[(now - delay) % window] = arriving[index]
 
@@ -139,7 +147,8 @@ def _rate(tournament: Tournament, rule: Rule, slot: int, priority: float, positi
 @inlined
 def _play(tournament: Tournament, node: np.uint64) -> None:
     standings, ages, nodes = tournament
-    left, right = nodes[node + node], nodes[node + node + np.uint64(1)]
+    left = nodes[node + node]
+    right = nodes[node + node + np.uint64(1)]
     tied = standings[right] == standings[left]
     worse = (standings[right] < standings[left]) | (tied & (ages[right] < ages[left]))
     nodes[node] = right if worse else left

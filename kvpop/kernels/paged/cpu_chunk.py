@@ -80,15 +80,18 @@ def admit(
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
-        head, largest = head_of(call, request, number), lives.largest
+        head = head_of(call, request, number)
+        largest = lives.largest
         if not head.tokens:
             continue
-        born, ends = lives.born[request, number], lives.ends[request, number]
+        born = lives.born[request, number]
+        ends = lives.ends[request, number]
         for index in range(len(born)):
             born[index] = (
                 head.positions[index] if index < len(head.positions) else head.seen + index - largest
             )
-        arriving, rule = priorities[request, number][: head.tokens], rule_of(call, head)
+        arriving = priorities[request, number][: head.tokens]
+        rule = rule_of(call, head)
         admit_tokens(rule, head.priorities, head.positions, arriving, delay, ends[:largest], ends[largest:])
         if packer is not None:
             _pack_survivors(call, packer, head, lives, request)
@@ -97,7 +100,8 @@ def admit(
 @compiled
 def _pack_survivors(call: Call, packer: Packer, head: Head, lives: Lives, request: int) -> None:
     """Those that outlive their place in the ring."""
-    codes, scales = lives.codes[request, head.number], lives.scales[request, head.number]
+    codes = lives.codes[request, head.number]
+    scales = lives.scales[request, head.number]
     for query in range(max(0, call.plain - head.seen), head.tokens):
         position = head.seen + query - call.window
         index = position % call.window if position < head.seen else lives.largest + position - head.seen
@@ -136,15 +140,18 @@ def attend(counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives)
 def _attend_block(
     call: Call, packer: Packer | None, head: Head, lives: Lives, request: int, first: int
 ) -> None:
-    group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
-    stop, largest = min(first + LANES, head.tokens), lives.largest
+    group = call.query.shape[1] // call.keys.shape[1]
+    dim = call.query.shape[2]
+    stop = min(first + LANES, head.tokens)
+    largest = lives.largest
     work = new_vectors(ROWS, dim), new_vectors(ROWS, dim), new_tiles(2, ROWS)
     softmax = Softmax(new_tiles(group, dim), new_tiles(1, group)[0], new_tiles(1, group)[0], *work)
     for member in range(group):
         sinks = len(call.sink_logits) > 0
         softmax.peaks[member] = call.sink_logits[head.number * group + member] / LN_2 if sinks else NO_PEAK
         softmax.totals[member] = sinks
-    born, ends = lives.born[request, head.number], lives.ends[request, head.number][: largest + stop]
+    born = lives.born[request, head.number]
+    ends = lives.ends[request, head.number][: largest + stop]
     block = Block(head.seen, first, stop, KINDS if head.seen + stop > call.period else 1, born, ends)
     if packer is not None:
         _attend_packed(
@@ -175,7 +182,8 @@ def _attend_packed(
 ) -> None:
     """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
     codes, scales = packed_slots(packer, head)
-    keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
+    keys = softmax.keys.reshape(-1, LANES)
+    values = softmax.values.reshape(-1, LANES)
     smooths = len(packer.smoothing) > 0
     centres = np.empty((ROWS if smooths else 0, call.query.shape[2]), np.float32)
     for kind in range(block.kinds):
@@ -188,7 +196,8 @@ def _attend_packed(
         for start in range(0, len(alive), ROWS):
             part = alive[start : start + ROWS]
             for row in range(len(part)):
-                slot, query = part[row, 0] - call.plain, block.born[part[row, 0]] + call.window - head.seen
+                slot = part[row, 0] - call.plain
+                query = block.born[part[row, 0]] + call.window - head.seen
                 if query < 0:
                     unpack(packer, codes, scales, slot, keys, values, row)
                 else:
@@ -203,8 +212,10 @@ def _attend_packed(
 @compiled
 def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, largest: int) -> None:
     heads, dim = call.keys.shape[1:]
-    keys, values = softmax.keys.reshape(-1, LANES), softmax.values.reshape(-1, LANES)
-    new_keys, new_values = call.keys.reshape(-1, dim), call.values.reshape(-1, dim)
+    keys = softmax.keys.reshape(-1, LANES)
+    values = softmax.values.reshape(-1, LANES)
+    new_keys = call.keys.reshape(-1, dim)
+    new_values = call.values.reshape(-1, dim)
     no_centres = np.empty((0, dim), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(False))
@@ -230,12 +241,14 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
     A row has a token's index, the first lane that sees it so, and the first after that which does not.
     """
     seen, first, stop, kinds, born, ends = block
-    alive, count = np.empty((len(ends), 3), np.int64), 0
+    alive = np.empty((len(ends), 3), np.int64)
+    count = 0
     for index in range(len(ends)):
         if ends[index] <= first:
             continue
         position = int(born[index])
-        begin, end = position - seen, int(ends[index])
+        begin = position - seen
+        end = int(ends[index])
         packs = call.plain > 0 and position >= call.plain - call.window
         leaves = begin + call.window if packs else end
         begin, end = (leaves, end) if packed else (begin, min(end, leaves))
@@ -243,7 +256,9 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
             stops = stops_at(position, call.period) - seen
             begin, end = (max(begin, stops), end) if kind >= 2 else (begin, min(end, stops))
             end *= is_odd(position, call.period) == kind % 2
-        alive[count, 0], alive[count, 1], alive[count, 2] = index, begin - first, end - first
+        alive[count, 0] = index
+        alive[count, 1] = begin - first
+        alive[count, 2] = end - first
         count += max(begin, first) < min(end, stop)
     return alive[:count]
 
@@ -251,8 +266,11 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
 @compiled
 def _asking(call: Call, head: Head, block: Block, kind: int) -> np.ndarray:
     """`[group, D, LANES]`: the queries, scaled, and turned to meet the keys of a `kind`."""
-    group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
-    asking, first, stop = new_tiles(group, dim), block.first, block.stop
+    group = call.query.shape[1] // call.keys.shape[1]
+    dim = call.query.shape[2]
+    asking = new_tiles(group, dim)
+    first = block.first
+    stop = block.stop
     for member in range(group):
         queries = call.query[head.first + first : head.first + stop, head.number * group + member]
         to_lanes(asking[member], queries, call.scale)
@@ -283,7 +301,10 @@ def _fold(
     If the keys are smoothed, their `centres` meet the `unspread` queries. Otherwise `centres` is empty.
     """
     sums, peaks, totals, keys, values, room = softmax
-    bias, logits, count, dim = room[0], room[1], len(alive), sums.shape[1]
+    bias = room[0]
+    logits = room[1]
+    count = len(alive)
+    dim = sums.shape[1]
     for row in range(count):
         begun = where_less(lane_numbers(), alive[row, 1], -np.inf, 0)
         store(bias, row, where_less(lane_numbers(), alive[row, 2], begun, -np.inf))

@@ -39,15 +39,21 @@ def pack(
     """Pack a head's token at `position` into `codes` `[D]` and the bits of `scales` `[2]`."""
     pair = new_vectors(2, len(key))
     for dim in range(len(key)):
-        pair[0, dim], pair[1, dim], codes[dim] = widen(key[dim]), widen(value[dim]), 0
+        pair[0, dim] = widen(key[dim])
+        pair[1, dim] = widen(value[dim])
+        codes[dim] = 0
     if len(packer.smoothing):
         smooth(packer.smoothing[head], position % packer.period, pair[0])
     spread = times_matrix(pair, packer.hadamard)
     for which, (bits, shift) in enumerate(((packer.key_bits, packer.value_bits), (packer.value_bits, 0))):
-        vector, half, peak = spread[which], np.float32(1 << bits - 1), np.float32(TINY)
+        vector = spread[which]
+        half = np.float32(1 << bits - 1)
+        peak = np.float32(TINY)
         for dim in range(len(key)):
             peak = max(peak, abs(vector[dim]))
-        step, squares, overlap = peak / (half + np.float32(0.5)), np.float32(0), np.float32(0)
+        step = peak / (half + np.float32(0.5))
+        squares = np.float32(0)
+        overlap = np.float32(0)
         for dim in range(len(key)):
             level = min(half - np.float32(1), max(-half, np.floor(vector[dim] / step)))
             squares += vector[dim] * vector[dim]
@@ -71,7 +77,8 @@ def unpack(
     """As `widen_row`, into both `keys` and `values`. They still lack their product with the Hadamard matrix."""
     key_mask, value_mask = masks(packer)
     key_scale = widen(scales[np.uintp(slot), 0]) / np.float32(value_mask + 1)
-    value_scale, pieces = widen(scales[np.uintp(slot), 1]), pieces_of(codes.shape[1])
+    value_scale = widen(scales[np.uintp(slot), 1])
+    pieces = pieces_of(codes.shape[1])
     for piece in range(pieces):
         key = subtract(load_piece(codes, slot, piece, key_mask), np.float32(key_mask) / np.float32(2))
         value = subtract(load_piece(codes, slot, piece, value_mask), np.float32(value_mask) / np.float32(2))

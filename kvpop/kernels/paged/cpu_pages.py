@@ -56,9 +56,12 @@ class Head(NamedTuple):
 @compiled
 def head_of(call: Call, request: int, number: int) -> Head:
     page, first, tokens, seen, protected = call.requests[request].astype(np.int64)
-    memory, dim = call.memory[page * call.stride :], call.keys.shape[2]
-    start, stop = np.int64(call.bounds[number]), np.int64(call.bounds[number + 1])
-    size, priority_size = dim * call.keys.itemsize, call.priority.itemsize
+    memory = call.memory[page * call.stride :]
+    dim = call.keys.shape[2]
+    start = np.int64(call.bounds[number])
+    stop = np.int64(call.bounds[number + 1])
+    size = dim * call.keys.itemsize
+    priority_size = call.priority.itemsize
     low, high = (number * call.plain, (number + 1) * call.plain) if call.plain else (start, stop)
     return Head(
         np.int64(number),  # type: ignore[arg-type]
@@ -78,8 +81,10 @@ def head_of(call: Call, request: int, number: int) -> Head:
 @compiled
 def packed_slots(packer: Packer, head: Head) -> tuple[np.ndarray, np.ndarray]:
     """The head's codes `[packed slots, D]`, and the bits of its scales `[packed slots, 2]`."""
-    (plain, dim), start = head.keys.shape, head.first_packed
-    stop, size = start + len(head.positions) - plain, dim * packer.code.itemsize
+    plain, dim = head.keys.shape
+    start = head.first_packed
+    stop = start + len(head.positions) - plain
+    size = dim * packer.code.itemsize
     return (
         head.page[packer.codes_at :][start * size : stop * size].view(packer.code.dtype).reshape(-1, dim),
         head.page[packer.scales_at :][start * 4 : stop * 4].view(np.uint16).reshape(-1, 2),
@@ -104,7 +109,8 @@ def rule_of(call: Call, head: Head) -> Rule:
 @compiled
 def write_vectors(call: Call, packer: Packer | None, head: Head) -> None:
     """Bring keys and values in line with the positions, which `admit_tokens` has changed."""
-    plain, left_the_ring = len(head.keys), max(0, head.seen - call.window)
+    plain = len(head.keys)
+    left_the_ring = max(0, head.seen - call.window)
     # The ring comes last, since the other slots may copy from it.
     for slot in range(min(len(head.positions), head.seen + head.tokens) - 1, -1, -1):
         position = head.positions[slot]

@@ -19,14 +19,16 @@ def is_odd(position: int, period: int) -> bool:
 @compiled
 def turn(vectors: np.ndarray, frequencies: np.ndarray, period: int, asked: int, kind: int) -> None:
     """In place, fp32 `vectors` `[n, D]` that are all queries at `asked`, to meet the keys of a `kind`."""
-    half, phase, pairs = period // 2, asked % period, len(frequencies)
+    half = period // 2
+    phase = asked % period
+    pairs = len(frequencies)
     turns = kind % 2 * half + period - 1 - phase if kind >= 2 else period * (kind == 1 and phase < half)
     for pair in range(pairs if turns else 0):
         angle = turns * np.float64(frequencies[pair])
-        cos, sin = np.cos(angle), np.sin(angle)
+        cos = np.cos(angle)
+        sin = np.sin(angle)
         for row in range(len(vectors)):
-            first, second = vectors[row, pair], vectors[row, pair + pairs]
-            vectors[row, pair], vectors[row, pair + pairs] = (
-                first * cos - second * sin,
-                second * cos + first * sin,
-            )
+            first = vectors[row, pair]
+            second = vectors[row, pair + pairs]
+            vectors[row, pair] = first * cos - second * sin
+            vectors[row, pair + pairs] = second * cos + first * sin

@@ -48,7 +48,8 @@ def step(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
 @compiled
 def _attend(call: Call, packer: Packer | None, head: Head) -> None:
     """The weights' columns are the plain slots and then the packed ones, each by kind."""
-    group, dim = call.query.shape[1] // call.keys.shape[1], call.query.shape[2]
+    group = call.query.shape[1] // call.keys.shape[1]
+    dim = call.query.shape[2]
     filled = head.positions[: head.seen + 1]
     plain, plain_kinds = _visible(call, head.seen, filled[: len(head.keys)])
     packed, packed_kinds = _visible(call, head.seen, filled[len(head.keys) :])
@@ -60,10 +61,12 @@ def _attend(call: Call, packer: Packer | None, head: Head) -> None:
             for index in range(dim):
                 asking[member, index] = widen(query[index]) * np.float32(call.scale)
         turn(asking, call.frequencies, call.period, head.seen, kind)
-        start, stop = plain_kinds[kind], plain_kinds[kind + 1]
+        start = plain_kinds[kind]
+        stop = plain_kinds[kind + 1]
         dot_rows(weights, start, asking, head.keys, plain[start:stop], None)
         if packer is not None:
-            start, stop = packed_kinds[kind], packed_kinds[kind + 1]
+            start = packed_kinds[kind]
+            stop = packed_kinds[kind + 1]
             _packed_logits(packer, head, weights, len(plain) + start, asking, packed[start:stop])
     for member in range(group):
         sink = call.sink_logits[head.number * group + member] / LN_2 if len(call.sink_logits) else -np.inf
@@ -81,18 +84,22 @@ def _attend(call: Call, packer: Packer | None, head: Head) -> None:
 @compiled
 def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The slots in sight, kind after kind, and where each kind begins and the last ends. At first there is one."""
-    slots, count, oldest = np.empty(len(positions), np.uint32), 0, max(0, now - call.horizon + 1)
+    slots = np.empty(len(positions), np.uint32)
+    count = 0
+    oldest = max(0, now - call.horizon + 1)
     for slot in range(len(positions)):
         slots[count] = slot
         count += positions[slot] >= oldest
     if now < call.period:
         return slots[:count], np.array([0, count])
-    kinds, bounds = np.empty(count, np.int64), np.zeros(KINDS + 2, np.int64)
+    kinds = np.empty(count, np.int64)
+    bounds = np.zeros(KINDS + 2, np.int64)
     for index in range(count):
         position = positions[slots[index]]
         kinds[index] = is_odd(position, call.period) + 2 * (now >= stops_at(position, call.period))
         bounds[kinds[index] + 2] += 1
-    ordered, bounds = np.empty(count, np.uint32), bounds.cumsum()
+    ordered = np.empty(count, np.uint32)
+    bounds = bounds.cumsum()
     for index in range(count):
         ordered[bounds[kinds[index] + 1]] = slots[index]
         bounds[kinds[index] + 1] += 1
@@ -104,7 +111,8 @@ def _packed_logits(
     packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
 ) -> None:
     """The codes' midpoint and scale come off the sums."""
-    (codes, scales), (mask, value_mask) = packed_slots(packer, head), masks(packer)
+    codes, scales = packed_slots(packer, head)
+    mask, value_mask = masks(packer)
     smoothed = asking.copy()
     if len(packer.smoothing):
         divide_by_factors(packer.smoothing[head.number], smoothed)
@@ -113,7 +121,8 @@ def _packed_logits(
     dot_rows(logits, at, spread, codes, slots, mask)
     factors = _scales(scales, np.uintp(0), slots)
     for member in range(len(spread)):
-        row, midpoint = logits[member, at:], np.float32(mask / 2) * _total(spread[member])
+        row = logits[member, at:]
+        midpoint = np.float32(mask / 2) * _total(spread[member])
         for index in range(len(slots)):
             row[index] = (row[index] - midpoint) * shrink * factors[index]
     if len(packer.smoothing):
@@ -144,8 +153,10 @@ def _add_centres(
 @compiled
 def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray) -> np.ndarray:
     """It scales the `weights` from `at` on, in place. Those after them are zero."""
-    (codes, scales), (_, mask) = packed_slots(packer, head), masks(packer)
-    sums, factors = new_vectors(len(weights), codes.shape[1]), _scales(scales, np.uintp(1), slots)
+    codes, scales = packed_slots(packer, head)
+    _, mask = masks(packer)
+    sums = new_vectors(len(weights), codes.shape[1])
+    factors = _scales(scales, np.uintp(1), slots)
     for member in range(len(weights)):
         row = weights[member, at:]
         for index in range(len(slots)):
@@ -167,7 +178,8 @@ def _scales(scales: np.ndarray, which: np.uintp, slots: np.ndarray) -> np.ndarra
 
 @compiled
 def _total(vector: np.ndarray) -> float:
-    rows, total = vector.reshape(1, -1), multiply(0, 0)
+    rows = vector.reshape(1, -1)
+    total = multiply(0, 0)
     for piece in range(pieces_of(len(vector))):
         total = add(total, load_piece(rows, 0, piece, None))
     return sum_lanes(total)
@@ -176,7 +188,9 @@ def _total(vector: np.ndarray) -> float:
 @compiled
 def _softmax(logits: np.ndarray, count: int, softcap: float, sink: float) -> None:
     """In place, over the first `count` and a `sink`."""
-    tile, peaks, total = logits.reshape(-1, LANES), new_tiles(1, 1)[0], multiply(0, 0)
+    tile = logits.reshape(-1, LANES)
+    peaks = new_tiles(1, 1)[0]
+    total = multiply(0, 0)
     for row in range(len(tile) if softcap else 0):
         store(tile, row, capped(load(tile, row), softcap))
     logits[count:] = -np.inf

@@ -23,8 +23,11 @@ _SMOOTHED_TILINGS = Tilings(Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1), Tiling(3
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 _PACKED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
-_PROGRAMS, _MOST_SPLITS = 2048, 32
-_SCANNED, _RANKED, _WRITTEN = 512, 32, 16
+_PROGRAMS = 2048
+_MOST_SPLITS = 32
+_SCANNED = 512
+_RANKED = 32
+_WRITTEN = 16
 # Left to itself, the assembler spills a few values of a packed step to make room for one more program.
 _ALL_REGISTERS = {"maxnreg": 255}
 _OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
@@ -66,7 +69,8 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The CUDA path of `kvpop.kernels.paged_chunk`."""
-    launch, largest = _Launch(layer, requests, query, keys, values, out), max(layer.sizes)
+    launch = _Launch(layer, requests, query, keys, values, out)
+    largest = max(layer.sizes)
     ends = requests.table.new_zeros(*launch.heads, largest + requests.longest)
     launch.arguments.update(arriving_ptr=priorities.contiguous(), ends_ptr=ends, delay=delay)
     launch.arguments.update(
@@ -116,8 +120,10 @@ class _Launch:
     def __init__(
         self, layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
     ) -> None:
-        self.heads, attention = (len(requests.table), keys.shape[1]), layer.attention
-        packing, rope = layer.packing, attention.rope
+        self.heads = (len(requests.table), keys.shape[1])
+        attention = layer.attention
+        packing = layer.packing
+        rope = attention.rope
         self.arguments: dict[str, Any] = {
             "memory_ptr": layer.memory,
             "stride": layer.memory.stride(0),

@@ -36,7 +36,8 @@ def walk_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program lets one head's tokens in, one at a time."""
-    request, head = tl.program_id(0), tl.program_id(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
     page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
@@ -83,7 +84,8 @@ def admit(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Enter the token at `now` in the ring's positions and priorities. Returns the loser's slot and position."""
     ring = now % window
-    joiner, priority = tl.load(positions + ring), tl.load(priorities + ring)
+    joiner = tl.load(positions + ring)
+    priority = tl.load(priorities + ring)
     slot = _contest(
         priorities, positions, streams_ptr, head, size, window, horizon, now, protected, GATED, BLOCK
     )  # fmt: skip
@@ -119,14 +121,16 @@ def _contest(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The slot of the loser, among the token that leaves the ring and those after the ring."""
-    ring, stop = now % window, tl.minimum(size, now + 1)
+    ring = now % window
+    stop = tl.minimum(size, now + 1)
     lowest = tl.full([BLOCK], float("inf"), tl.float64)
     # The position above the slot, so that one minimum breaks ties and names the slot.
     oldest = tl.full([BLOCK], _LAST, tl.int64)
     # The index just before the others stands for the ring's.
     for offset in range(window - 1, tl.maximum(stop, window), BLOCK):
         index = offset + tl.arange(0, BLOCK)
-        slots, exists = tl.where(index < window, ring, index), index < tl.maximum(stop, window)
+        slots = tl.where(index < window, ring, index)
+        exists = index < tl.maximum(stop, window)
         held = tl.load(positions + slots, mask=exists, other=0)
         standing = tl.load(priorities + slots, mask=exists, other=0.0).to(tl.float64)
         age = held.to(tl.int64) + 1
@@ -140,7 +144,8 @@ def _contest(
         standing = tl.where((held < 0) | (now - held >= horizon), float("-inf"), standing)
         age = tl.where(exists, (age << 30) | slots, _LAST)
         worse = exists & ((standing < lowest) | ((standing == lowest) & (age < oldest)))
-        lowest, oldest = tl.where(worse, standing, lowest), tl.where(worse, age, oldest)
+        lowest = tl.where(worse, standing, lowest)
+        oldest = tl.where(worse, age, oldest)
     return (tl.min(tl.where(lowest == tl.min(lowest, 0), oldest, _LAST), 0) & (2**30 - 1)).to(tl.int32)
 
 
@@ -179,18 +184,21 @@ def rank_kernel(
 
     A token is evicted once as many better ones have left the ring as the head has other slots.
     """
-    request, head = tl.program_id(0), tl.program_id(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
     page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     row = request.to(tl.int64) * tl.num_programs(1) + head
-    arriving, kept = arriving_ptr + row * longest, size - window
+    arriving = arriving_ptr + row * longest
+    kept = size - window
     if (count == 0) | (tl.program_id(2) * BLOCK >= size + count):
         return
     own = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     priority, position = _contestants(priorities, positions, arriving, own, kept, window, seen, count, delay)
     priority = tl.where(position < protected, float("inf"), priority)
-    outranked, end = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32) + count
+    outranked = tl.zeros([BLOCK], tl.int32)
+    end = tl.zeros([BLOCK], tl.int32) + count
     for offset in range(0, tl.where(seen + count > size, kept + count, 0), BLOCK):
         others = offset + tl.arange(0, BLOCK)
         rival, born = _contestants(priorities, positions, arriving, others, kept, window, seen, count, delay)
@@ -227,13 +235,17 @@ def place_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """After `rank_kernel`: a program gives one head's survivors the slots of the evicted, in order."""
-    request, head = tl.program_id(0), tl.program_id(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
     page, _first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     row = request.to(tl.int64) * tl.num_programs(1) + head
-    arriving, ends = arriving_ptr + row * longest, ends_ptr + row * (largest + longest)
-    free, kept, lanes = free_ptr + row * largest, size - window, tl.arange(0, BLOCK)
+    arriving = arriving_ptr + row * longest
+    ends = ends_ptr + row * (largest + longest)
+    free = free_ptr + row * largest
+    kept = size - window
+    lanes = tl.arange(0, BLOCK)
     if count == 0:
         return
     blank(positions, seen, size, BLOCK)

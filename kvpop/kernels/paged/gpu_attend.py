@@ -52,19 +52,27 @@ def chunk_kernel(
 
     Packed tokens come first, so that their sum is multiplied by the Hadamard matrix once, and alone.
     """
-    block, query_head, request = tl.program_id(0) * BLOCK_Q, tl.program_id(1), tl.program_id(2)
-    head, heads = query_head // group, tl.num_programs(1) // group
+    block = tl.program_id(0) * BLOCK_Q
+    query_head = tl.program_id(1)
+    request = tl.program_id(2)
+    head = query_head // group
+    heads = tl.num_programs(1) // group
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     if block >= count:
         return
     plain_start, plain_size = plain_of(head, start, size, plain)
-    asking, stop = block + tl.arange(0, BLOCK_Q), tl.minimum(count, block + BLOCK_Q)
-    rows, row = (first + asking) * tl.num_programs(1) + query_head, request.to(tl.int64) * heads + head
-    born, ends = born_ptr + row * largest, ends_ptr + row * (largest + longest)
+    asking = block + tl.arange(0, BLOCK_Q)
+    stop = tl.minimum(count, block + BLOCK_Q)
+    rows = (first + asking) * tl.num_programs(1) + query_head
+    row = request.to(tl.int64) * heads + head
+    born = born_ptr + row * largest
+    ends = ends_ptr + row * (largest + longest)
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+    peak = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
     if sinks_ptr is not None:
-        peak, total = total + tl.load(sinks_ptr + query_head) * LOG2_E, total + 1
+        peak = total + tl.load(sinks_ptr + query_head) * LOG2_E
+        total = total + 1
     kinds = tl.where(seen + stop > PERIOD, KIND_COUNT, 1)
     packed_from = tl.where(plain > 0, plain - window, seen + count)
 
@@ -173,14 +181,18 @@ def split_kernel(
 
     A tile has a row for each member of the group and each kind of key, so one pass serves all the kinds.
     """
-    request, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
+    split = tl.program_id(2)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    low, high = split * share, tl.minimum(tl.minimum(size, seen + 1), (split + 1) * share)
+    low = split * share
+    high = tl.minimum(tl.minimum(size, seen + 1), (split + 1) * share)
     if (count == 0) | (low >= high):
         return
     plain_start, plain_size = plain_of(head, start, size, plain)
     MEMBERS: tl.constexpr = BLOCK_Q // KIND_COUNT
-    kinds, members = tl.arange(0, BLOCK_Q) // MEMBERS, tl.arange(0, BLOCK_Q) % MEMBERS
+    kinds = tl.arange(0, BLOCK_Q) // MEMBERS
+    members = tl.arange(0, BLOCK_Q) % MEMBERS
     rows = (first * tl.num_programs(1) + head) * group + members
     query = load_turned(
         query_ptr, rows, members < group, seen + 0 * rows, kinds, seen >= PERIOD, frequencies_ptr, PERIOD, PAIRS,
@@ -188,7 +200,8 @@ def split_kernel(
     )  # fmt: skip
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    peak, total = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
+    peak = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32)
+    total = tl.zeros([BLOCK_Q], tl.float32)
     for packed in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
         begin, end = (tl.maximum(low, plain_size), high) if packed else (low, tl.minimum(high, plain_size))
         asking = query
@@ -245,14 +258,18 @@ def join_kernel(
     BLOCK_S: tl.constexpr,
 ) -> None:
     """A program weighs one query head's parts by their LSEs."""
-    request, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
     _page, first, count, seen, _protected, _start, size = request_of(
         requests_ptr, bounds_ptr, request, head // group
     )
     if count == 0:
         return
-    split, dims = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    parts, written = (request * heads + head) * splits + split, split * share < tl.minimum(size, seen + 1)
+    split = tl.arange(0, BLOCK_S)
+    dims = tl.arange(0, BLOCK_D)
+    parts = (request * heads + head) * splits + split
+    written = split * share < tl.minimum(size, seen + 1)
     lse = tl.load(lse_ptr + parts, mask=written, other=LOWEST_PEAK)
     peak = tl.max(lse, 0)
     weights = tl.exp2(lse - peak)

@@ -7,7 +7,8 @@ from kvpop.kernels.gpu_tiles import dot
 from kvpop.kernels.paged.gpu_pages import load_rows, store_rows
 from kvpop.kernels.paged.packing import LARGEST_ORDER, TINY
 
-_TINY, _LARGEST_ORDER = tl.constexpr(TINY), tl.constexpr(LARGEST_ORDER)
+_TINY = tl.constexpr(TINY)
+_LARGEST_ORDER = tl.constexpr(LARGEST_ORDER)
 
 
 @triton.jit

@@ -13,7 +13,8 @@ def request_of(
     requests_ptr: tl.tensor, bounds_ptr: tl.tensor, request: tl.tensor, head: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """The request's row of the table, then the head's first slot and its count of slots."""
-    row, start = requests_ptr + request * 5, tl.load(bounds_ptr + head)
+    row = requests_ptr + request * 5
+    start = tl.load(bounds_ptr + head)
     size = tl.load(bounds_ptr + head + 1) - start
     return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), start, size
 

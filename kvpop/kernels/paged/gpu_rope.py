@@ -25,8 +25,11 @@ def turn_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill in `turned` `[T, Hq, KINDS - 1, D]` for a chunk past the period. Its attention has no registers to spare."""
-    row, asking = requests_ptr + tl.program_id(2) * 5, tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    first, count, seen = tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+    row = requests_ptr + tl.program_id(2) * 5
+    asking = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.load(row + 1)
+    count = tl.load(row + 2)
+    seen = tl.load(row + 3)
     rows = (first + asking) * tl.num_programs(1) + tl.program_id(1)
     for kind in range(1, tl.where(seen + count > PERIOD, KIND_COUNT, 1)):
         query = load_turned(
@@ -80,11 +83,13 @@ def load_turned(
 ) -> tl.tensor:
     """As `load_rows`, for the queries at `asked`, each turned to meet its own of the `kinds` of key."""
     dims = tl.arange(0, BLOCK_D)[None, :]
-    vectors, exists = query_ptr + rows[:, None].to(tl.int64) * DIM, wanted[:, None] & (dims < DIM)
+    vectors = query_ptr + rows[:, None].to(tl.int64) * DIM
+    exists = wanted[:, None] & (dims < DIM)
     query = tl.load(vectors + dims, mask=exists, other=0.0)
     if frequencies_ptr is not None:  # noqa: SIM102
         if wrapped:
-            half, phase = PERIOD // 2, asked % PERIOD
+            half = PERIOD // 2
+            phase = asked % PERIOD
             turns = tl.where(
                 kinds >= 2, kinds % 2 * half + PERIOD - 1 - phase, tl.where(phase < half, kinds * PERIOD, 0)
             )
@@ -101,7 +106,8 @@ def load_turned(
 def _cos_sin(revolutions: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """By their series at half of the angle. CUDA's own would keep an array outside the registers."""
     angle = (revolutions - tl.floor(revolutions + 0.5)) * (_TURN / 2)
-    cos, sin = tl.full(angle.shape, 1, tl.float32), tl.full(angle.shape, 1, tl.float32)
+    cos = tl.full(angle.shape, 1, tl.float32)
+    sin = tl.full(angle.shape, 1, tl.float32)
     for term in tl.static_range(12, 0, -2):
         cos = 1 - cos * (angle * angle) * (1 / (term * (term - 1)))
         sin = 1 - sin * (angle * angle) * (1 / (term * (term + 1)))

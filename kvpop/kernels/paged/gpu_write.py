@@ -39,7 +39,8 @@ def enter_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A decoding step: a program evicts one head's loser, moves the ring's oldest to its slot, and writes the new."""
-    request, head = tl.program_id(0), tl.program_id(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
     page, first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     plain_start, plain_size = plain_of(head, start, size, plain)
     if count == 0:
@@ -50,7 +51,8 @@ def enter_kernel(
     held_values = field_of(memory_ptr, stride, page, values_at, keys_ptr.dtype.element_ty)
     # Only the first row is real. Packing multiplies by a matrix, which takes 16.
     rows = tl.arange(0, 1 if hadamard_ptr is None else 16)
-    ring, token = plain_start + seen % window + rows, first * tl.num_programs(1) + head + rows
+    ring = plain_start + seen % window + rows
+    token = first * tl.num_programs(1) + head + rows
     keys = load_rows(held_keys, ring, rows == 0, DIM, BLOCK_D)
     values = load_rows(held_values, ring, rows == 0, DIM, BLOCK_D)
     new_keys = load_rows(keys_ptr, token, rows == 0, DIM, BLOCK_D)
@@ -107,9 +109,12 @@ def note_kernel(
     `new_codes` and `new_scales` `[R, H, longest, ...]` get the token that leaves the ring at each query.
     With smoothing, `centres` `[R, H, largest + longest, D]` gets those of the old slots, and then of these tokens.
     """
-    request, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    index, row = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK), request.to(tl.int64) * heads + head
+    index = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    row = request.to(tl.int64) * heads + head
     if count == 0:
         return
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
@@ -161,7 +166,8 @@ def write_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Bring a block of keys and values in line with their positions. The ring goes last: the others copy from it."""
-    request, head = tl.program_id(0), tl.program_id(1)
+    request = tl.program_id(0)
+    head = tl.program_id(1)
     page, first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
     plain_start, plain_size = plain_of(head, start, size, plain)
     if count == 0:
@@ -176,7 +182,8 @@ def write_kernel(
         memory_ptr, stride, page, keys_at, values_at, keys_ptr, values_ptr, plain_start,
         position, changed, first, seen, window, DIM, BLOCK_D,
     )  # fmt: skip
-    rows, stay_plain = plain_start + slots, changed & (slots < plain_size)
+    rows = plain_start + slots
+    stay_plain = changed & (slots < plain_size)
     store_rows(field_of(memory_ptr, stride, page, keys_at, keys.dtype), rows, stay_plain, keys, DIM, BLOCK_D)
     store_rows(
         field_of(memory_ptr, stride, page, values_at, keys.dtype), rows, stay_plain, values, DIM, BLOCK_D
@@ -211,7 +218,9 @@ def _plain_pairs(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Keys and values of the program's head, for tokens that are new or were in the ring before this call."""
     tokens = (first + position - seen) * tl.num_programs(1) + tl.program_id(1)
-    ring, new, old = ring_start + tl.maximum(position, 0) % window, position >= seen, position < seen
+    ring = ring_start + tl.maximum(position, 0) % window
+    new = position >= seen
+    old = position < seen
     held_keys = field_of(memory_ptr, stride, page, keys_at, keys_ptr.dtype.element_ty)
     held_values = field_of(memory_ptr, stride, page, values_at, keys_ptr.dtype.element_ty)
     keys = load_rows(keys_ptr, tokens, wanted & new, DIM, BLOCK_D)

@@ -39,7 +39,8 @@ class Packing(NamedTuple):
 
     def pack(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Of vectors `[..., D]`: the codes `[..., D]`, and the key's and the value's scale `[..., 2]`."""
-        dim, half = keys.shape[-1], self._half_ranges(keys.device)
+        dim = keys.shape[-1]
+        half = self._half_ranges(keys.device)
         spread = torch.stack([keys, values], -2).float() @ hadamard(dim, keys.device)
         step = spread.abs().amax(-1, keepdim=True).clamp(min=TINY) / (half + 0.5)
         levels = (spread / step).floor().clamp(-half, half - 1)

@@ -26,8 +26,11 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The twin of `kvpop.kernels.paged_chunk`."""
-    window, horizon, packing = layer.window, layer.attention.horizon or NO_HORIZON, layer.packing
-    group, ends = query.shape[1] // keys.shape[1], torch.zeros_like(priorities, dtype=torch.int32)
+    window = layer.window
+    horizon = layer.attention.horizon or NO_HORIZON
+    packing = layer.packing
+    group = query.shape[1] // keys.shape[1]
+    ends = torch.zeros_like(priorities, dtype=torch.int32)
     for row, (page, first, count, seen, protected) in enumerate(requests.table.tolist()):
         for head in range(keys.shape[1] if count else 0):
             slots = [view[page] for view in layer.head_views(keys, head)]
@@ -40,7 +43,8 @@ def paged_chunk(
             if not seen:
                 positions.fill_(EMPTY)
             for index in range(count):
-                now, token = seen + index, first + index
+                now = seen + index
+                token = first + index
                 ring = now % window
                 target = _target(layer, head, held_priorities.tolist(), positions.tolist(), now, protected)
                 if packing and target >= len(held_keys):
@@ -79,7 +83,8 @@ def _target(
     layer: PagedLayer, head: int, priorities: list[float], positions: list[int], now: int, protected: int
 ) -> int:
     """Where the token that leaves the ring goes. If it is evicted, that is its own slot."""
-    ring, kept = now % layer.window, range(layer.window, len(positions))
+    ring = now % layer.window
+    kept = range(layer.window, len(positions))
     oldest_visible = max(0, now - (layer.attention.horizon or NO_HORIZON) + 1)
     gated = layer.eviction == "gated"
     free = [slot for slot in kept if positions[slot] < oldest_visible]

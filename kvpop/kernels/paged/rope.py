@@ -21,9 +21,11 @@ class Rope(NamedTuple):
 
     def turned(self, vectors: Tensor, turns: Tensor) -> Tensor:
         """`vectors` `[..., D]` as fp32, as if they stood `turns` `[...]` positions later."""
-        pairs, vectors = len(self.frequencies), vectors.float()
+        pairs = len(self.frequencies)
+        vectors = vectors.float()
         angles = turns[..., None].double() * self.frequencies.to(vectors.device)
-        cos, sin = angles.cos().float(), angles.sin().float()
+        cos = angles.cos().float()
+        sin = angles.sin().float()
         first, second, rest = vectors.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
@@ -34,7 +36,8 @@ class Rope(NamedTuple):
 
     def turns(self, asked: Tensor, kind: int | Tensor) -> Tensor:
         """How far the queries at `asked` are turned to meet the keys of a `kind`."""
-        half, phase = self.period // 2, asked % self.period
+        half = self.period // 2
+        phase = asked % self.period
         stopped = (kind % 2 * half + self.period - 1 - phase) * (kind >= 2)
         return stopped + self.period * ((phase < half) & (kind == 1))
 

@@ -100,7 +100,10 @@ class _SparseAttention(torch.autograd.Function):
                 Inputs(query, keys, values, ends, scale, _gates(priorities, cutoffs, window), softcap)
             )
         ctx.save_for_backward(query, keys, values, priorities, cutoffs, ends, out, lse)
-        ctx.scale, ctx.softcap, ctx.window, ctx.path = scale, softcap, window, path
+        ctx.scale = scale
+        ctx.softcap = softcap
+        ctx.window = window
+        ctx.path = path
         return out, lse
 
     @staticmethod

@@ -19,7 +19,8 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     shape = inputs.query.shape
     if shape[2] == 1 and inputs.gates is None and not inputs.softcap:
         return _one_query(inputs)
-    out, lse = torch.empty(shape, dtype=torch.float32), torch.empty(shape[:-1], dtype=torch.float32)
+    out = torch.empty(shape, dtype=torch.float32)
+    lse = torch.empty(shape[:-1], dtype=torch.float32)
     results = (tensor.flatten(0, 1).numpy() for tensor in (out, lse))
     share_tasks(attend, _arrays(inputs), *results, logits=_most_logits(inputs))
     return out.to(inputs.query.dtype), lse

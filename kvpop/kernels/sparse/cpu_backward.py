@@ -57,9 +57,13 @@ def differentiate(counter: np.ndarray, arrays: Arrays, upstream: Upstream, sums:
 
 @compiled
 def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums: Sums, part: int) -> None:
-    group, dim = len(arrays.query) // len(arrays.keys), arrays.query.shape[2]
-    asking, grad_out, grad_query = new_tiles(group, dim), new_tiles(group, dim), new_tiles(group, dim)
-    lse, baseline = new_tiles(1, group)[0], new_tiles(1, group)[0]
+    group = len(arrays.query) // len(arrays.keys)
+    dim = arrays.query.shape[2]
+    asking = new_tiles(group, dim)
+    grad_out = new_tiles(group, dim)
+    grad_query = new_tiles(group, dim)
+    lse = new_tiles(1, group)[0]
+    baseline = new_tiles(1, group)[0]
     # A lane without a query gives no probability.
     lse[:] = np.inf
     heads = slice(block.head * group, (block.head + 1) * group)
@@ -71,13 +75,15 @@ def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums:
             baseline[member, lane] = upstream.baseline[head, block.first + lane]
     query_dims = _dims_in_lanes(arrays.query[heads], block, arrays.scale)
     grad_out_dims = _dims_in_lanes(upstream.grad_out[heads], block, 1.0)
-    probabilities, grad_logits = new_tiles(group, ROWS), new_tiles(group, ROWS)
+    probabilities = new_tiles(group, ROWS)
+    grad_logits = new_tiles(group, ROWS)
     grad_products = new_tiles(group, ROWS) if arrays.softcap else grad_logits
 
     count = gather_tile(arrays, block, np.int64(0))
     while count:
         for member in range(group):
-            weights, grads = probabilities[member], grad_logits[member]
+            weights = probabilities[member]
+            grads = grad_logits[member]
             for row in range(count):
                 store(grads, row, subtract(0, load(baseline, member)))
             add_products(grads, grads, block.values[:count], grad_out[member])
@@ -143,7 +149,8 @@ def _add_to_gates(
     count: int,
 ) -> None:
     """Add to one head's gradients, `priorities` `[N]` and `cutoffs` `[T]`."""
-    grad_margins, of_queries = new_tiles(1, count)[0], cutoffs[block.first : block.stop]
+    grad_margins = new_tiles(1, count)[0]
+    of_queries = cutoffs[block.first : block.stop]
     for row, token in enumerate(block.tokens[:count]):
         grad_bias = load(grad_logits[0], row)
         for member in range(1, len(grad_logits)):

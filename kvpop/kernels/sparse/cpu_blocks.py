@@ -41,12 +41,15 @@ class Block(NamedTuple):
 
 @compiled
 def new_block(arrays: Arrays, head: int, first: int) -> Block:
-    (_, length, dim), queries = arrays.keys.shape, arrays.query.shape[1]
-    stop, cutoffs = min(first + LANES, queries), new_tiles(1, 1)[0]
+    _, length, dim = arrays.keys.shape
+    queries = arrays.query.shape[1]
+    stop = min(first + LANES, queries)
+    cutoffs = new_tiles(1, 1)[0]
     if len(arrays.cutoffs):
         for lane in range(stop - first):
             cutoffs[0, lane] = arrays.cutoffs[head, first + lane]
-    tokens, vectors = np.empty(ROWS, np.int64), np.empty((2, ROWS, dim), np.float32)
+    tokens = np.empty(ROWS, np.int64)
+    vectors = np.empty((2, ROWS, dim), np.float32)
     now = length - queries + first
     tiles = new_tiles(2, ROWS)
     return Block(head, first, stop, now, cutoffs, tokens, vectors[0], vectors[1], tiles[0], tiles[1])
@@ -55,8 +58,11 @@ def new_block(arrays: Arrays, head: int, first: int) -> Block:
 @compiled
 def gather_tile(arrays: Arrays, block: Block, start: int) -> int:
     """Fill the block's tile with the alive tokens from `start` on. Returns how many, 0 when none is left."""
-    keys, values, ends = arrays.keys[block.head], arrays.values[block.head], arrays.ends[block.head]
-    count, lanes = 0, lane_numbers()
+    keys = arrays.keys[block.head]
+    values = arrays.values[block.head]
+    ends = arrays.ends[block.head]
+    count = 0
+    lanes = lane_numbers()
     for token in range(start, block.now + block.stop - block.first):
         if ends[token] <= block.now:
             continue
@@ -67,7 +73,8 @@ def gather_tile(arrays: Arrays, block: Block, start: int) -> int:
         store(block.bias, count, where_less(lanes, ends[token] - block.now, written, -np.inf))
         block.tokens[count] = token
         for index in range(keys.shape[1]):
-            block.keys[count, index], block.values[count, index] = keys[token, index], values[token, index]
+            block.keys[count, index] = keys[token, index]
+            block.values[count, index] = values[token, index]
         count += 1
         if count == ROWS:
             break

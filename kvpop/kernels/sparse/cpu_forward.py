@@ -34,9 +34,13 @@ def attend(counter: np.ndarray, arrays: Arrays, out: np.ndarray, lse: np.ndarray
 
 @compiled
 def _attend_block(arrays: Arrays, block: Block, out: np.ndarray, lse: np.ndarray) -> None:
-    group, dim = len(out) // len(arrays.keys), out.shape[2]
-    asking, sums, logits = new_tiles(group, dim), new_tiles(group, dim), new_tiles(1, ROWS)[0]
-    peaks, totals = new_tiles(1, group)[0], new_tiles(1, group)[0]
+    group = len(out) // len(arrays.keys)
+    dim = out.shape[2]
+    asking = new_tiles(group, dim)
+    sums = new_tiles(group, dim)
+    logits = new_tiles(1, ROWS)[0]
+    peaks = new_tiles(1, group)[0]
+    totals = new_tiles(1, group)[0]
     peaks[:] = NO_PEAK
     for member in range(group):
         query = arrays.query[block.head * group + member, block.first : block.stop]

@@ -36,7 +36,8 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     dense = is_dense(inputs.ends, queries)
     if dense and flash.serves(inputs):
         return flash.forward(inputs)
-    out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+    out = query.new_empty(query.shape)
+    lse = query.new_empty(query.shape[:-1], dtype=torch.float32)
     options = _options("forward", query)
     with torch.cuda.device_of(query):
         forward_kernel[triton.cdiv(queries, options["BLOCK_Q"]), batch * heads](
@@ -47,7 +48,8 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
     """One kernel for the queries' side and one for the keys'; each runs only if it is wanted."""
-    query, keys = inputs.query, inputs.keys
+    query = inputs.query
+    keys = inputs.keys
     batch, heads, queries, _ = query.shape
     arguments = _shared_arguments(inputs, is_dense(inputs.ends, queries))
     arguments.update(lse_ptr=lse, grad_out_ptr=grad_out.contiguous(), baseline_ptr=baseline.contiguous())
@@ -81,7 +83,8 @@ def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wa
 def _shared_arguments(inputs: Inputs, dense: bool) -> dict[str, Any]:
     """What all three kernels take. A pointer that is None compiles its feature out."""
     query, keys, values, ends, scale, gates, softcap = inputs
-    queries, length = query.shape[2], keys.shape[2]
+    queries = query.shape[2]
+    length = keys.shape[2]
     alive = None if dense else alive_keys(ends, queries, SPAN.value, _WIDTH_MULTIPLE)
     return {
         "query_ptr": query.contiguous(),

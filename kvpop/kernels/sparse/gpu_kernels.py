@@ -50,7 +50,8 @@ def forward_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """A program owns a block of one head's queries, and streams the keys alive in it."""
-    first, head = tl.program_id(0) * BLOCK_Q, tl.program_id(1)
+    first = tl.program_id(0) * BLOCK_Q
+    head = tl.program_id(1)
     row = head // group
     asking = first + tl.arange(0, BLOCK_Q)
     query = load_vectors(query_ptr, head, asking, queries, DIM, BLOCK_D)
@@ -107,7 +108,8 @@ def query_grad_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Programs as in the forward pass. The cutoffs' gradient is per query head, for the caller to sum."""
-    first, head = tl.program_id(0) * BLOCK_Q, tl.program_id(1)
+    first = tl.program_id(0) * BLOCK_Q
+    head = tl.program_id(1)
     row = head // group
     asking = first + tl.arange(0, BLOCK_Q)
     query = load_vectors(query_ptr, head, asking, queries, DIM, BLOCK_D)
@@ -168,7 +170,9 @@ def key_grad_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """A program owns a tile of one span's keys, and streams the span's queries of every head in the group."""
-    start, first, row = tl.program_id(0) * BLOCK_K, tl.program_id(1) * SPAN, tl.program_id(2)
+    start = tl.program_id(0) * BLOCK_K
+    first = tl.program_id(1) * SPAN
+    row = tl.program_id(2)
     listing, count = _find_list(counts_ptr, row, first, first + SPAN, queries)
     if start >= count:
         return

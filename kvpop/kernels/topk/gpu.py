@@ -22,7 +22,9 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
         return TopK(ends, cutoffs)
 
     order, ranks = rank_tokens(priorities)
-    steps, capacity, depth = length - window, slots - window, (length - 1).bit_length()
+    steps = length - window
+    capacity = slots - window
+    depth = (length - 1).bit_length()
     # With expiry, what is held depends on the whole walk so far, and not on the ranks alone.
     span = max(_SHORTEST_SEGMENT, triton.cdiv(steps, _MOST_SEGMENTS)) if expiry is None else steps
     trees = _starting_trees(order, torch.arange(0, steps, span, device=order.device), capacity, depth)
@@ -58,9 +60,12 @@ def _walk_kernel(
     depth: tl.tensor,
     EXPIRES: tl.constexpr,
 ) -> None:
-    row, segment = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    order, ranks = order_ptr + row * length, ranks_ptr + row * length
-    ends, cutoffs = ends_ptr + row * length, cutoffs_ptr + row * length
+    row = tl.program_id(0).to(tl.int64)
+    segment = tl.program_id(1)
+    order = order_ptr + row * length
+    ranks = ranks_ptr + row * length
+    ends = ends_ptr + row * length
+    cutoffs = cutoffs_ptr + row * length
     tree = trees_ptr + (row * tl.num_programs(1) + segment) * ((1 << depth) + 1)
 
     first = segment * span

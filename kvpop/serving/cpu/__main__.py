@@ -40,7 +40,8 @@ def platform():
 
 
 def install(scratch: Path) -> None:
-    release, plugin = f"vllm=={TESTED_VLLM}", scratch / "plugin"
+    release = f"vllm=={TESTED_VLLM}"
+    plugin = scratch / "plugin"
     print("Fetching vLLM's sources, which have its kernels for CPUs.", flush=True)
     _pip("install", *_BUILD_TOOLS)
     options = ("--no-deps", "--no-build-isolation")
@@ -48,7 +49,8 @@ def install(scratch: Path) -> None:
     _pip("download", *options, "--no-binary", "vllm", "--dest", scratch, release, **describing)
     with tarfile.open(scratch / f"vllm-{TESTED_VLLM}.tar.gz") as archive:
         archive.extractall(scratch, filter="data")
-    sources, package = scratch / f"vllm-{TESTED_VLLM}", plugin / "kvpop_cpu_platform"
+    sources = scratch / f"vllm-{TESTED_VLLM}"
+    package = plugin / "kvpop_cpu_platform"
     package.mkdir(parents=True)
     (plugin / "pyproject.toml").write_text(_PLUGIN)
     (package / "__init__.py").write_text(_ENTRY)

@@ -14,18 +14,23 @@ from kvpop.eval.tasks.task import Case
 
 _OPENING = "Read this text. A question follows it.\n\n"
 _PLACEHOLDER = "kvpopbody"
-_SAMPLE, _ATTEMPTS = 50, 200
+_SAMPLE = 50
+_ATTEMPTS = 200
 # Past the sinks and any protected opening.
 _FIRST_START = 73
 # The least filler that the statements' places vary over, and that the longest script leaves after them.
-_SPREAD, _DISTANCE = 8, 16
+_SPREAD = 8
+_DISTANCE = 16
 
 
 class Builder:
     """Joins tokens, not text, so that lengths and spans are exact."""
 
     def __init__(self, name: str, probe: Probe, tokenizer: Any, length: int) -> None:
-        self._name, self._probe, self._tokenizer, self._length = name, probe, tokenizer, length
+        self._name = name
+        self._probe = probe
+        self._tokenizer = tokenizer
+        self._length = length
         before, self._after = _turn(tokenizer)
         self._opening = self._encode(before + _OPENING, special=not tokenizer.chat_template)
         self._first = max(_FIRST_START, len(self._opening))
@@ -43,11 +48,14 @@ class Builder:
             return list(islice(cycle(filler), offset, offset + self._length))
 
         script = self._script(random, cache(lambda: self._tokenizer.decode(stretch())))
-        text, statements, closing = stretch(), self._statements(script), self.closing(script)
+        text = stretch()
+        statements = self._statements(script)
+        closing = self.closing(script)
         last = min(self._length * self._probe.reach // 100, self._length - len(closing) - _DISTANCE)
         spread = max(_SPREAD, last - self._first - sum(map(len, statements)))
         cuts = sorted(self._first - len(self._opening) + int(random.random() * spread) for _ in statements)
-        tokens, spans = list(self._opening), []
+        tokens = list(self._opening)
+        spans = []
         for statement, (start, end) in zip(statements, pairwise([0, *cuts]), strict=True):
             tokens += text[start:end]
             spans.append((len(tokens), len(tokens) + len(statement)))

@@ -16,7 +16,8 @@ class _Wording(NamedTuple):
 
 def _probe(make: Callable[[Random], str], judge: Callable[[str, str], bool], *wordings: _Wording) -> Probe:
     def write(random: Random, filler: Filler) -> Script:
-        (statement, question), value = random.choice(wordings), make(random)
+        statement, question = random.choice(wordings)
+        value = make(random)
         # A space belongs to the value's first token.
         lead_in = statement.partition("{}")[0].rstrip()
         return Script([statement.format(value)], question, lead_in, value, [value], fact=0)

@@ -79,7 +79,8 @@ def write_qa(random: Random, filler: Filler) -> Script:
     things = [start + random.choice(_ENDS) for start in random.sample(_STARTS, _PASSAGES)]
     columns = {"it": things} | {blank: _distinct(make, random) for blank, make in _BLANKS.items()}
     rows = [{blank: column[index] for blank, column in columns.items()} for index in range(_PASSAGES)]
-    asked, blank = random.randrange(_PASSAGES), random.choice(list(_BLANKS))
+    asked = random.randrange(_PASSAGES)
+    blank = random.choice(list(_BLANKS))
     question, lead_in = (text.format(it=things[asked]) for text in subject.questions[blank])
     wanted = columns[blank][asked]
     answer = {"wanted": [wanted], "rivals": [value for value in columns[blank] if value != wanted]}

@@ -16,7 +16,8 @@ def _numbers(random: Random, count: int) -> list[str]:
 
 
 def _write_multi_value(random: Random, filler: Filler) -> Script:
-    key, numbers = f"the {random.choice(words.NOUNS)} vault", _numbers(random, 3)
+    key = f"the {random.choice(words.NOUNS)} vault"
+    numbers = _numbers(random, 3)
     return Script(
         [f'One of the three codes that open {key} is "{number}".' for number in numbers],
         f"What are the three codes that open {key}?",
@@ -31,7 +32,9 @@ def _write_variable_tracking(random: Random, filler: Filler) -> Script:
     # No two names share a letter, so that none passes for another.
     letters = "".join(random.sample(_LETTERS, 18))
     names = [letters[start : start + 3] for start in range(0, 18, 3)]
-    wanted, rivals, (asked, other) = names[:3], names[3:], _numbers(random, 2)
+    wanted = names[:3]
+    rivals = names[3:]
+    asked, other = _numbers(random, 2)
     chains = [_assignments(asked, wanted), _assignments(other, rivals)]
     return Script(
         [chains[turn].pop(0) for turn in random.sample([0, 1], 6, counts=[3, 3])],

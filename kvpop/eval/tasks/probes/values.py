@@ -15,7 +15,8 @@ def place(random: Random) -> str:
 
 def phrase(random: Random) -> str:
     first, second = random.sample(words.ADJECTIVES, 2)
-    (noun, other), verb = random.sample(words.NOUNS, 2), random.choice(words.VERBS)
+    noun, other = random.sample(words.NOUNS, 2)
+    verb = random.choice(words.VERBS)
     return random.choice(
         [
             f"{first} {noun} {verb}",
@@ -27,7 +28,8 @@ def phrase(random: Random) -> str:
 
 
 def identifier(random: Random) -> str:
-    verb, (noun, other) = random.choice(words.CODE_VERBS), random.sample(words.CODE_NOUNS, 2)
+    verb = random.choice(words.CODE_VERBS)
+    noun, other = random.sample(words.CODE_NOUNS, 2)
     return random.choice(
         [
             f"{verb}_{noun}_v{random.randint(2, 9)}",
@@ -40,7 +42,9 @@ def identifier(random: Random) -> str:
 
 
 def date(random: Random) -> str:
-    day, month, year = random.randint(1, 28), random.choice(words.MONTHS), random.randint(1850, 2020)
+    day = random.randint(1, 28)
+    month = random.choice(words.MONTHS)
+    year = random.randint(1850, 2020)
     return random.choice([f"{month} {day}, {year}", f"{day} {month} {year}"])
 
 
