@@ -7,7 +7,7 @@ from jsonargparse import auto_cli
 
 import kvpop
 from kvpop.data import load_corpus
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
 
 

@@ -15,7 +15,7 @@ import kvpop
 from kvpop.cli.options import run
 from kvpop.data import read_text
 from kvpop.eval.settings import EngineName
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_tokenizer
 from kvpop.serving.offline import running_vllm
 from kvpop.serving.settings import Settings

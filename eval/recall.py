@@ -27,7 +27,7 @@ from kvpop.eval.tasks.probes import PROBES
 from kvpop.eval.tasks.probes.builder import Builder
 from kvpop.eval.tasks.probes.facts import FACTS
 from kvpop.eval.tasks.probes.probe import Probe, Script
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.cache import cache_argument
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal

@@ -9,7 +9,7 @@ from jsonargparse import auto_cli
 from transformers import DynamicCache
 
 import kvpop
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
 
 # What the system message says before each fact, and the fact.

@@ -9,8 +9,8 @@ import torch
 
 from kvpop.cache.sizing import most_slots, sequence_bytes
 from kvpop.errors import KvpopError, check_names
-from kvpop.export.shipped import Shipped
-from kvpop.kernels import PLAIN
+from kvpop.export.bundled import BundledScorers
+from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import AllocationLike, LoadedPolicy, PolicyLike, load_policy
 from kvpop.policy import Budget, ModelShape, parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
@@ -125,10 +125,10 @@ def resolve(
     policy: PolicyLike, config: CacheConfig, placement: Placement, retired: bool = False
 ) -> CachePlan:
     """Decide each setting that `config` leaves open, and refuse those that cannot work. It needs no weights."""
-    shipped = Shipped(placement.shape, retired)
-    loaded = load_policy(policy, shipped)
+    bundled = BundledScorers(placement.shape, retired)
+    loaded = load_policy(policy, bundled)
     if config.allocation is not None:
-        loaded = loaded.allocated(config.allocation, shipped)
+        loaded = loaded.allocated(config.allocation, bundled)
     loaded.check_shape(placement.shape)
     sized = config.or_else(CacheConfig() if config.has_size else default_size(loaded, placement))
     budget = _budget(loaded, sized, placement)
@@ -148,7 +148,7 @@ def default_size(loaded: LoadedPolicy, placement: Placement) -> CacheConfig:
         raise KvpopError(
             "This policy has no budget of its own. Give one, such as a budget of 256, or memory."
         )
-    bits = loaded.export.config.budget.bits if loaded.export else PLAIN
+    bits = loaded.export.config.budget.bits if loaded.export else FULL_PRECISION
     return CacheConfig(budget=loaded.policy.budget, bits=bits)
 
 
@@ -161,7 +161,7 @@ def _budget(loaded: LoadedPolicy, config: CacheConfig, placement: Placement) -> 
     given = {name: value for name, value in config.given().items() if name in Budget.__dataclass_fields__}
     slots = MOST_SLOTS if config.budget is None else config.budget
     budget = Budget(slots, **own | given | {"allocation": allocation})
-    if budget.bits != PLAIN and not policy.eviction.steady:
+    if budget.bits != FULL_PRECISION and not policy.eviction.steady:
         raise KvpopError(
             f"{budget.bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
             "streaming. dms and the baselines with an interval work only at 16."

@@ -13,8 +13,8 @@ from pathlib import Path
 from kvpop.baselines import BASELINES, build_baseline
 from kvpop.errors import KvpopError
 from kvpop.export import Export, read_export
+from kvpop.export.bundled import ANY_MODEL, PRETRAINED, BundledScorers
 from kvpop.export.hub import locate_export
-from kvpop.export.shipped import ANY_MODEL, PRETRAINED, Shipped
 from kvpop.imports import CLASS_PATH, import_class
 from kvpop.policy import EVEN, Allocation, ModelIdentity, ModelShape, Policy, Shares
 from kvpop.policy.identity import contents_digest
@@ -29,7 +29,7 @@ class LoadedPolicy:
     export: Export | None = None
     source_digest: str = ""
     """Of the file that defines a user's policy, so that results do not outlive an edit."""
-    lender: Export | None = None
+    allocation_source: Export | None = None
     """The export whose allocation it uses, if not its own."""
     allocation_given: bool = False
     default_length: int | None = None
@@ -37,7 +37,7 @@ class LoadedPolicy:
 
     @property
     def exports(self) -> list[Export]:
-        return [export for export in (self.export, self.lender) if export is not None]
+        return [export for export in (self.export, self.allocation_source) if export is not None]
 
     @property
     def identity(self) -> str:
@@ -66,28 +66,28 @@ class LoadedPolicy:
             found["policy code"] = contents_digest(inspect.getsource(type(self.policy).score))
         return found
 
-    def allocated(self, allocation: "AllocationLike", shipped: Shipped = ANY_MODEL) -> "LoadedPolicy":
+    def allocated(self, allocation: "AllocationLike", bundled: BundledScorers = ANY_MODEL) -> "LoadedPolicy":
         """This policy, with its slots shared out in another way."""
         policy = copy.copy(self.policy)
-        lender = None
+        allocation_source = None
         if isinstance(allocation, str) and allocation.lower() == EVEN:
             policy.allocation = None
         elif isinstance(allocation, str | os.PathLike):
-            lender = load_policy(allocation, shipped).export
-            if lender is None or lender.config.budget.allocation is None:
+            allocation_source = load_policy(allocation, bundled).export
+            if allocation_source is None or allocation_source.config.budget.allocation is None:
                 raise KvpopError(
                     f"{allocation} has no allocation to lend. Name an export that `kvpop fit` calibrated, or {EVEN}."
                 )
-            policy.allocation = lender.config.budget.allocation
+            policy.allocation = allocation_source.config.budget.allocation
         elif isinstance(allocation, Allocation) and allocation == policy.allocation:
-            lender = self.lender
+            allocation_source = self.allocation_source
         else:
             policy.allocation = (
                 allocation if isinstance(allocation, Allocation) else Allocation.of(allocation)
             )
         if policy.allocation is not None and not policy.eviction.bounded:
             raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
-        return replace(self, policy=policy, lender=lender, allocation_given=True)
+        return replace(self, policy=policy, allocation_source=allocation_source, allocation_given=True)
 
     def check_shape(self, shape: ModelShape) -> None:
         for trained in (export.config.backbone for export in self.exports):
@@ -100,7 +100,7 @@ class LoadedPolicy:
     def check_weights(self, actual: ModelIdentity) -> None:
         self.policy.check_model(actual)
         for trained in (export.config.backbone for export in self.exports):
-            if reason := trained.unlike(actual):
+            if reason := trained.incompatibility(actual):
                 raise KvpopError(
                     f"These scorers were trained for {trained}, not for {actual}: {reason}. Train scorers for this "
                     "model with `kvpop fit`, or set allow_other_weights if it is a close relative of that one, such "
@@ -122,17 +122,17 @@ PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
 AllocationLike = str | os.PathLike[str] | Allocation | Shares
 
 
-def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
+def load_policy(policy: PolicyLike, bundled: BundledScorers = ANY_MODEL) -> LoadedPolicy:
     # Copies, because binding a policy to one model must not disturb its use with another.
     if isinstance(policy, LoadedPolicy):
         return replace(policy, policy=copy.copy(policy.policy))
     if isinstance(policy, Policy):
         return LoadedPolicy(copy.copy(policy))
-    if isinstance(policy, str) and (pair := _with_lender(policy)):
-        return load_policy(pair[0], shipped).allocated(pair[1], shipped)
+    if isinstance(policy, str) and (pair := _with_allocation_source(policy)):
+        return load_policy(pair[0], bundled).allocated(pair[1], bundled)
     if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
         return LoadedPolicy(build_baseline(policy))
-    folder = locate_export(policy, shipped) if isinstance(policy, str | os.PathLike) else None
+    folder = locate_export(policy, bundled) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
         raise KvpopError(
@@ -146,15 +146,15 @@ def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolic
     return loaded
 
 
-def _with_lender(name: str) -> tuple[str, str] | None:
+def _with_allocation_source(name: str) -> tuple[str, str] | None:
     """The two sides of `POLICY@ALLOCATION`. The name of a file or folder may also hold an @."""
     for at in re.finditer("@", name):
         policy = name[: at.start()]
-        lender = name[at.end() :]
+        allocation_source = name[at.end() :]
         # The path that this @ would be part of, up to the end of its file or folder.
-        path = policy.rpartition("=")[2] + "@" + re.split("[/:,@]", lender)[0]
+        path = policy.rpartition("=")[2] + "@" + re.split("[/:,@]", allocation_source)[0]
         if not Path(path).expanduser().exists():
-            return policy, lender
+            return policy, allocation_source
     return None
 
 
@@ -172,14 +172,14 @@ def _after_import(name: str) -> str:
     return export
 
 
-def open_policy(name: str, shipped: Shipped = ANY_MODEL) -> LoadedPolicy:
+def open_policy(name: str, bundled: BundledScorers = ANY_MODEL) -> LoadedPolicy:
     """A policy named on a command line, which may also name code: a policy's class, or `EXPORT+` its scorer's."""
-    if pair := _with_lender(name):
-        return open_policy(pair[0], shipped).allocated(_after_import(pair[1]), shipped)
+    if pair := _with_allocation_source(name):
+        return open_policy(pair[0], bundled).allocated(_after_import(pair[1]), bundled)
     name = _after_import(name)
     place = name.rpartition(":")[0]
     if not re.fullmatch(CLASS_PATH, name) or place.lower() in BASELINES or Path(name).exists():
-        return load_policy(name, shipped)
+        return load_policy(name, bundled)
     kind = import_class(name, Policy, "policy")
     try:
         inspect.signature(kind).bind()

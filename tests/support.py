@@ -11,7 +11,7 @@ from kvpop.export import Export, ExportConfig, write_export
 from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_attention, layer_devices
-from kvpop.kernels import Packing
+from kvpop.kernels import Quantizer
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig, build_scorer
 
@@ -70,7 +70,7 @@ def visibility(model, policy, input_ids, **settings):
 def masked_logits(model, input_ids, seen, period=None, bits=16):
     """One full pass in plain PyTorch, under the explicit mask `seen`.
 
-    With a `period`, each key is turned to its own distance from each query. Below 16 `bits`, tokens are rounded
+    With a `period`, each key is rotated to its own distance from each query. Below 16 `bits`, tokens are rounded
     from the end of the window on.
     """
     positions = torch.arange(input_ids.shape[1], device=input_ids.device)
@@ -86,19 +86,21 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
         mask = seen[layer].repeat_interleave(group, 0).to(query.device)
         rope = layer_attention(model.get_decoder(), layer_devices(model))[layer].rope
         wrapped = positions % period if period else positions
-        keys = rope.turned(keys, wrapped - positions) if period else keys
+        keys = rope.rotated(keys, wrapped - positions) if period else keys
 
         def logits(keys):
             if not period:
                 return query @ keys.mT * scaling
             distances = asked.minimum(positions - positions % (period // 2) + period - 1) - positions
             each = keys[:, :, None].expand(-1, -1, len(asked), -1, -1)
-            return (query[..., None, :] * rope.turned(each, asked - distances - wrapped)).sum(-1) * scaling
+            return (query[..., None, :] * rope.rotated(each, asked - distances - wrapped)).sum(-1) * scaling
 
         rounded_keys, rounded_values = keys, values
         if bits < 16:
-            rounded_keys, rounded_values = Packing(bits, 0).unpack(*Packing(bits, 0).pack(keys, values))
-        sinks = 0 if shape_of(model.config).horizons[layer] else 4
+            rounded_keys, rounded_values = Quantizer(bits, 0).dequantize(
+                *Quantizer(bits, 0).quantize(keys, values)
+            )
+        sinks = 0 if shape_of(model.config).sliding_windows[layer] else 4
         plain = (asked - positions < WINDOW) | (positions < sinks)
         scores = logits(keys).where(plain, logits(rounded_keys))
         if cap := kwargs.get("softcap"):

@@ -14,7 +14,7 @@ from support import untrained_export
 from kvpop.cli.fit import launch
 from kvpop.cli.main import main
 from kvpop.cli.options import with_named_configs
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_model
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
 from kvpop.named_configs import PRESETS, SUITES
@@ -53,7 +53,7 @@ def stand_in(tmp_path, monkeypatch):
     tiny_model(head_dim=32).save_pretrained(DEFAULT_MODEL)
     tiny_tokenizer().save_pretrained(DEFAULT_MODEL)
     untrained_export(load_model(DEFAULT_MODEL), "mlp", tmp_path / "shipped/tiny")
-    monkeypatch.setattr("kvpop.export.shipped._FOLDER", tmp_path / "shipped")
+    monkeypatch.setattr("kvpop.export.bundled._FOLDER", tmp_path / "bundled")
 
 
 @having(lambda page: page.stem != "serving" and blocks(page, "python"))

@@ -13,7 +13,7 @@ import kvpop
 from kvpop.cli.options import run
 from kvpop.data import load_corpus
 from kvpop.eval.kl import TeacherForcing
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal

@@ -34,7 +34,7 @@ class QueryStatistics:
             made_for = ModelIdentity(
                 name=self.origin["model"], fingerprint=self.origin["fingerprint"], shape=model.shape
             )
-        if reason := made_for.unlike(model):
+        if reason := made_for.incompatibility(model):
             raise KvpopError(
                 f"This calibration is for {made_for}, not for {model}: {reason}. Run `kvpop calibrate` for this model."
             )

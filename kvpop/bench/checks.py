@@ -58,7 +58,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor, float]]:
         layers: dict[str, dict[str, Any]] = {
             "under scores": {},
             "under random draws": {"streams": kernels.random_streams(0, 0, 2).to(device)},
-            "at 4 bits past the trained length": {"packing": kernels.Packing(4, 4), "rope": rope},
+            "at 4 bits past the trained length": {"quantizer": kernels.Quantizer(4, 4), "rope": rope},
         }
         # Sums of these are exact in any order, so both sides round them to the same levels.
         coarse = [(each * 16).round() / 16 for each in (keys, values)]
@@ -89,13 +89,13 @@ def _through_pages(
     values: Tensor,
     priorities: Tensor,
     streams: Tensor | None = None,
-    packing: kernels.Packing | None = None,
+    quantizer: kernels.Quantizer | None = None,
     rope: kernels.Rope | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The outputs of two chunks and of the step after them, in uneven heads."""
     vectors = [each[0].transpose(0, 1) for each in (query, keys, values)]
     layer = dirty_layer(
-        2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE, rope=rope), packing
+        2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE, rope=rope), quantizer
     )
     layer, priorities = layer._replace(streams=streams), priorities.to(layer.views(keys)[2].dtype)
     out = kernels.new_output(vectors[0])

@@ -124,7 +124,7 @@ def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
-    """In bfloat16, against whose slots the packed ones save the least."""
+    """In bfloat16, against whose slots the quantized ones save the least."""
     cast = in_both_dtypes(model)["bfloat16"]
     with ExitStack() as blocks:
         decoders = {

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from kvpop.bench.results import Cost
 from kvpop.bench.timing import interleaved
 from kvpop.hf.configs import shape_of
-from kvpop.kernels import PLAIN
+from kvpop.kernels import FULL_PRECISION
 from kvpop.policy import Budget
 
 _MATRIX = {"cpu": 1024, "cuda": 8192}
@@ -71,13 +71,15 @@ def step_cost(model: PreTrainedModel, batch: int, position: int, budget: Budget 
     held = 2 * shape.head_dim * sum(_head_slots(model, position, budget))
     operations = 2 * batch * (weights + held * shape.query_heads // shape.kv_heads)
     itemsize = model.dtype.itemsize
-    cache = held * itemsize if budget is None or budget.bits == PLAIN else held * budget.bits // 8
+    cache = held * itemsize if budget is None or budget.bits == FULL_PRECISION else held * budget.bits // 8
     return Cost(operations, weights * itemsize + batch * cache, dtype_name(model.dtype))
 
 
 def _head_slots(model: PreTrainedModel, length: int, budget: Budget | None) -> list[int]:
     shape = shape_of(model.config)
-    limits = torch.tensor([min(length, horizon or length) for horizon in shape.horizons])[:, None]
+    limits = torch.tensor(
+        [min(length, sliding_window or length) for sliding_window in shape.sliding_windows]
+    )[:, None]
     slots = torch.full((1, shape.kv_heads), length) if budget is None else budget.head_slots(shape)
     return slots.minimum(limits).flatten().tolist()
 

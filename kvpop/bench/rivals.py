@@ -13,13 +13,13 @@ from transformers import DynamicCache, PreTrainedModel
 from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Cost, Figure, Ratio, Target
 from kvpop.bench.workload import Workload
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.configs import shape_of
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.wrappers import twin_of
-from kvpop.kernels import PLAIN
+from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import LoadedPolicy, load_policy
 from kvpop.policy import Allocation, Budget
 from kvpop.scorers import ScorerKind, ScorerPolicy, build_scorer
@@ -64,7 +64,7 @@ def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
 def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPolicy:
     """`name` is a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
     if name == SCORERS and workload.scorers:
-        return load_policy(workload.scorers, Shipped(shape_of(model.config)))
+        return load_policy(workload.scorers, BundledScorers(shape_of(model.config)))
     if name not in _KINDS:
         return load_policy(name)
     shape = shape_of(model.config)
@@ -79,7 +79,7 @@ def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPo
 
 
 def attached(
-    model: PreTrainedModel, name: str, workload: Workload, bits: int = PLAIN
+    model: PreTrainedModel, name: str, workload: Workload, bits: int = FULL_PRECISION
 ) -> AbstractContextManager[FixedCache]:
     policy = policy_of(model, name, workload)
     budget = workload.budget
@@ -113,7 +113,12 @@ class Decoder:
 
 
 def full_decoder(
-    blocks: ExitStack, model: PreTrainedModel, name: str, workload: Workload, batch: int, bits: int = PLAIN
+    blocks: ExitStack,
+    model: PreTrainedModel,
+    name: str,
+    workload: Workload,
+    batch: int,
+    bits: int = FULL_PRECISION,
 ) -> Decoder:
     """With every slot of every head filled. It stays attached until `blocks` closes."""
     twin = twin_of(model)

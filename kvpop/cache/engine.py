@@ -27,11 +27,11 @@ class Engine:
         for index, attention in enumerate(layout.attention):
             streams = self.policy.streams(self.first_layer + index)
             streams = None if streams is None else streams.to(device)
-            eviction = (self.policy.eviction if layout.ranks[index] else Eviction.RANKED).value
+            eviction = (self.policy.eviction if layout.is_scored[index] else Eviction.RANKED).value
             bounds = pool.bounds["priorities"][index]
             place = layout.offsets(index), bounds - bounds[0], layout.sizes[index], layout.windows[index]
             self.layers.append(
-                PagedLayer(pool.memory, *place, streams, eviction, attention, layout.packings[index])
+                PagedLayer(pool.memory, *place, streams, eviction, attention, layout.quantizers[index])
             )
         self.move(pool.memory)
 
@@ -56,7 +56,7 @@ class Engine:
         requests = group.requests
         new = group.rows(*vectors[1:], hidden)
         if requests.longest > 1:
-            scores = self._score(index, [new], group)[0] if self.pool.layout.ranks[index] else None
+            scores = self._score(index, [new], group)[0] if self.pool.layout.is_scored[index] else None
             self._run(index, requests, vectors, out, scores)
             return
         self._run(index, requests, vectors, out)

@@ -16,7 +16,7 @@ _GROWTH = 16
 
 class GrowingEngine(Engine):
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
-        if not self.pool.layout.ranks[0]:
+        if not self.pool.layout.is_scored[0]:
             super()._advance(index, group, vectors, hidden, out)
             return
         before = self.layers[0].sizes[0]
@@ -35,7 +35,7 @@ class GrowingEngine(Engine):
         if slots == was.rules[0].slots:
             return
         rule = replace(was.rules[0], slots=slots)
-        layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state, was.ranks)
+        layout = Layout([rule], was.attention, was.kv_heads, was.store, was.state, was.is_scored)
         self.use(Pool.blank(layout, len(old.memory), old.memory.device))
         self.pool.view("peak").copy_(old.view("peak"))
         for name in was.slot_fields:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.kernels import PLAIN, Attention, Field, Packing, slot_fields
+from kvpop.kernels import FULL_PRECISION, Attention, Field, Quantizer, slot_fields
 from kvpop.policy import Budget, LayerRule, ModelShape, PolicyState
 
 CACHE_LINE = 64
 
 
 class Store(NamedTuple):
-    """How a key or a value becomes a slot's bytes: as it is, in `dtype`, or packed into fewer `bits`."""
+    """How a key or a value becomes a slot's bytes: as it is, in `dtype`, or quantized into fewer `bits`."""
 
     dtype: torch.dtype
     head_dim: int
-    bits: int = PLAIN
+    bits: int = FULL_PRECISION
     sinks: int = 0
 
     @classmethod
@@ -27,22 +27,28 @@ class Store(NamedTuple):
     @property
     def slot_bytes(self) -> int:
         """What one more slot of a head takes."""
-        fields = slot_fields(self.head_dim, self.dtype, None if self.bits == PLAIN else Packing(self.bits, 0))
-        return sum(field.entries(1, self.bits == PLAIN) * field.nbytes for field in fields.values())
+        fields = slot_fields(
+            self.head_dim, self.dtype, None if self.bits == FULL_PRECISION else Quantizer(self.bits, 0)
+        )
+        return sum(field.entries(1, self.bits == FULL_PRECISION) * field.nbytes for field in fields.values())
 
     def encode(self, vectors: Tensor) -> Tensor:
         """Autocast may have been switched since the pages were made."""
         return vectors.to(self.dtype)
 
-    def packing(self, rule: LayerRule) -> Packing | None:
+    def quantizer(self, rule: LayerRule) -> Quantizer | None:
         """A sliding layer loses sight of its sinks, so it keeps no plain slots for them."""
-        return None if self.bits == PLAIN else Packing(self.bits, 0 if rule.horizon else self.sinks)
+        return (
+            None
+            if self.bits == FULL_PRECISION
+            else Quantizer(self.bits, 0 if rule.sliding_window else self.sinks)
+        )
 
 
 class Layout:
     """A page for consecutive layers: the `slot_fields`, each head after head, then the policy's state.
 
-    `state` is the policy's for one sequence. Lists here count from the first of the layers. `ranks` says which
+    `state` is the policy's for one sequence. Lists here count from the first of the layers. `is_scored` says which
     layers score their tokens, if that is not for their `rules` to say.
     """
 
@@ -53,20 +59,20 @@ class Layout:
         kv_heads: int,
         store: Store,
         state: PolicyState,
-        ranks: list[bool] | None = None,
+        is_scored: list[bool] | None = None,
     ) -> None:
         self.rules = rules
         self.attention = attention
         self.kv_heads = kv_heads
         self.store = store
         self.sizes = [rule.sizes(kv_heads) for rule in rules]
-        self.ranks = ranks or [rule.ranks for rule in rules]
+        self.is_scored = is_scored or [rule.is_scored for rule in rules]
         self.windows = [min(rule.window, rule.capacity) for rule in rules]
-        self.packings = list(map(store.packing, rules))
-        self.slot_fields = slot_fields(store.head_dim, store.dtype, self.packings[0])
+        self.quantizers = list(map(store.quantizer, rules))
+        self.slot_fields = slot_fields(store.head_dim, store.dtype, self.quantizers[0])
         plain = [
-            [window + packing.sinks] * kv_heads if packing else sizes
-            for sizes, window, packing in zip(self.sizes, self.windows, self.packings, strict=True)
+            [window + quantizer.sinks] * kv_heads if quantizer else sizes
+            for sizes, window, quantizer in zip(self.sizes, self.windows, self.quantizers, strict=True)
         ]
         self.counts = {
             name: [list(map(field.entries, *layer)) for layer in zip(self.sizes, plain, strict=True)]

@@ -20,7 +20,7 @@ class RoundsEngine(Engine):
     def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
         rule = self.pool.layout.rules[index]
         policy = self.policy
-        if not rule.ranks:
+        if not rule.is_scored:
             self._run(index, group.requests, vectors, out)
             return
         pages, first, left, seen, protected = group.requests.table.T

@@ -21,7 +21,7 @@ from kvpop.policy import Budget, Eviction, ModelIdentity, ModelShape, Policy
 ENGINES = {Eviction.RANKED: Engine, Eviction.ROUNDS: RoundsEngine, Eviction.GATED: GrowingEngine}
 
 
-class Plan(NamedTuple):
+class BoundPlan(NamedTuple):
     """What is known before any token arrives. The lists have an entry for each layer."""
 
     shape: ModelShape
@@ -43,7 +43,7 @@ class Sequences:
     """One engine serves all the layers on a device. Every head has `room` for so many protected tokens."""
 
     @torch.inference_mode(False)
-    def __init__(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
+    def __init__(self, plan: BoundPlan, rows: Rows, room: int, dtype: torch.dtype) -> None:
         self.plan = plan
         self.room = room
         self.dtype = dtype
@@ -69,13 +69,13 @@ class Sequences:
                 "memory": zeros(*linear.memory, dtype=torch.float32),
             }
 
-    def can_restart(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> bool:
+    def can_restart(self, plan: BoundPlan, rows: Rows, room: int, dtype: torch.dtype) -> bool:
         """Say whether new sequences of these arguments would have the very pages that these have."""
         same_plan = plan.policy is self.plan.policy and plan.attention is self.plan.attention
         same_sizes = len(rows.lengths) == len(self) and plan.budget.rules(plan.shape, room) == self.rules
         return same_plan and same_sizes and dtype == self.dtype and plan.policy.eviction.steady
 
-    def restart(self, plan: Plan, rows: Rows, room: int) -> None:
+    def restart(self, plan: BoundPlan, rows: Rows, room: int) -> None:
         """Become blank sequences, in place. See `can_restart`."""
         self.plan = plan
         self.room = room
@@ -133,7 +133,9 @@ class Sequences:
 
     def peak_slots(self) -> Tensor:
         """The most tokens that any head of each sequence has held, `[batch]`."""
-        grown = [rule.layer for rule in self.rules if rule.ranks and not self.plan.policy.eviction.bounded]
+        grown = [
+            rule.layer for rule in self.rules if rule.is_scored and not self.plan.policy.eviction.bounded
+        ]
         largest = max((rule.capacity for rule in self.rules if rule.layer not in grown), default=0)
         fixed = self.rows.lengths.clamp(max=largest)
         return torch.stack([fixed, *(self.state("peak", layer).to(fixed) for layer in grown)]).amax(0)

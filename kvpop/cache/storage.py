@@ -1,13 +1,12 @@
 """Sequences in one safetensors file, tied to the model and the policy that filled them.
 
-The file has each head's slots in no order, but the plain before the packed, so that it outlives a change of layout.
+The file has each head's slots in no order, but the plain before the quantized, so that it outlives a change of layout.
 """
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,9 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from kvpop.cache.growing import GrowingEngine
-from kvpop.cache.history import UNKNOWN, Rows
-from kvpop.cache.sequences import Plan, Sequences
+from kvpop.cache.history import UNKNOWN
+from kvpop.cache.sequences import BoundPlan, Sequences
+from kvpop.cache.stored_slots import restored_sequences, stored_tensors
 from kvpop.errors import KvpopError, headline
 from kvpop.files import atomic_path, check_format
 from kvpop.kernels import Smoothing
@@ -33,17 +32,9 @@ _BUDGET = TypeAdapter(Budget)
 _AGAIN = "Read the text into a new cache, and save that."
 
 
-def save_sequences(held: Sequences | None, path: Path, plan: Plan) -> None:
+def save_sequences(held: Sequences | None, path: Path, plan: BoundPlan) -> None:
     """An empty cache is tied to `plan`."""
-    tensors = {"rows.lengths": torch.zeros(0)}
-    if held is not None:
-        layers = range(held.plan.shape.layers)
-        tensors = {f"rows.{name}": tensor for name, tensor in held.rows._asdict().items()}
-        for at, name in product(layers, held.engines[0].pool.layout.slot_fields):
-            tensors[f"layers.{at}.{name}"] = torch.cat(held.heads(name, at), 1)[:, None]
-        for name in held.engines[0].pool.layout.state:
-            tensors[f"memory.{name}"] = torch.stack([held.state(name, at).cpu() for at in layers])
-        tensors |= {f"linear.{name}": state for name, state in held.linear.items()}
+    tensors = stored_tensors(held)
     plan = held.plan if held else plan
     for layer, attention in enumerate(plan.attention):
         if attention.smoothing:
@@ -90,17 +81,17 @@ class SavedCache:
             return found
 
     def smoothing(self, devices: Sequence[torch.device]) -> list[Smoothing | None]:
-        """Return each layer's. Its packed keys mean nothing under any other."""
+        """Return each layer's. Its quantized keys mean nothing under any other."""
         tables = (self._tensors.get(f"layers.{layer}.smoothing") for layer in range(len(devices)))
         return [
             None if table is None else Smoothing(table.to(device))
             for table, device in zip(tables, devices, strict=True)
         ]
 
-    def has_policy_of(self, plan: Plan) -> bool:
+    def has_policy_of(self, plan: BoundPlan) -> bool:
         return all(self._header.get(name) == plan.origin[name] for name in ("policy", "allocation"))
 
-    def sequences(self, plan: Plan) -> Sequences | None:
+    def sequences(self, plan: BoundPlan) -> Sequences | None:
         """Restore them, or refuse a `plan` that is not the one that filled them."""
         with self._naming_damage():
             _check_origin(self.path, self._header, plan)
@@ -108,7 +99,7 @@ class SavedCache:
                 return None
             version = int(self._header["format_version"])
             tensors = _from_version_1(self._tensors) if version == 1 else self._tensors
-            held = _restore(plan, tensors, int(self._header["room"]))
+            held = restored_sequences(plan, tensors, int(self._header["room"]))
             if version < 3:
                 _wrap_stored_vectors(held)
             return held
@@ -123,7 +114,7 @@ class SavedCache:
             raise KvpopError(f"{self.path} is damaged ({headline(error)}). {_AGAIN}") from error
 
 
-def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
+def _check_origin(path: Path, saved: dict[str, str], plan: BoundPlan) -> None:
     origin = plan.origin
     # The model's name may differ, as a folder's does from a Hub id.
     compared = (name for name in origin if name != "model" and (name in saved or name not in _RECORDED_LATER))
@@ -134,7 +125,7 @@ def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
             "or leave them out."
         )
     if "identity" in saved and (
-        reason := ModelIdentity.model_validate_json(saved["identity"]).differs(plan.model)
+        reason := ModelIdentity.model_validate_json(saved["identity"]).exact_mismatch(plan.model)
     ):
         raise KvpopError(
             f"{path} was saved from another model than this one: {reason}. Load the model as it was then."
@@ -142,7 +133,7 @@ def _check_origin(path: Path, saved: dict[str, str], plan: Plan) -> None:
 
 
 def _wrap_stored_vectors(held: Sequences) -> None:
-    """Before version 3, keys and a baseline's queries were turned by their whole positions."""
+    """Before version 3, keys and a baseline's queries were rotated by their whole positions."""
     for layer, attention in enumerate(held.plan.attention):
         if (rope := attention.rope) is None or held.rows.lengths.max() <= rope.period:
             continue
@@ -153,7 +144,7 @@ def _wrap_stored_vectors(held: Sequences) -> None:
             size = queries.shape[2]
             pairs.append((queries, last - (last - torch.arange(size, device=queries.device)) % size))
         for vectors, positions in pairs:
-            vectors.copy_(rope.turned(vectors, positions % rope.period - positions))
+            vectors.copy_(rope.rotated(vectors, positions % rope.period - positions))
 
 
 def _from_version_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -165,40 +156,3 @@ def _from_version_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors["memory.queries"] = torch.stack(rings, 1)
     opening = {"rows.opening_lengths": lengths, "rows.opening_checksums": checksums}
     return tensors | opening | {"rows.checksums": checksums}
-
-
-def _restore(plan: Plan, tensors: dict[str, Tensor], room: int) -> Sequences:
-    rows = Rows(*(tensors[f"rows.{name}"] for name in Rows._fields))
-    held = Sequences(plan, rows, room, tensors["layers.0.keys"].dtype)
-    for name, state in held.linear.items():
-        state.copy_(tensors[f"linear.{name}"])
-    for layer, rule in enumerate(held.rules):
-        engine = held.engine(layer)
-        device = plan.devices[layer]
-        layout = engine.pool.layout
-        index = layer - engine.first_layer
-        saved = {name: tensors[f"layers.{layer}.{name}"].to(device) for name in layout.slot_fields}
-        if isinstance(engine, GrowingEngine) and rule.ranks:
-            engine.resize(saved["positions"][0].numel() // plan.shape.kv_heads)
-            layout = engine.pool.layout
-        for name in layout.state:
-            held.state(name, layer).copy_(tensors[f"memory.{name}"][layer])
-        window = layout.windows[index]
-        lengths = rows.lengths[:, None].to(device)
-        for head, size in enumerate(layout.sizes[index]):
-            # Heads lie one after another; in version 1 also side by side, padded to the largest.
-            fields = {
-                name: x[:, 0].split(layout.counts[name][index], 1)[head]
-                if x.shape[1] == 1
-                else x[:, head, :size]
-                for name, x in saved.items()
-            }
-            positions = fields["positions"]
-            filled = (positions >= 0) & (positions < lengths)
-            older = filled & (positions < lengths - window)
-            slots = torch.where(older, window + older.cumsum(1) - 1, positions % window)
-            for name, field in fields.items():
-                first = size - field.shape[1] if layout.slot_fields[name].slots == "packed" else 0
-                own, places = (each.narrow(1, first, field.shape[1]) for each in (filled, slots - first))
-                held.heads(name, layer)[head][own.nonzero()[:, 0], places[own]] = field[own]
-    return held

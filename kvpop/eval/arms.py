@@ -12,10 +12,10 @@ import torch
 from kvpop.cache import Store
 from kvpop.cache_config import CacheConfig, Placement, default_size, resolve
 from kvpop.errors import KvpopError, shown
-from kvpop.eval.rows import DENSE, NULL
-from kvpop.eval.settings import Rivals
-from kvpop.export.shipped import ANY_MODEL, Shipped
-from kvpop.kernels import PLAIN
+from kvpop.eval.rows import DENSE, RANDOM_BASELINE
+from kvpop.eval.settings import PolicyArgs
+from kvpop.export.bundled import ANY_MODEL, BundledScorers
+from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
 from kvpop.policy import Budget, ModelIdentity, Policy
 
@@ -44,51 +44,56 @@ class Arm:
 class Opener:
     """From a source to its policy. Those that the caller has `made` go by their keys."""
 
-    shipped: Shipped
+    bundled: BundledScorers
     made: Mapping[str, Policy]
 
     def __call__(self, source: str) -> LoadedPolicy:
         if source not in self.made:
-            return open_policy(source, self.shipped)
+            return open_policy(source, self.bundled)
         # Nothing tells whether an object is the same as in an earlier run, so its rows are never taken from one.
         return replace(load_policy(self.made[source]), source_digest=uuid4().hex[:12])
 
 
-class Entrants:
+class PolicySet:
     """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them.
 
     It also runs under the first allocation that they bring, which tells what scores add to budgets.
     """
 
     def __init__(
-        self, names: Sequence[str], shipped: Shipped = ANY_MODEL, made: Mapping[str, Policy] | None = None
+        self,
+        names: Sequence[str],
+        bundled: BundledScorers = ANY_MODEL,
+        made: Mapping[str, Policy] | None = None,
     ) -> None:
-        opener = Opener(shipped, made or {})
+        opener = Opener(bundled, made or {})
         self.sources: dict[str, list[str]] = {}
         for name in dict.fromkeys(names):
             match = None if Path(name).exists() else _LABELLED.fullmatch(name)
             label, source = match.groups() if match else (name, name)
-            label = label.lower() if label.lower() in (DENSE, NULL) else label
-            if label in (DENSE, NULL) and source.lower() != label:
+            label = label.lower() if label.lower() in (DENSE, RANDOM_BASELINE) else label
+            if label in (DENSE, RANDOM_BASELINE) and source.lower() != label:
                 raise KvpopError(f"The label {label} is taken. Give {source} another.")
             if shown(label) != label:
                 raise KvpopError(f"The name {label!r} cannot be printed. Give a plain one, as LABEL=POLICY.")
             if label != DENSE:
                 self.sources.setdefault(label, []).append(source)
-        self._null_was_named = NULL in self.sources
-        self.sources[NULL] = [NULL]
+        self._null_was_named = RANDOM_BASELINE in self.sources
+        self.sources[RANDOM_BASELINE] = [RANDOM_BASELINE]
         self.loaded = {source: opener(source) for sources in self.sources.values() for source in sources}
         for label, sources in self.sources.items():
             if all(_has_own_allocation(self.loaded[source]) for source in sources):
-                controls = self.sources.setdefault(f"{NULL}@{label}", [f"{NULL}@{each}" for each in sources])
+                controls = self.sources.setdefault(
+                    f"{RANDOM_BASELINE}@{label}", [f"{RANDOM_BASELINE}@{each}" for each in sources]
+                )
                 self.loaded |= {source: opener(source) for source in controls}
                 break
         for loaded in self.loaded.values():
             # Stand-ins, so that the controls can be sized and checked. Workers load their own.
             loaded.policy.inform(targets=[], fact=(0, 0))
-        self.leader = leader([self.loaded[NULL], *self.loaded.values()])
+        self.leader = leader([self.loaded[RANDOM_BASELINE], *self.loaded.values()])
 
-    def sizes(self, rivals: Rivals, placement: Placement) -> list[CacheConfig]:
+    def sizes(self, rivals: PolicyArgs, placement: Placement) -> list[CacheConfig]:
         """Return the sizes to compare at: those that were asked for, or else what `attach` gives the first export."""
         if rivals.budget and rivals.memory:
             raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
@@ -97,7 +102,7 @@ class Entrants:
         ]
         return sizes or [default_size(self.leader, placement)]
 
-    def arms(self, rivals: Rivals, placement: Placement) -> list[Arm]:
+    def arms(self, rivals: PolicyArgs, placement: Placement) -> list[Arm]:
         """Sinks and a window that are not given come from the first export, and are then the same for all.
 
         In a memory, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
@@ -109,8 +114,8 @@ class Entrants:
         )
         sizes = {}
         for size in self.sizes(rivals, placement):
-            plain = replace(size.or_else(shared), bits=PLAIN, protect_prompt=False)
-            sizes[resolve(self.loaded[NULL], plain, placement).budget.slots] = size.or_else(shared)
+            plain = replace(size.or_else(shared), bits=FULL_PRECISION, protect_prompt=False)
+            sizes[resolve(self.loaded[RANDOM_BASELINE], plain, placement).budget.slots] = size.or_else(shared)
         arms: list[Arm] = []
         for label in self.sources:
             own = [
@@ -126,7 +131,7 @@ class Entrants:
         return arms
 
     def _arms_at(
-        self, label: str, slots: int, size: CacheConfig, rivals: Rivals, placement: Placement
+        self, label: str, slots: int, size: CacheConfig, rivals: PolicyArgs, placement: Placement
     ) -> list[Arm]:
         seeds = list(dict.fromkeys(rivals.seed))
         arms = []
@@ -144,15 +149,15 @@ class Entrants:
     def _widths(self, label: str, asked: Sequence[int], size: CacheConfig) -> list[int | None]:
         """Return the bits to run at. None leaves them to `resolve`, as `attach` does.
 
-        The null always runs plain too. A policy that cannot be packed runs only so, if that was asked for at all.
+        The null always runs plain too. A policy that cannot be quantized runs only so, if that was asked for at all.
         """
-        packs = all(self.loaded[source].policy.eviction.steady for source in self.sources[label])
+        quantizes = all(self.loaded[source].policy.eviction.steady for source in self.sources[label])
         if not asked:
-            own = size.bits if packs else PLAIN
-            return [PLAIN, own] if label == NULL else [own]
-        if label == NULL:
-            return [PLAIN, *(asked if self._null_was_named else ())]
-        return [PLAIN] if PLAIN in asked and not packs else list(asked)
+            own = size.bits if quantizes else FULL_PRECISION
+            return [FULL_PRECISION, own] if label == RANDOM_BASELINE else [own]
+        if label == RANDOM_BASELINE:
+            return [FULL_PRECISION, *(asked if self._null_was_named else ())]
+        return [FULL_PRECISION] if FULL_PRECISION in asked and not quantizes else list(asked)
 
     def row_named(self, name: str, arms: Sequence[Arm]) -> str:
         """Return the label that `name` stands for. It may leave out the bits of a policy with one width."""
@@ -173,7 +178,7 @@ class Entrants:
         charge_state: bool,
         smoothed: bool,
     ) -> Arm:
-        """Check `arm` against the model, and fill in what depends on it. `smoothed` is of its packed keys."""
+        """Check `arm` against the model, and fill in what depends on it. `smoothed` is of its quantized keys."""
         assert arm.limits is not None
         loaded = load_policy(self.loaded[arm.source])
         shape = model.shape
@@ -189,7 +194,7 @@ class Entrants:
         # A user's policy may draw from torch's generator, which is seeded for it.
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
         identity = _with_bits(loaded.identity + drawn, limits.bits)
-        if smoothed and limits.bits != PLAIN:
+        if smoothed and limits.bits != FULL_PRECISION:
             identity += ", smoothed"
         return replace(arm, limits=limits, identity=identity)
 
@@ -225,7 +230,7 @@ class Entrants:
 
 
 def _with_bits(name: str, bits: int) -> str:
-    return name if bits == PLAIN else f"{name}, {bits} bits"
+    return name if bits == FULL_PRECISION else f"{name}, {bits} bits"
 
 
 def _has_own_allocation(loaded: LoadedPolicy) -> bool:

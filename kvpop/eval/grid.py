@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from kvpop import __version__
-from kvpop.eval.arms import Arm, Entrants
+from kvpop.eval.arms import Arm, PolicySet
 from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.rows import DENSE, Row
 from kvpop.eval.sections import Section
@@ -33,14 +33,14 @@ class Grid:
     def __init__(
         self,
         sections: Sequence[Section],
-        entrants: Entrants,
+        policy_set: PolicySet,
         arms: Sequence[Arm],
         model: str,
         settings: dict[str, Any],
         identity: dict[str, str],
         period: int | None,
     ) -> None:
-        self._entrants = entrants
+        self._entrants = policy_set
         self._model = model
         self._settings = settings
         self._identity = identity

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
@@ -58,7 +58,7 @@ class KvpopLM(HFLM):
         opened(policy)
         super().__init__(pretrained, **options)
         placement = placement_of(self.model)
-        self._plan = resolve(opened(policy, Shipped(placement.shape)), config, placement)
+        self._plan = resolve(opened(policy, BundledScorers(placement.shape)), config, placement)
         if self._plan.budget.sized_by_prompt:
             self.batch_size_per_gpu = 1
         self._name = policy if isinstance(policy, str) else repr(policy)

@@ -44,7 +44,7 @@ def reply_outcome(reply: Completion) -> Outcome:
 
 
 def dense_usage(shape: ModelShape, tokens: int, itemsize: int) -> Outcome:
-    peak = max(min(tokens, horizon or tokens) for horizon in shape.horizons)
+    peak = max(min(tokens, sliding_window or tokens) for sliding_window in shape.sliding_windows)
     return {
         "tokens": tokens,
         "peak_slots": peak,

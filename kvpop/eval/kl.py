@@ -39,14 +39,14 @@ class TeacherForcing:
 
     def _targets(self, window: int) -> list[Tensor]:
         length = self.input_ids.shape[1]
-        horizons = shape_of(self.model.config).horizons
+        sliding_windows = shape_of(self.model.config).sliding_windows
         positions = torch.arange(length, device=self.model.device)[None]
         targets = []
 
         def attend(
             layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
         ) -> Tensor:
-            rule = LayerRule(layer, length, window, horizons[layer])
+            rule = LayerRule(layer, length, window, sliding_windows[layer])
             output, lse = rule.attend_densely(query, keys, values, attention)
             targets.append(attention_target(query, keys, lse, attention, rule, _TARGET_EPSILON).overall)
             return output

@@ -20,10 +20,10 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     """`documents` are token ids `[S]`, with S of 2 or more."""
     identity = describe(model)
     decoder = model.get_decoder()
-    horizons = identity.shape.horizons
+    sliding_windows = identity.shape.sliding_windows
     frequencies = torch.stack(layer_frequencies(decoder)).cpu()
-    sums: list[Any] = [0] * len(horizons)
-    magnitudes: list[Any] = [0] * len(horizons)
+    sums: list[Any] = [0] * len(sliding_windows)
+    magnitudes: list[Any] = [0] * len(sliding_windows)
 
     def attend(
         layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
@@ -33,7 +33,7 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
         unrotated = bands(query[0].cpu(), angles.shape[-1]) * torch.polar(torch.ones_like(angles), -angles)
         sums[layer] += unrotated.sum(1)
         magnitudes[layer] += unrotated.abs().sum(1)
-        return LayerRule(layer, keys.shape[2], 1, horizons[layer]).attend_densely(
+        return LayerRule(layer, keys.shape[2], 1, sliding_windows[layer]).attend_densely(
             query, keys, values, attention
         )[0]
 

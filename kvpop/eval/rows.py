@@ -8,7 +8,7 @@ from kvpop.policy import EVEN
 FORMAT = "kvpop-results"
 FORMAT_VERSION = 1
 DENSE = "dense"
-NULL = "random"
+RANDOM_BASELINE = "random"
 
 
 @dataclass(frozen=True)

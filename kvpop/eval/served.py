@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvpop.errors import KvpopError
-from kvpop.eval.arms import Arm, Entrants
+from kvpop.eval.arms import Arm, PolicySet
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.sections import Section
 from kvpop.hf.completion import Sampling
@@ -32,13 +32,13 @@ class ServedWorker:
         """What tells its rows from transformers': vLLM samples with other noise."""
         return {"engine": f"vllm {TESTED_VLLM}", "longest_prompt": self._longest_prompt}
 
-    def check(self, entrants: Entrants) -> None:
+    def check(self, policy_set: PolicySet) -> None:
         check_vllm()
         if any(section.sampling is None for section in self.sections):
             raise KvpopError(
                 "The task kl generates nothing. Name other tasks, and run kl without --engine vllm."
             )
-        for source, loaded in entrants.loaded.items():
+        for source, loaded in policy_set.loaded.items():
             if not loaded.policy.eviction.bounded or loaded.policy.reads_fact:
                 raise KvpopError(f"{source} cannot run in a server's pages. Run it without --engine vllm.")
 
@@ -96,10 +96,12 @@ class _Usage:
     def __call__(self, tokens: int) -> Outcome:
         if not self._layout:
             return dense_usage(self._shape, tokens, self._dtype.itemsize)
-        layers = list(zip(self._layout.sizes, self._shape.horizons, strict=True))
+        layers = list(zip(self._layout.sizes, self._shape.sliding_windows, strict=True))
         return {
             "tokens": tokens,
             "peak_slots": min(tokens, max(max(sizes) for sizes, _ in layers)),
             "nbytes": self._layout.nbytes,
-            "evicted": any(min(sizes) < min(tokens, horizon or tokens) for sizes, horizon in layers),
+            "evicted": any(
+                min(sizes) < min(tokens, sliding_window or tokens) for sizes, sliding_window in layers
+            ),
         }

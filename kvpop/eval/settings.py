@@ -12,7 +12,7 @@ _USUAL_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rivals:
+class PolicyArgs:
     """The caches that are compared.
 
     Args:
@@ -123,4 +123,4 @@ class Runtime:
             raise KvpopError(f"--batch_size must be 1 or more; got {self.batch_size}.")
 
 
-GROUPS = (Rivals, Cases, Runtime)
+GROUPS = (PolicyArgs, Cases, Runtime)

@@ -12,7 +12,7 @@ from kvpop.cache_config import CacheConfig, CachePlan
 from kvpop.eval.arms import Opener
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import complete
@@ -30,7 +30,7 @@ class Worker:
         self.model = model
         self.tokenizer = tokenizer
         self.shape = shape_of(model.config)
-        self._open = memoised(Opener(Shipped(self.shape), made or {}).__call__)
+        self._open = memoised(Opener(BundledScorers(self.shape), made or {}).__call__)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
@@ -82,7 +82,7 @@ class Worker:
         """Of a row that saw `tokens`. One that ends early is fed padding afterwards, which does not count."""
         if cache is None:
             return dense_usage(self.shape, tokens, self.model.dtype.itemsize)
-        visible = [min(tokens, horizon or tokens) for horizon in self.shape.horizons]
+        visible = [min(tokens, sliding_window or tokens) for sliding_window in self.shape.sliding_windows]
         peaks = cache.peak_slots
         layers = [cache.positions(layer)[row] for layer in range(len(visible))]
         if self._open(item.arm.source).policy.eviction.whole_layers:

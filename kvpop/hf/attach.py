@@ -14,9 +14,9 @@ from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import placement_of
+from kvpop.hf.patches import patched, refuse_copy
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Session
-from kvpop.hf.shadows import refuse_copy, shadowed
 from kvpop.hf.traits import traits_of
 from kvpop.hf.tuning import tuned
 from kvpop.hf.wrappers import check_call, unwrapped
@@ -71,7 +71,7 @@ def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]
         undo.enter_context(guarded_generation(model))
         for module, forward in ((model, model.forward), (decoder, through_cache)):
             # No gradient flows through the cache's attention, so those of the other weights would be wrong.
-            shadows = {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy}
-            undo.enter_context(shadowed(module, shadows))
+            patches = {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy}
+            undo.enter_context(patched(module, patches))
         undo.callback(setattr, attachment, "open", False)
         yield FixedCache(Session(attachment))

@@ -8,14 +8,14 @@ from functools import cached_property
 
 from transformers import PreTrainedModel
 
-from kvpop.cache.sequences import Plan, Sequences
+from kvpop.cache.sequences import BoundPlan, Sequences
 from kvpop.cache.storage import SavedCache
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
 from kvpop.hf.identity import adapters_in_use, numerics
 from kvpop.hf.layers import layer_attention, layer_devices, placement_of, rope_limit_of
 from kvpop.hf.probe import find_smoothing
-from kvpop.kernels import PLAIN, Smoothing
+from kvpop.kernels import FULL_PRECISION, Smoothing
 from kvpop.loading import load_policy
 from kvpop.policy import ModelIdentity
 
@@ -36,11 +36,11 @@ class Attachment:
         self._attention = layer_attention(decoder, self._devices)
         self.plan = self._bound(asked)
 
-    def now(self, plan: Plan) -> Plan:
+    def now(self, plan: BoundPlan) -> BoundPlan:
         """Return `plan` with the adapter that is on at this moment: it may be switched inside the block."""
         return plan._replace(model=plan.model.model_copy(update={"adapters": adapters_in_use(self.model)}))
 
-    def plan_for(self, saved: SavedCache) -> Plan:
+    def plan_for(self, saved: SavedCache) -> BoundPlan:
         """Return the plan that goes on from a file. If none does, the block's own, which the file will refuse."""
         smoothing = None if saved.is_empty else saved.smoothing(self._devices)
         stated = CacheConfig(**saved.settings())
@@ -76,8 +76,8 @@ class Attachment:
                 "rope_parameters whose 'short_factor' is their 'long_factor'."
             )
 
-    def _bound(self, plan: CachePlan, smoothing: Sequence[Smoothing | None] | None = None) -> Plan:
-        """Without a `smoothing` from a file, packed keys get the one that the model needs."""
+    def _bound(self, plan: CachePlan, smoothing: Sequence[Smoothing | None] | None = None) -> BoundPlan:
+        """Without a `smoothing` from a file, quantized keys get the one that the model needs."""
         shape = self._identity.shape
         loaded = load_policy(plan.loaded)
         contents = loaded.contents
@@ -91,10 +91,10 @@ class Attachment:
             **{name: str(value) for name, value in plan.budget.arguments().items()},
         }
         attention = self._attention
-        if plan.budget.bits != PLAIN:
+        if plan.budget.bits != FULL_PRECISION:
             layers = zip(attention, smoothing or self._smoothing, strict=True)
             attention = [layer._replace(smoothing=own) for layer, own in layers]
-        return Plan(
+        return BoundPlan(
             shape, loaded.policy, plan.budget, attention, self._devices, self._identity, origin, plan.seed
         )
 

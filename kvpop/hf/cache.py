@@ -83,7 +83,7 @@ class FixedCache(Cache):
         heads = [head.T for head in held.heads("positions", range(len(self))[layer])]
         positions = pad_sequence(heads, padding_value=EMPTY).permute(2, 1, 0).long().contiguous()
         ages = held.rows.lengths.to(positions.device)[:, None, None] - positions
-        return positions.where(ages <= (plan.shape.horizons[layer] or torch.inf), EMPTY)
+        return positions.where(ages <= (plan.shape.sliding_windows[layer] or torch.inf), EMPTY)
 
     def reset(self) -> None:
         """Forget everything. The next call may have any batch size; one of the same size reuses the memory."""

@@ -51,7 +51,9 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
         hidden_size=text.hidden_size,
-        horizons=tuple(text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR),
+        sliding_windows=tuple(
+            text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR
+        ),
         linear=_linear_state(text, kinds.count(LINEAR)) if LINEAR in kinds else None,
     )
 

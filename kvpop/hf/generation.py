@@ -18,9 +18,9 @@ from kvpop.cache.sequences import Sequences
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import NO_ROLLBACK, cache_among, default_chunk_size
 from kvpop.hf.linear import CACHE_ARGUMENTS
+from kvpop.hf.patches import patched
 from kvpop.hf.routing import real_tokens
 from kvpop.hf.session import Session
-from kvpop.hf.shadows import shadowed
 from kvpop.hf.wrappers import check_call
 
 WORTH_COMPILING = 2048
@@ -33,15 +33,15 @@ def guarded_generation(model: PreTrainedModel) -> AbstractContextManager[None]:
     @wraps(generate)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         _, session = cache_among(kwargs, model)
-        with session.alone(), shadowed(session, {"generating": True}):
+        with session.alone(), patched(session, {"generating": True}):
             return _generate(model, generate, *args, **kwargs)
 
-    shadows: dict[str, Any] = {"generate": guarded}
+    patches: dict[str, Any] = {"generate": guarded}
     if model.config.model_type == "phi3":
         # Phi3's own version throws the caller's cache away at its original context length.
         plain = GenerationMixin.prepare_inputs_for_generation
-        shadows[plain.__name__] = plain.__get__(model)
-    return shadowed(model, shadows)
+        patches[plain.__name__] = plain.__get__(model)
+    return patched(model, patches)
 
 
 def _generate(

@@ -63,10 +63,10 @@ def rope_limit_of(decoder: PreTrainedModel) -> int | None:
 
 
 def layer_frequencies(decoder: PreTrainedModel, traits: Sequence[LayerTraits] = ()) -> list[Tensor]:
-    """The model's own, which a cast of the model rounds. A layer without positions turns by 0."""
+    """The model's own, which a cast of the model rounds. A layer without positions rotates by 0."""
     kinds = [kind for kind in layer_kinds(decoder.config) if kind != LINEAR]
     return [
-        frequencies_of(decoder, kind).float() * layer.turns
+        frequencies_of(decoder, kind).float() * layer.uses_rope
         for kind, layer in zip(kinds, traits or traits_of(decoder.config).layers, strict=True)
     ]
 
@@ -82,12 +82,12 @@ def layer_attention(
     layers = (
         attending(decoder),
         traits,
-        shape_of(config).horizons,
+        shape_of(config).sliding_windows,
         layer_frequencies(decoder, traits),
         devices,
     )
-    for layer, own, horizon, frequencies, device in zip(*layers, strict=True):
+    for layer, own, sliding_window, frequencies, device in zip(*layers, strict=True):
         rope = None if period is None else Rope(frequencies.to(device), period)
         sinks = weight_of(layer.self_attn, own.sinks).detach().float().to(device) if own.sinks else None
-        found.append(Attention(layer.self_attn.scaling, horizon, own.softcap, sinks, rope))
+        found.append(Attention(layer.self_attn.scaling, sliding_window, own.softcap, sinks, rope))
     return found

@@ -74,7 +74,7 @@ def fit_smoothing(query: Tensor, keys: Tensor, frequencies: Tensor) -> Smoothing
     frequencies = frequencies.cpu()
     pairs = len(frequencies)
     positions = torch.arange(keys.shape[1], device="cpu")
-    unrotated = Rope(frequencies, NO_PERIOD).turned(keys.cpu(), -positions)[:, _SKIPPED:]
+    unrotated = Rope(frequencies, NO_PERIOD).rotated(keys.cpu(), -positions)[:, _SKIPPED:]
     query = query[:, _SKIPPED:].cpu().float().unflatten(0, (len(keys), -1))
 
     means = unrotated.mean(1)

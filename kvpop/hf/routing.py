@@ -13,14 +13,14 @@ from kvpop.errors import KvpopError
 from kvpop.hf.configs import LINEAR, layer_kinds
 from kvpop.hf.layers import attending
 from kvpop.hf.linear import Recur, from_the_start, routed_forward
-from kvpop.hf.shadows import shadowed
-from kvpop.hf.traits import in_halves, traits_of
+from kvpop.hf.patches import patched
+from kvpop.hf.traits import deinterleaved, traits_of
 from kvpop.kernels import Attention
 
 IMPLEMENTATION = "kvpop"
 
 # (layer, query, keys, values, hidden, how it attends) to the output, shaped like the query.
-# The `Attention` has no horizon or RoPE.
+# The `Attention` has no sliding window or RoPE.
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, Attention], Tensor]
 
 
@@ -43,12 +43,12 @@ def route(model: PreTrainedModel, undo: ExitStack) -> None:
     undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
     decoder.set_attn_implementation(IMPLEMENTATION)
     for number, (layer, own) in enumerate(zip(attending(decoder), traits.layers, strict=True)):
-        hook = partial(pass_layer, number, own.neighbours)
+        hook = partial(pass_layer, number, own.interleaved_dims)
         undo.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
     linear = [index for index, kind in enumerate(layer_kinds(decoder.config)) if kind == LINEAR]
     for number, index in enumerate(linear):
         layer = decoder.layers[index]
-        undo.enter_context(shadowed(layer, {"forward": routed_forward(layer.forward, number, index)}))
+        undo.enter_context(patched(layer, {"forward": routed_forward(layer.forward, number, index)}))
 
 
 def routing_arguments(attend: Attend, position_ids: Tensor, recur: Recur = from_the_start) -> dict[str, Any]:
@@ -91,10 +91,13 @@ def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def pass_layer(
-    number: int, neighbours: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    number: int, interleaved_dims: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Tells the attention function its layer's number and input, and its `LayerTraits.neighbours`."""
-    return args, {**kwargs, "kvpop_layer": (number, args[0] if args else kwargs["hidden_states"], neighbours)}
+    """Tells the attention function its layer's number and input, and its `LayerTraits.interleaved_dims`."""
+    return args, {
+        **kwargs,
+        "kvpop_layer": (number, args[0] if args else kwargs["hidden_states"], interleaved_dims),
+    }
 
 
 def _attention(
@@ -108,9 +111,9 @@ def _attention(
     # Under autocast, RoPE promotes queries and keys to fp32.
     query = query.to(values.dtype)
     keys = keys.to(values.dtype)
-    layer, hidden, neighbours = kwargs["kvpop_layer"]
-    query = in_halves(query, neighbours)
-    keys = in_halves(keys, neighbours)
+    layer, hidden, interleaved_dims = kwargs["kvpop_layer"]
+    query = deinterleaved(query, interleaved_dims)
+    keys = deinterleaved(keys, interleaved_dims)
     attention = Attention(scaling, softcap=kwargs.get("softcap"), sink_logits=kwargs.get("s_aux"))
     output = kwargs["kvpop_attend"](layer, query, keys, values, hidden, attention)
     return output.transpose(1, 2).contiguous(), None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvpop.cache import Batch
 from kvpop.cache.history import Rows
-from kvpop.cache.sequences import Plan, Sequences
+from kvpop.cache.sequences import BoundPlan, Sequences
 from kvpop.errors import KvpopError
 from kvpop.hf.attachment import Attachment
 from kvpop.hf.linear import continuing
@@ -43,7 +43,7 @@ class Session:
             self.plan = self.attachment.plan
             self._spare = spare
 
-    def start(self, plan: Plan, rows: Rows, room: int, dtype: torch.dtype) -> None:
+    def start(self, plan: BoundPlan, rows: Rows, room: int, dtype: torch.dtype) -> None:
         """Begin blank sequences. They reuse the last ones' pages if they can, whose addresses a CUDA graph holds."""
         spare = self.held or self._spare
         self.replace(None)

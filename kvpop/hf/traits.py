@@ -34,9 +34,9 @@ _SMALL = {
 
 
 class LayerTraits(NamedTuple):
-    turns: bool
-    """Whether RoPE turns its queries and keys at all."""
-    neighbours: int
+    uses_rope: bool
+    """Whether RoPE rotates its queries and keys at all."""
+    interleaved_dims: int
     """In so many leading dimensions RoPE pairs each with its neighbour, and not as `Rope` does."""
     softcap: float | None
     sinks: str | None
@@ -83,12 +83,17 @@ def frequencies_of(decoder: PreTrainedModel, kind: str) -> Tensor:
     return getattr(decoder.rotary_emb, f"{kind}_inv_freq") if shared is None else shared
 
 
-def in_halves(vectors: Tensor, neighbours: int) -> Tensor:
+def deinterleaved(vectors: Tensor, interleaved_dims: int) -> Tensor:
     """Reorder `[..., D]` so that RoPE's pairs lie as in `Rope`. Done to queries and keys, it changes no product."""
-    if not neighbours:
+    if not interleaved_dims:
         return vectors
     return torch.cat(
-        [vectors[..., :neighbours:2], vectors[..., 1:neighbours:2], vectors[..., neighbours:]], -1
+        [
+            vectors[..., :interleaved_dims:2],
+            vectors[..., 1:interleaved_dims:2],
+            vectors[..., interleaved_dims:],
+        ],
+        -1,
     )
 
 
@@ -138,7 +143,11 @@ def _examine(model: PreTrainedModel) -> Traits:
     def run(input_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[_Call]]:
         calls: list[_Call] = []
         mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)
-        options = {"position_ids": positions, "attention_mask": mask, "kvpop_notes": (calls, shape.horizons)}
+        options = {
+            "position_ids": positions,
+            "attention_mask": mask,
+            "kvpop_notes": (calls, shape.sliding_windows),
+        }
         return decoder(input_ids, use_cache=False, **options).last_hidden_state, calls
 
     hidden, calls = run(tokens, tokens - 1)
@@ -177,11 +186,11 @@ def _layer_traits(config: PretrainedConfig, call: _Call, frequencies: Tensor) ->
     first, later = torch.cat([call.query, call.keys], 1)
     names = call.module.named_parameters()
     sinks = next((name for name, weight in names if weight is call.attention.sink_logits), None)
-    for turns, neighbours in ((True, 0), (True, 2 * len(frequencies)), (False, 0)):
-        start = in_halves(first, neighbours)
-        end = in_halves(later, neighbours)
-        if _alike(Rope(frequencies * turns, 0).turned(start, torch.tensor(_TOKENS)), end):
-            return LayerTraits(turns, neighbours, call.attention.softcap, sinks)
+    for uses_rope, interleaved_dims in ((True, 0), (True, 2 * len(frequencies)), (False, 0)):
+        start = deinterleaved(first, interleaved_dims)
+        end = deinterleaved(later, interleaved_dims)
+        if _alike(Rope(frequencies * uses_rope, 0).rotated(start, torch.tensor(_TOKENS)), end):
+            return LayerTraits(uses_rope, interleaved_dims, call.attention.softcap, sinks)
     raise unsupported(config, "positions reach its queries and keys in a way that kvpop does not know")
 
 
@@ -191,11 +200,11 @@ def _plain_attention(
     """What kvpop's kernels would compute with a slot for every token."""
     if "kvpop_notes" not in kwargs:
         raise unsupported(module.config, "its layers do not pass keyword arguments on to their attention")
-    calls, horizons = kwargs["kvpop_notes"]
-    attention = Attention(scaling, horizons[len(calls)], kwargs.get("softcap"), kwargs.get("s_aux"))
+    calls, sliding_windows = kwargs["kvpop_notes"]
+    attention = Attention(scaling, sliding_windows[len(calls)], kwargs.get("softcap"), kwargs.get("s_aux"))
     calls.append(_Call(module, query, keys, values, attention))
     ages = torch.arange(query.shape[2])[:, None] - torch.arange(keys.shape[2])
-    weights = attention.weights(query @ keys.mT, (ages >= 0) & (ages < (attention.horizon or _TOKENS)))
+    weights = attention.weights(query @ keys.mT, (ages >= 0) & (ages < (attention.sliding_window or _TOKENS)))
     return (weights @ values).transpose(1, 2).contiguous(), None
 
 

@@ -16,7 +16,7 @@ from kvpop.kernels.dispatch import (
 from kvpop.kernels.draws import random_draws, random_streams, uniform_draws
 from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests, slot_fields
 from kvpop.kernels.paged.fields import Field
-from kvpop.kernels.paged.packing import PLAIN, Packing
+from kvpop.kernels.paged.quantizer import FULL_PRECISION, Quantizer
 from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.paged.smoothing import Smoothing
 from kvpop.kernels.sparse.gates import Gates
@@ -24,12 +24,12 @@ from kvpop.kernels.topk.ranking import TopK
 
 __all__ = [
     "EMPTY",
-    "PLAIN",
+    "FULL_PRECISION",
     "Attention",
     "Field",
     "Gates",
-    "Packing",
     "PagedLayer",
+    "Quantizer",
     "Requests",
     "Rope",
     "Smoothing",

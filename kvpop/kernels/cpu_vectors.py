@@ -135,8 +135,8 @@ def load_piece(_: Any, vectors: types.Type, row: types.Type, piece: types.Type, 
         bits = _repeated(builder, _INTEGERS, context.cast(builder, values[3], mask, types.int32))
         return builder.sitofp(builder.and_(builder.zext(builder.load(vector), _INTEGERS), bits), _FLOATS)
 
-    packed = (vectors.layout, vectors.ndim) == ("C", 2)
-    return (_VECTOR(vectors, types.intp, types.intp, mask), generate) if packed else None
+    quantized = (vectors.layout, vectors.ndim) == ("C", 2)
+    return (_VECTOR(vectors, types.intp, types.intp, mask), generate) if quantized else None
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
 from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
-from kvpop.kernels.paged.packing import Packing
+from kvpop.kernels.paged.quantizer import Quantizer
 from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.paged.smoothing import Smoothing
 from kvpop.kernels.sparse.autograd import attend
@@ -78,13 +78,13 @@ def future_attention(
     lse: Tensor,
     scale: float,
     window: int,
-    horizon: int | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
     """The log of the attention that each token gets from later queries: fp32 `[b, Hq, N]`, no gradient.
 
     For token `t`, that is the log-sum-exp of `scale * query[d] . keys[t] - lse[d]` over `d` in
-    `[t + window, min(N, t + horizon))`, and -inf where the range is empty. A `softcap` bounds the first term.
+    `[t + window, min(N, t + sliding_window))`, and -inf where the range is empty. A `softcap` bounds the first term.
 
     Args:
         query: `[b, Hq, N, D]`.
@@ -99,10 +99,10 @@ def future_attention(
     if on_cuda:
         from kvpop.kernels.future import gpu
 
-        return gpu.future_attention(query, keys, lse, scale, window, horizon, softcap)
+        return gpu.future_attention(query, keys, lse, scale, window, sliding_window, softcap)
     from kvpop.kernels.future import cpu
 
-    return cpu.future_attention(query, keys, lse, scale, window, horizon, softcap)
+    return cpu.future_attention(query, keys, lse, scale, window, sliding_window, softcap)
 
 
 def paged_step(
@@ -125,13 +125,13 @@ def paged_step(
             streams=layer.streams,
             eviction=layer.eviction,
             scale=attention.scale,
-            horizon=attention.horizon,
+            sliding_window=attention.sliding_window,
             softcap=attention.softcap,
             sink_logits=attention.sink_logits,
             frequencies=attention.rope.frequencies if attention.rope else None,
             period=attention.period,
             smoothing=attention.smoothing.table if attention.smoothing else None,
-            packing=list(layer.packing or ()),
+            quantizer=list(layer.quantizer or ()),
             table=requests.table,
             query=query,
             keys=keys,
@@ -185,13 +185,13 @@ def _step_operator(
     streams: Tensor | None,
     eviction: str,
     scale: float,
-    horizon: int | None,
+    sliding_window: int | None,
     softcap: float | None,
     sink_logits: Tensor | None,
     frequencies: Tensor | None,
     period: int,
     smoothing: Tensor | None,
-    packing: list[int],
+    quantizer: list[int],
     table: Tensor,
     query: Tensor,
     keys: Tensor,
@@ -200,10 +200,10 @@ def _step_operator(
 ) -> None:
     rope = None if frequencies is None else Rope(frequencies, period)
     attention = Attention(
-        scale, horizon, softcap, sink_logits, rope, None if smoothing is None else Smoothing(smoothing)
+        scale, sliding_window, softcap, sink_logits, rope, None if smoothing is None else Smoothing(smoothing)
     )
-    packed = Packing(*packing) if packing else None
-    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention, packed)
+    quantized = Quantizer(*quantizer) if quantizer else None
+    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention, quantized)
     _paged(query).paged_step(layer, Requests(table, 1), query, keys, values, out)
 
 

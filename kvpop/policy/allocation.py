@@ -20,7 +20,11 @@ Rows = tuple[tuple[float, ...], ...]
 
 def sharing_layers(shape: ModelShape, mean: int) -> list[int]:
     """A sliding layer that fits the budget has no use for more, and no slots to give that it would have filled."""
-    return [layer for layer, horizon in enumerate(shape.horizons) if horizon is None or horizon > mean]
+    return [
+        layer
+        for layer, sliding_window in enumerate(shape.sliding_windows)
+        if sliding_window is None or sliding_window > mean
+    ]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Eviction(StrEnum):
 
     @property
     def steady(self) -> bool:
-        """Whether all steps do the same work, so that they can be compiled and their slots packed."""
+        """Whether all steps do the same work, so that they can be compiled and their slots quantized."""
         return self is Eviction.RANKED
 
     @property

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
-from kvpop.kernels import PLAIN
+from kvpop.kernels import FULL_PRECISION
 from kvpop.policy.allocation import EVEN, Allocation
 from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import ModelShape
@@ -22,7 +22,7 @@ class Budget:
     """`slots` tokens a KV head: the first `sinks`, the newest `window`, and the best of the rest.
 
     `protect_prompt` also keeps the whole prompt (True) or that many leading tokens. With an `allocation`,
-    `slots` is the mean over layers and heads. Below 16 `bits`, the slots after the window and the sinks are packed.
+    `slots` is the mean over layers and heads. Below 16 `bits`, the slots after the window and the sinks are quantized.
     """
 
     slots: int
@@ -30,7 +30,7 @@ class Budget:
     window: int = 32
     protect_prompt: bool | int = False
     allocation: Allocation | None = None
-    bits: int = PLAIN
+    bits: int = FULL_PRECISION
 
     def __post_init__(self) -> None:
         for name, value, least in (
@@ -40,7 +40,7 @@ class Budget:
         ):
             if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
                 raise KvpopError(f"{name} must be a whole number of tokens, at least {least}; got {value!r}.")
-        if not isinstance(self.bits, Integral) or self.bits not in (PLAIN, 8, 4):
+        if not isinstance(self.bits, Integral) or self.bits not in (FULL_PRECISION, 8, 4):
             raise KvpopError(f"bits must be 16 (the model's own dtype), 8 or 4; got {self.bits!r}.")
         if self.slots > MOST_SLOTS:
             raise KvpopError(f"No memory could hold a budget of {self.slots} slots. Lower it.")
@@ -68,7 +68,7 @@ class Budget:
 
     def record(self) -> dict[str, Any]:
         """As plain data, for a digest. Settings that came later count only if used, so stored digests stay valid."""
-        later = ("bits", PLAIN), ("by_budget", ())
+        later = ("bits", FULL_PRECISION), ("by_budget", ())
         return asdict(self, dict_factory=lambda fields: dict(each for each in fields if each not in later))
 
     def rules(self, shape: ModelShape, protected: int = 0) -> list[LayerRule]:
@@ -78,8 +78,8 @@ class Budget:
         else:
             slots = self.allocation.slots(shape, self.slots, self.least(protected))
         return [
-            LayerRule(layer, max(heads), self.window, horizon, heads if len(set(heads)) > 1 else None)
-            for layer, (heads, horizon) in enumerate(zip(slots, shape.horizons, strict=True))
+            LayerRule(layer, max(heads), self.window, sliding_window, heads if len(set(heads)) > 1 else None)
+            for layer, (heads, sliding_window) in enumerate(zip(slots, shape.sliding_windows, strict=True))
         ]
 
     def least(self, protected: int = 0) -> int:

@@ -50,7 +50,7 @@ class ModelIdentity(BaseModel):
     checksum: str = ""
     """Of every bit of every weight."""
 
-    def unlike(self, other: "ModelIdentity") -> str:
+    def incompatibility(self, other: "ModelIdentity") -> str:
         """Why what was learned about this model does not hold for `other`. Empty if it does."""
         if self.quantized or other.quantized:
             if not (self.embeddings and other.embeddings):
@@ -65,14 +65,14 @@ class ModelIdentity(BaseModel):
             return "another adapter is on"
         return self._other_setting(other, _ATTENTION_SETTINGS)
 
-    def differs(self, other: "ModelIdentity") -> str:
+    def exact_mismatch(self, other: "ModelIdentity") -> str:
         """Why `other` would not compute what this model did. Empty if it would."""
-        reason = self.unlike(other) or self._other_setting(other, tuple(self.settings))
+        reason = self.incompatibility(other) or self._other_setting(other, tuple(self.settings))
         return reason or ("" if self.checksum == other.checksum else "the weights or their dtype differ")
 
     @property
     def digest(self) -> str:
-        """Equal for two models only if neither `differs` from the other."""
+        """Equal for two models only if neither `exact_mismatch` from the other."""
         parts = [self.checksum, self.adapters, self.settings]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -42,8 +42,8 @@ class Held:
         positions = self.positions.repeat_interleave(group, dim=1)[:, :, None]
         age = self.asked[:, None, :, None] - positions
         visible = (positions != EMPTY) & (age >= 0)
-        if self.rule.horizon is not None:
-            visible &= age < self.rule.horizon
+        if self.rule.sliding_window is not None:
+            visible &= age < self.rule.sliding_window
         return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
 
     def before_window(self) -> "Held":
@@ -55,20 +55,20 @@ class Held:
         return replace(self, **fields)
 
     def unwrapped_keys(self) -> Tensor:
-        """The keys as far behind a query that is turned by all of `now` as attention finds them."""
+        """The keys as far behind a query that is rotated by all of `now` as attention finds them."""
         rope = self.layer_attention.rope
         if rope is None or (self.now < rope.period).all():
             return self.keys
-        turns = rope.turns(self.now, rope.kinds(self.now, self.positions))
-        return rope.turned(self.keys, self.now - self.now % rope.period - turns)
+        shifts = rope.shifts(self.now, rope.kinds(self.now, self.positions))
+        return rope.rotated(self.keys, self.now - self.now % rope.period - shifts)
 
     def bounded(self, scores: Tensor) -> Tensor:
         """`scores` `[b, H, n]`, with +inf on the tokens that must stay and -inf on those out of sight."""
         safe = (self.positions > self.now - self.rule.window) | (self.positions < self.protected)
         scores = scores.double().nan_to_num().masked_fill(safe, torch.inf)
-        if self.rule.horizon is None:
+        if self.rule.sliding_window is None:
             return scores
-        return scores.masked_fill(self.positions <= self.now - self.rule.horizon, -torch.inf)
+        return scores.masked_fill(self.positions <= self.now - self.rule.sliding_window, -torch.inf)
 
 
 class RoundPolicy(Policy):

@@ -27,12 +27,12 @@ def attend(
 
 @dataclass(frozen=True)
 class LayerRule:
-    """`slots` tokens a head, of which the newest `window` are safe; none is seen past `horizon`."""
+    """`slots` tokens a head, of which the newest `window` are safe; none is seen past `sliding_window`."""
 
     layer: int
     slots: int
     window: int
-    horizon: int | None = None
+    sliding_window: int | None = None
     head_slots: tuple[int, ...] | None = None
     """Each KV head's, where they differ. `slots` is then the largest."""
 
@@ -55,22 +55,22 @@ class LayerRule:
 
     @property
     def capacity(self) -> int:
-        """Slots worth allocating: a sliding layer never holds more than its horizon."""
-        return min(self.slots, self.horizon or self.slots)
+        """Slots worth allocating: a sliding layer never holds more than its sliding window."""
+        return min(self.slots, self.sliding_window or self.slots)
 
     @property
-    def ranks(self) -> bool:
-        """Whether the policy has any say: when the horizon fits the budget, tokens only expire."""
-        return self.horizon is None or self.horizon > self.fewest
+    def is_scored(self) -> bool:
+        """Whether the policy has any say: when the sliding window fits the budget, tokens only expire."""
+        return self.sliding_window is None or self.sliding_window > self.fewest
 
     def expiry(self, positions: Tensor) -> Tensor | None:
-        """The index at which each token leaves the horizon. `positions` is `[b, H, N]`, increasing.
+        """The index at which each token leaves the sliding window. `positions` is `[b, H, N]`, increasing.
 
         The newest tokens are consecutive, so from there on positions and indices differ by a constant.
         """
-        if self.horizon is None:
+        if self.sliding_window is None:
             return None
-        return positions - positions[..., -1:] + (positions.shape[-1] - 1 + self.horizon)
+        return positions - positions[..., -1:] + (positions.shape[-1] - 1 + self.sliding_window)
 
     def unevicted(self, positions: Tensor) -> Tensor:
         """The lifetimes `[b, H, N]` that the dense model gives."""
@@ -94,7 +94,7 @@ class LayerRule:
                 for slots, own, places in heads
             )
             return TopK(*(torch.cat(tensors, dim=1) for tensors in zip(*tops, strict=True)))
-        if not self.ranks:
+        if not self.is_scored:
             return TopK(self.unevicted(positions), torch.full_like(positions, -1))
         ranked = priorities.detach().masked_fill(positions < protected, torch.inf)
         return running_topk(ranked, self.slots, self.window, self.expiry(positions))

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 from math import prod
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, with_config
 
 
 @dataclass(frozen=True)
@@ -13,20 +16,22 @@ class LinearState:
     memory: tuple[int, ...]
 
 
+@with_config(ConfigDict(serialize_by_alias=True))
 @dataclass(frozen=True)
 class ModelShape:
-    """`horizons` has one entry for each layer that attends: its sliding window, or None for full attention."""
+    """`sliding_windows` has one entry for each layer that attends: its sliding window, or None for full attention."""
 
     query_heads: int = field(repr=False)
     kv_heads: int
     head_dim: int
     hidden_size: int
-    horizons: tuple[int | None, ...]
+    # Stored files call it by this alias.
+    sliding_windows: Annotated[tuple[int | None, ...], Field(alias="horizons")]
     linear: LinearState | None = field(default=None, repr=False)
 
     @property
     def layers(self) -> int:
-        return len(self.horizons)
+        return len(self.sliding_windows)
 
     def linear_bytes(self, itemsize: int) -> int:
         """Of one sequence, with or without eviction."""
@@ -35,7 +40,7 @@ class ModelShape:
 
     def dense_bytes(self, tokens: int, itemsize: int) -> int:
         """What the cache of one sequence takes without eviction."""
-        held = sum(min(tokens, horizon or tokens) for horizon in self.horizons)
+        held = sum(min(tokens, sliding_window or tokens) for sliding_window in self.sliding_windows)
         return held * self.kv_heads * self.head_dim * 2 * itemsize + self.linear_bytes(itemsize)
 
     def __str__(self) -> str:

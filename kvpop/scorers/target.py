@@ -24,7 +24,7 @@ class Target(NamedTuple):
 def age_bands(rule: LayerRule, length: int) -> list[tuple[int, int]]:
     """Ranges of age from the window on, each ending at four times its start. There is at least one."""
     young = rule.window
-    oldest = min(length, rule.horizon or length)
+    oldest = min(length, rule.sliding_window or length)
     bands: list[tuple[int, int]] = []
     while young < oldest or not bands:
         bands.append((young, max(young, min(_BAND_GROWTH * young, oldest))))

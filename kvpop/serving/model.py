@@ -19,7 +19,7 @@ from kvpop.hf.layers import layer_attention
 from kvpop.hf.probe import find_smoothing
 from kvpop.hf.routing import Attend, pass_layer
 from kvpop.hf.traits import LayerTraits
-from kvpop.kernels import PLAIN, Attention
+from kvpop.kernels import FULL_PRECISION, Attention
 from kvpop.serving.pages import LAYER, Pages
 from kvpop.serving.settings import Service
 from kvpop.serving.startup import ATTENTION_OPERATOR
@@ -29,7 +29,7 @@ _IMPLEMENTATION = "kvpop_vllm"
 
 
 class KvpopForCausalLM(TransformersForCausalLM):
-    # To vLLM, a model whose state does not grow. This turns on its snapshots of a page.
+    # To vLLM, a model whose state does not grow. This rotates on its snapshots of a page.
     is_attention_free = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -43,7 +43,9 @@ class KvpopForCausalLM(TransformersForCausalLM):
         attention = [layer.self_attn for layer in self.model.layers]
         with set_default_torch_dtype(torch.float32):
             # vLLM has changed the model's class by now, so no miniature of it would run. Its families are all plain.
-            plain = [LayerTraits(turns=True, neighbours=0, softcap=None, sinks=None)] * len(attention)
+            plain = [LayerTraits(uses_rope=True, interleaved_dims=0, softcap=None, sinks=None)] * len(
+                attention
+            )
             self.pages = Pages(
                 vllm_config, service, layer_attention(self.model, [device] * len(plain), plain)
             )
@@ -73,7 +75,7 @@ class KvpopForCausalLM(TransformersForCausalLM):
     def process_weights_after_loading(self) -> None:
         """vLLM calls this once the weights can be run, and before it makes the pages."""
         layout = self.pages.layout
-        if layout.store.bits == PLAIN:
+        if layout.store.bits == FULL_PRECISION:
             return
         with set_default_torch_dtype(torch.float32):
             # `forward` goes round vLLM's compiler.

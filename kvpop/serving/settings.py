@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from kvpop.cache import Layout, Store
 from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.errors import KvpopError
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import shape_of
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
@@ -80,7 +80,7 @@ class Service:
         self.settings = settings
         self.config = config
         self.shape = shape_of(config)
-        loaded = open_policy(settings.policy, Shipped(self.shape))
+        loaded = open_policy(settings.policy, BundledScorers(self.shape))
         if not loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
         plan = resolve(loaded, CacheConfig.taken_from(settings.model_dump()), Placement(self.shape, dtype))
@@ -121,7 +121,7 @@ class Service:
         heads = self.heads(rank, ranks)
         rules = [replace(rule, head_slots=rule.head_slots and rule.head_slots[heads]) for rule in self.rules]
         # Ranks score together, even one whose own heads have a slot for all that a sliding window sees.
-        scoring = [rule.ranks for rule in self.rules]
+        scoring = [rule.is_scored for rule in self.rules]
         return Layout(
             rules, list(attention), heads.stop - heads.start, self.store, self.policy.new_state(1), scoring
         )

@@ -77,7 +77,7 @@ class DamagePass(DensePass):
         damage = torch.zeros_like(self.probe[0])
         counts = [max(1, judged_length(rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
         for index, slots in enumerate(self.rungs):
-            if rule.ranks and slots < keys.shape[2]:
+            if rule.is_scored and slots < keys.shape[2]:
                 priorities = self.scorer.aged(
                     scores, rule.layer, self.budget.decay_spans(torch.tensor([slots]))
                 )

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from kvpop.data import Batch
 from kvpop.errors import KvpopError
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.head import Head
 from kvpop.loading import load_policy
 from kvpop.scorers import build_scorer
@@ -37,14 +37,14 @@ class Distiller(nn.Module):
         self.identity = self.models.identity
         self.scorer = build_scorer(recipe.scorer_config(), self.identity.shape)
         self.method = _METHODS.get(recipe.scorer, RankingMethod)(recipe, self.models, self.scorer)
-        if not any(rule.ranks for rule in self.method.rules):
+        if not any(rule.is_scored for rule in self.method.rules):
             raise KvpopError(
                 f"No layer of {recipe.name} looks back further than model.budget ({recipe.budget}), "
                 "so nothing would ever be evicted. Lower the budget."
             )
 
     def start_from(self, name: str) -> None:
-        loaded = load_policy(name, Shipped(self.identity.shape))
+        loaded = load_policy(name, BundledScorers(self.identity.shape))
         if loaded.export is None:
             raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
         if loaded.export.weights:

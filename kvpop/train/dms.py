@@ -35,7 +35,7 @@ class GatedPass(DensePass):
     def _attend(self, document: LayerDocument) -> Tensor:
         rule = document.rule
         positions = document.positions
-        if not rule.ranks:
+        if not rule.is_scored:
             return super()._attend(document)
         protected = self.budget.protected(self.spans[document.number].prompt_length)
         priorities = self.scorer.score_sequence(rule.layer, *document.scorer_inputs)

@@ -18,6 +18,7 @@ from kvpop.export import ExportConfig
 from kvpop.hf.models import usual_dtype
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.scorers.own import import_scorer, scorer_name
+from kvpop.train.allocate import share_slots
 from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, check_intact, export_checkpoint, saved_parameters
 from kvpop.train.damage import ladder
 from kvpop.train.datamodule import OneByOne, TextData
@@ -27,7 +28,6 @@ from kvpop.train.recipe import Recipe
 from kvpop.train.resume import check_settings, plain_settings
 from kvpop.train.schedule import Schedule
 from kvpop.train.sharding import ShardedStrategy
-from kvpop.train.sharing import share_slots
 
 _FROZEN_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 _DECIDING = ("max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
@@ -130,7 +130,7 @@ class ScorerTraining(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
         self.resumes = True
-        if reason := saved.backbone.unlike(self.distiller.identity):
+        if reason := saved.backbone.incompatibility(self.distiller.identity):
             raise KvpopError(
                 f"The checkpoint was trained for {saved.backbone}, and model.name is now "
                 f"{self.distiller.identity}: {reason}. Resume with the same weights, or start a new run."

@@ -89,7 +89,7 @@ class DensePass:
     def _attend(self, document: LayerDocument) -> Tensor:
         attention = document.attention
         query = document.query
-        plain = not (document.rule.horizon or attention.softcap) and attention.sink_logits is None
+        plain = not (document.rule.sliding_window or attention.softcap) and attention.sink_logits is None
         # On CUDA, SDPA serves grouped queries in fp32 only by building the whole matrix.
         if not plain or (query.is_cuda and query.dtype == torch.float32):
             return document.attend_densely()[0]
@@ -145,7 +145,7 @@ class SparsePass(DensePass):
         key = (document.number, document.rule.layer)
         rule = self.own_rules[document.number][layer]
         protected = self.protected[document.number]
-        if not rule.ranks and not self.targets:
+        if not rule.is_scored and not self.targets:
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
             scores = self.scorer.score_sequence(layer, *document.scorer_inputs)

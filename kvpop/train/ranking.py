@@ -60,7 +60,7 @@ class RankingMethod(Method):
 
         def mean_over_layers(index: int, span: Span) -> Tensor:
             protected = self.recipe.limits().protected(span.prompt_length)
-            ranking = [rule for rule in self.rules if rule.ranks]
+            ranking = [rule for rule in self.rules if rule.is_scored]
             return torch.stack(
                 [layer_loss(rule, features[index, rule.layer], protected) for rule in ranking]
             ).mean()
@@ -104,7 +104,7 @@ class RankingMethod(Method):
         for (_, layer), features in attend.features.items():
             rule = attend.own_rules[0][layer]
             (protected,) = attend.protected
-            if rule.ranks and rule.fewest < features.target.shape[-1]:
+            if rule.is_scored and rule.fewest < features.target.shape[-1]:
                 ideal = rule.top(features.target, positions_like(features.target), protected)
                 recalls.append(topk_recall(attend.ends[0, layer], ideal.ends, rule, protected))
         return torch.stack(recalls).mean()

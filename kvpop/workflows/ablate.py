@@ -12,7 +12,7 @@ from typing import Any
 
 from kvpop.errors import KvpopError
 from kvpop.eval.report import Report
-from kvpop.eval.rows import DENSE, NULL
+from kvpop.eval.rows import DENSE, RANDOM_BASELINE
 from kvpop.named_configs import PRESETS
 from kvpop.signals import noting
 from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
@@ -46,11 +46,11 @@ def ablate(
     """
     if (
         not variants
-        or {name.lower() for name in variants} & {DENSE, NULL}
+        or {name.lower() for name in variants} & {DENSE, RANDOM_BASELINE}
         or re.search("[:=/]", "".join(variants))
     ):
         raise KvpopError(
-            f"Give at least one variant, with a name that is not {DENSE} or {NULL} and has no : = or /."
+            f"Give at least one variant, with a name that is not {DENSE} or {RANDOM_BASELINE} and has no : = or /."
         )
     sources = {"data.train": list(train), "data.validation": list(validation)}
     shared = [dotted(fit or {}), {name: value for name, value in sources.items() if value}]
@@ -61,7 +61,7 @@ def ablate(
         "data": [f"kl={source}" for source in validation],
         **(eval or {}),
     }
-    settings |= {"policy": settings.get("policy", [NULL]), "seed": seeds, "output": output}
+    settings |= {"policy": settings.get("policy", [RANDOM_BASELINE]), "seed": seeds, "output": output}
     if "kl" not in settings.get("task", ["kl"]) and "data" not in (eval or {}):
         del settings["data"]
     headers = {name: _checked(name, recipe, output) for name, recipe in recipes.items()}

@@ -15,7 +15,7 @@ from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import Precision
-from kvpop.export.shipped import DEFAULT_MODEL, PRETRAINED
+from kvpop.export.bundled import DEFAULT_MODEL, PRETRAINED
 from kvpop.files import check_writable
 from kvpop.workflows.models import open_model
 

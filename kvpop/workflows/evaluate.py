@@ -11,23 +11,23 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_names
-from kvpop.eval.arms import Entrants
+from kvpop.eval.arms import PolicySet
 from kvpop.eval.grid import Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
 from kvpop.eval.results import Results
-from kvpop.eval.rows import NULL
+from kvpop.eval.rows import RANDOM_BASELINE
 from kvpop.eval.sections import load_section
 from kvpop.eval.served import ServedWorker
-from kvpop.eval.settings import GROUPS, Cases, Rivals, Runtime
+from kvpop.eval.settings import GROUPS, Cases, PolicyArgs, Runtime
 from kvpop.eval.shards import run_sharded
 from kvpop.eval.worker import Worker
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import rope_period, shape_of
 from kvpop.hf.identity import describe, generation_digest, numerics
 from kvpop.hf.probe import needs_smoothing
 from kvpop.hf.source import ModelLike, ModelSource
-from kvpop.kernels import PLAIN
+from kvpop.kernels import FULL_PRECISION
 from kvpop.named_configs import SUITES
 from kvpop.policy import Policy
 from kvpop.workflows.models import check_engine, model_name, open_model, placement, placement_for
@@ -72,20 +72,22 @@ class Evaluation:
         self.runtime = runtime
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
         source = ModelSource(model or rivals.model, tokenizer) if model or rivals.model else None
-        self.entrants = Entrants(names, Shipped(shape_of(source.config) if source else None), self._made)
+        self.policy_set = PolicySet(
+            names, BundledScorers(shape_of(source.config) if source else None), self._made
+        )
         self.source = source = source or ModelSource(
-            model_name("", list(self.entrants.loaded.values())), tokenizer
+            model_name("", list(self.policy_set.loaded.values())), tokenizer
         )
         self._check_placement()
         self.devices, self.precision = placement(runtime.device, runtime.dtype)
         placed = placement_for(source, runtime.device, runtime.dtype)
-        self.arms = self.entrants.arms(rivals, placed)
-        self._in_memory = self.entrants.sizes(rivals, placed)[0].memory is not None
-        trained_length = self.entrants.leader.default_length
+        self.arms = self.policy_set.arms(rivals, placed)
+        self._in_memory = self.policy_set.sizes(rivals, placed)[0].memory is not None
+        trained_length = self.policy_set.leader.default_length
         if cases.length is None and trained_length and not (rivals.budget or rivals.memory):
             # The usual length would fit that default size.
             cases = replace(cases, length=trained_length // 2)
-        self.against = [self.entrants.row_named(name, self.arms) for name in rivals.against]
+        self.against = [self.policy_set.row_named(name, self.arms) for name in rivals.against]
         self.results = Results(Path(runtime.output) if runtime.output else None)
         source.check()
         largest = max(arm.budget or 0 for arm in self.arms)
@@ -97,7 +99,7 @@ class Evaluation:
             else None
         )
         if self.served:
-            self.served.check(self.entrants)
+            self.served.check(self.policy_set)
 
     def run(self, command: str = "") -> Report:
         """`command` is what the report should say that it was made by."""
@@ -111,10 +113,10 @@ class Evaluation:
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
         identity = describe(network)
         charged = rivals.charge_state and not self._in_memory
-        rounds = any(arm.limits and arm.limits.bits != PLAIN for arm in self.arms)
+        rounds = any(arm.limits and arm.limits.bits != FULL_PRECISION for arm in self.arms)
         smoothed = rounds and needs_smoothing(network)
         self.arms = [
-            self.entrants.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged, smoothed)
+            self.policy_set.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged, smoothed)
             for arm in self.arms
         ]
         self._check_arms()
@@ -123,7 +125,7 @@ class Evaluation:
         name = self.source.name or identity.name
         period = rope_period(self.source.config)
         exact = {"identity": identity.digest, "generation": generation_digest(network)}
-        grid = Grid(self.sections, self.entrants, self.arms, name, settings, exact, period)
+        grid = Grid(self.sections, self.policy_set, self.arms, name, settings, exact, period)
         self.results.rows |= grid.adopted(self.results.rows)
         jobs = [
             job._replace(compile=self.runtime.compile)
@@ -137,7 +139,7 @@ class Evaluation:
         ):
             self.results.add(grid.row(key, outcome))
         rows = grid.rows(self.results.rows)
-        report = Report(rows, summarise(rows, [*self.against, NULL]), command)
+        report = Report(rows, summarise(rows, [*self.against, RANDOM_BASELINE]), command)
         if self.runtime.output:
             report.save(self.runtime.output)
         return report
@@ -173,7 +175,7 @@ class Evaluation:
             section.check_protection(self.arms)
         knowledge = [(each.sampling is None, each.cases[0].fact is not None) for each in self.sections]
         for arm in self.arms:
-            if not any(self.entrants.suits(arm, *known) for known in knowledge):
+            if not any(self.policy_set.suits(arm, *known) for known in knowledge):
                 raise KvpopError(
                     f"{arm.label} suits none of these tasks: oracle needs kl, and planted a probe."
                 )
@@ -202,7 +204,7 @@ def _policies(given: Any) -> tuple[list[str], dict[str, Policy]]:
     return names, made
 
 
-def _grouped(settings: dict[str, Any]) -> tuple[Rivals, Cases, Runtime]:
+def _grouped(settings: dict[str, Any]) -> tuple[PolicyArgs, Cases, Runtime]:
     """Where a flag takes several values, one may stand alone."""
     known = {field.name: field for group in GROUPS for field in fields(group)}
     check_names(settings, known)
@@ -214,4 +216,4 @@ def _grouped(settings: dict[str, Any]) -> tuple[Rivals, Cases, Runtime]:
     rivals, cases, runtime = (
         {f.name: settings[f.name] for f in fields(group) if f.name in settings} for group in GROUPS
     )
-    return Rivals(**rivals), Cases(**cases), Runtime(**runtime)
+    return PolicyArgs(**rivals), Cases(**cases), Runtime(**runtime)

@@ -26,7 +26,7 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
 from kvpop.policy.identity import contents_digest
-from kvpop.workflows.models import model_name, open_model, placement_for, shipped_for
+from kvpop.workflows.models import bundled_for, model_name, open_model, placement_for
 from kvpop.workflows.replies import Reply, as_line, write_replies
 
 # Takes the text as it comes, with its line ends.
@@ -88,7 +88,7 @@ def generate(
         compile: On a GPU, compile the model's step first. By default only if max_new_tokens is 2048 or more.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
-    loaded = open_policy(policy, shipped_for(model))
+    loaded = open_policy(policy, bundled_for(model))
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):
         raise KvpopError("Give either --prompt, --file or --chat, or else --batch.")

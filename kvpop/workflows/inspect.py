@@ -13,7 +13,7 @@ from kvpop.cache_config import CacheConfig, CachePlan, Placement, default_size, 
 from kvpop.data import Prompt
 from kvpop.data.readers import blocks_for, read_blocks
 from kvpop.errors import KvpopError
-from kvpop.eval.rows import NULL
+from kvpop.eval.rows import RANDOM_BASELINE
 from kvpop.eval.settings import Precision
 from kvpop.eval.survival import LONGEST, PromptSurvival, prompt_survival, survival_page, token_texts
 from kvpop.eval.survival.ends import token_ends
@@ -24,7 +24,7 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy, leader, open_policy
 from kvpop.policy import Budget
-from kvpop.workflows.models import model_name, open_model, placement_for, shipped_for
+from kvpop.workflows.models import bundled_for, model_name, open_model, placement_for
 
 # In characters, on average over a text.
 _LONGEST_TOKEN = 16
@@ -70,7 +70,7 @@ def inspect(
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
     check_writable(Path(output), inputs=[file])
-    policies = {name: open_policy(name, shipped_for(model)) for name in [*policy, NULL]}
+    policies = {name: open_policy(name, bundled_for(model)) for name in [*policy, RANDOM_BASELINE]}
     name = model_name(model, list(policies.values()))
     placement = placement_for(ModelSource(name), [device], dtype)
     plans = _same_size(policies, cache, placement)

@@ -17,10 +17,10 @@ from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_choices, check_names
 from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
 from kvpop.eval.settings import Precision
-from kvpop.export.shipped import Shipped
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
-from kvpop.kernels import PLAIN
+from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import load_policy, open_policy, split_scorer
 from kvpop.policy import parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
@@ -152,7 +152,7 @@ class _Planner:
         self.asked = asked
         self.shape = shape_of(source.config)
         opened = open_policy if isinstance(asked.policy, str) else load_policy
-        self.loaded = opened(asked.policy or "streaming", Shipped(self.shape))
+        self.loaded = opened(asked.policy or "streaming", BundledScorers(self.shape))
         if not self.loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
         self.loaded.check_shape(self.shape)
@@ -164,7 +164,8 @@ class _Planner:
         )
         self.dense = self.shape.dense_bytes(self.length, self.dtype.itemsize)
         self.widths = sorted(
-            {bits for bits in asked.bits if self.loaded.policy.eviction.steady or bits == PLAIN} or asked.bits
+            {bits for bits in asked.bits if self.loaded.policy.eviction.steady or bits == FULL_PRECISION}
+            or asked.bits
         )
 
     def listed(self) -> Plan:

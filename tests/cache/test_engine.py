@@ -28,8 +28,8 @@ def engine_in_dirty_memory(model, name, allocation, device):
     shape, loaded = shape_of(model.config), load_policy(name).allocated(allocation)
     budget = budget_of(loaded, shape, budget=BUDGET, window=WINDOW, protect_prompt=False)
     loaded.policy.bind(shape, budget, 0, torch.device(device))
-    layers = zip(model.model.layers, shape.horizons, strict=True)
-    attention = [Attention(layer.self_attn.scaling, horizon) for layer, horizon in layers]
+    layers = zip(model.model.layers, shape.sliding_windows, strict=True)
+    attention = [Attention(layer.self_attn.scaling, sliding_window) for layer, sliding_window in layers]
     store, state = Store(torch.float32, shape.head_dim), loaded.policy.new_state(1)
     layout = Layout(budget.rules(shape), attention, shape.kv_heads, store, state)
     # All ones is NaN in every float type, and pages have a gap between them.

@@ -8,8 +8,8 @@ import pytest
 from support import untrained_export
 
 from kvpop.cli.eval import parse_settings
-from kvpop.eval.arms import Arm, Entrants
-from kvpop.eval.settings import Rivals
+from kvpop.eval.arms import Arm, PolicySet
+from kvpop.eval.settings import PolicyArgs
 from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
 from kvpop.hf.layers import placement_of
@@ -222,8 +222,8 @@ def test_every_suite_names_real_tasks_and_policies(name):
     assert set(suite["task"]) <= {"kl", *TASKS}
     names = [name for name in suite["policy"] if "runs/" not in name]
     budgets = suite["budget"] or [256]
-    rivals = Rivals(policy=names, budget=budgets, sinks=suite["sinks"], window=suite["window"])
-    arms = Entrants(names).arms(rivals, placement_of(tiny_model()))
+    rivals = PolicyArgs(policy=names, budget=budgets, sinks=suite["sinks"], window=suite["window"])
+    arms = PolicySet(names).arms(rivals, placement_of(tiny_model()))
     assert {arm.budget for arm in arms} == set(budgets)
 
 

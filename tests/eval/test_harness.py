@@ -110,8 +110,12 @@ def test_likelihoods_equal_direct_runs_at_any_batch_size(model, policy, protect)
 
 
 def test_heads_that_make_room_for_a_prompt_do_so_for_each_row_alone(model, tmp_path):
-    lender = untrained_export(model, "mlp", tmp_path / "lender", allocation=Allocation.of([[0, 5], [2, 1]]))
-    alone, batched = (likelihoods(adapter(model, f"random@{lender}", batch_size=size)) for size in (1, 4))
+    allocation_source = untrained_export(
+        model, "mlp", tmp_path / "allocation_source", allocation=Allocation.of([[0, 5], [2, 1]])
+    )
+    alone, batched = (
+        likelihoods(adapter(model, f"random@{allocation_source}", batch_size=size)) for size in (1, 4)
+    )
     assert batched == pytest.approx(alone, abs=2e-3)
 
 

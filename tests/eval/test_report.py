@@ -40,8 +40,8 @@ DENSE = {
     "nbytes": 4_000_000,
     "evicted": False,
 }
-NULL = [0.2, 0.4, 0.6, 0.2, 0.4, 0.6]
-HALF = [score / 2 for score in NULL]
+RANDOM_BASELINE = [0.2, 0.4, 0.6, 0.2, 0.4, 0.6]
+HALF = [score / 2 for score in RANDOM_BASELINE]
 HOSTILE = "=<script>a|b $\\x$ [/red] :smile:"
 
 
@@ -69,7 +69,7 @@ def test_a_line_averages_each_case_first():
 
 
 def test_more_samples_of_the_same_cases_do_not_narrow_an_interval():
-    once = rows_of("random", NULL) + rows_of("p", HALF)
+    once = rows_of("random", RANDOM_BASELINE) + rows_of("p", HALF)
     often = [replace(row, sample=sample) for row in once for sample in range(16)]
     few, many = line_of(summarise(once), "p"), line_of(summarise(often), "p")
     assert (few.score, few.against) == (many.score, many.against)
@@ -88,7 +88,10 @@ def test_the_order_of_rows_changes_nothing():
 
 def test_policies_meet_their_references_at_the_same_budget():
     rows = (
-        rows_of("dense", [0] * 6, **DENSE) + rows_of("random", NULL) + rows_of("z", HALF) + rows_of("a", NULL)
+        rows_of("dense", [0] * 6, **DENSE)
+        + rows_of("random", RANDOM_BASELINE)
+        + rows_of("z", HALF)
+        + rows_of("a", RANDOM_BASELINE)
     )
     summary = summarise(rows + rows_of("small", HALF, budget=128), against=["random", "a"])
     assert summary.policies[:3] == ["dense", "random", "a"]
@@ -104,7 +107,11 @@ def test_policies_meet_their_references_at_the_same_budget():
 
 
 def test_a_fair_table_has_only_the_note_on_verdicts():
-    rows = rows_of("dense", [0] * 6, **DENSE) + rows_of("random", NULL) + rows_of("p", HALF, nbytes=1_090_000)
+    rows = (
+        rows_of("dense", [0] * 6, **DENSE)
+        + rows_of("random", RANDOM_BASELINE)
+        + rows_of("p", HALF, nbytes=1_090_000)
+    )
     (note,) = summarise(rows).notes
     assert "not corrected for multiple comparisons" in note
 
@@ -125,7 +132,7 @@ def test_a_fair_table_has_only_the_note_on_verdicts():
     ],
 )
 def test_a_note_says_what_differs(fields, scores, expected):
-    note, _ = summarise(rows_of("random", NULL) + rows_of("p", scores, **fields)).notes
+    note, _ = summarise(rows_of("random", RANDOM_BASELINE) + rows_of("p", scores, **fields)).notes
     assert expected in note
 
 
@@ -136,7 +143,7 @@ def test_notes_explain_few_cases_and_no_right_answer():
 
 
 def test_the_spread_of_seeds_shows(capsys):
-    summary = summarise(rows_of("p", NULL) + rows_of("p", HALF, seed=1), against=[])
+    summary = summarise(rows_of("p", RANDOM_BASELINE) + rows_of("p", HALF, seed=1), against=[])
     print_summary(summary)
     assert "seeds 0.200 to 0.400" in capsys.readouterr().out
     assert "(seeds 0.200 to 0.400) |" in markdown(summary, "kvpop ablate")
@@ -153,13 +160,13 @@ def test_no_rows():
     [
         (HALF, {}, "p is better than random (0.50 times its KL)."),
         (HALF, {"nbytes": 2_000_000}, "p is better than random (0.50 times its KL), but takes more memory."),
-        ([2 * score for score in NULL], {}, "no policy is better than random, and p is worse."),
-        (NULL, {}, "6 cases cannot tell any policy from random."),
+        ([2 * score for score in RANDOM_BASELINE], {}, "no policy is better than random, and p is worse."),
+        (RANDOM_BASELINE, {}, "6 cases cannot tell any policy from random."),
     ],
 )
 def test_a_report_opens_with_its_conclusion(scores, fields, expected, capsys):
     oracle = rows_of("oracle", [0.01] * 6, identity="Oracle")
-    summary = summarise(rows_of("random", NULL) + rows_of("p", scores, **fields) + oracle)
+    summary = summarise(rows_of("random", RANDOM_BASELINE) + rows_of("p", scores, **fields) + oracle)
     assert markdown(summary, "").splitlines()[0] == f"On kl at budget 256, {expected}"
     print_summary(summary)
     assert capsys.readouterr().out.strip().startswith("On kl at budget 256, ")
@@ -167,7 +174,9 @@ def test_a_report_opens_with_its_conclusion(scores, fields, expected, capsys):
 
 def test_the_terminal_shows_only_the_columns_that_apply(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    print_summary(summarise(rows_of("random", NULL, top1=0.8) + rows_of("[red]:smile:", HALF, top1=0.9)))
+    print_summary(
+        summarise(rows_of("random", RANDOM_BASELINE, top1=0.8) + rows_of("[red]:smile:", HALF, top1=0.9))
+    )
     printed = capsys.readouterr().out
     assert re.search(r"policy +KL \[95%\] +against random +same token +memory\n", printed)
     assert re.search(
@@ -192,7 +201,7 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     (folder / "rows.jsonl").write_text("kept")
     rows = [
-        *rows_of("random", NULL),
+        *rows_of("random", RANDOM_BASELINE),
         *rows_of(HOSTILE, HALF, peak_slots=310),
         *rows_of("dense", [1] * 6, task="passcode", text="=1+1", **DENSE),
         *rows_of("random", [0] * 6, task="passcode", text="<script>alert(1)</script>\r\né"),
@@ -252,12 +261,12 @@ def test_the_page_needs_no_other_file_and_runs_nothing(report):
     "rows",
     [
         rows_of("dense", [0], **DENSE),
-        rows_of("random", NULL) + rows_of("p", [math.nan, math.inf]),
+        rows_of("random", RANDOM_BASELINE) + rows_of("p", [math.nan, math.inf]),
         [
             row
             for budget in (64, 128, 256)
             for name in ("random", "_p")
-            for row in rows_of(name, NULL, budget=budget)
+            for row in rows_of(name, RANDOM_BASELINE, budget=budget)
         ],
     ],
     ids=["only dense", "not finite", "curves"],

@@ -5,8 +5,8 @@ import yaml
 from support import assert_close, budget_of, feed, tokens, untrained_export
 
 import kvpop
-from kvpop.export import read_export, shipped
-from kvpop.export.shipped import Shipped
+from kvpop.export import bundled, read_export
+from kvpop.export.bundled import BundledScorers
 from kvpop.hf.tiny import tiny_model
 from kvpop.loading import load_policy
 from kvpop.policy import Allocation
@@ -22,7 +22,7 @@ def test_each_model_finds_the_scorers_that_its_config_trained(path):
     assert Recipe(**config.training["config"]["model"]) == (
         Recipe(**yaml.safe_load(path.read_text())["model"])
     )
-    assert Shipped(config.backbone.shape).folder() == ROOT / path.stem
+    assert BundledScorers(config.backbone.shape).folder() == ROOT / path.stem
 
 
 def test_they_leave_the_wheel_under_30_megabytes():
@@ -30,14 +30,14 @@ def test_they_leave_the_wheel_under_30_megabytes():
 
 
 def test_the_released_scorers_stay_for_the_caches_that_they_filled():
-    assert load_policy("pretrained", Shipped(retired=True)).identity == "mlp scorers e69a4db248f6"
+    assert load_policy("pretrained", BundledScorers(retired=True)).identity == "mlp scorers e69a4db248f6"
 
 
 @pytest.mark.filterwarnings("ignore:.*earlier pretrained")
 @pytest.mark.parametrize("policy", ["pretrained", "random@pretrained"])
 def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(policy, tmp_path, monkeypatch):
-    model, text, root = tiny_model(), tokens(120), tmp_path / "shipped"
-    monkeypatch.setattr(shipped, "_FOLDER", root)
+    model, text, root = tiny_model(), tokens(120), tmp_path / "bundled"
+    monkeypatch.setattr(bundled, "_FOLDER", root)
     untrained_export(model, "mlstm", root / "tiny", Allocation.of([[1, 4], [3, 2]]))
     with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
         cache.prefill(text[:, :80])

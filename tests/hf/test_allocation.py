@@ -37,16 +37,18 @@ def test_slots_never_exceed_the_budget_and_always_fit_the_protected_tokens():
     draw = random.Random(0)
     for _ in range(300):
         layers, heads, budget = draw.randint(1, 5), draw.randint(1, 4), draw.randint(13, 5000)
-        horizons = tuple(draw.choice([None, None, 64, 1000]) for _ in range(layers))
+        sliding_windows = tuple(draw.choice([None, None, 64, 1000]) for _ in range(layers))
         shares = [[draw.expovariate(1) ** 4 for _ in range(heads)] for _ in range(layers)]
         protected = draw.randint(0, budget - WINDOW)
         limits = Budget(budget, 4, WINDOW, True, Allocation.of(shares))
-        rules = limits.rules(ModelShape(heads, heads, 8, 8, horizons), protected)
+        rules = limits.rules(ModelShape(heads, heads, 8, 8, sliding_windows), protected)
         slots = [each for rule in rules for each in rule.head_slots or [rule.slots] * heads]
         assert (budget - 1) * len(slots) <= sum(slots) <= budget * len(slots)
         assert min(slots) >= max(4, protected) + WINDOW
         stored = sum(min(n, rule.capacity) for rule in rules for n in rule.head_slots or [rule.slots] * heads)
-        assert stored <= heads * sum(min(budget, horizon or budget) for horizon in horizons)
+        assert stored <= heads * sum(
+            min(budget, sliding_window or budget) for sliding_window in sliding_windows
+        )
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ def test_a_baseline_borrows_an_exports_allocation(model, tmp_path, name):
 
 
 def test_a_lender_is_checked_when_its_allocation_is_named_again(model, tmp_path):
-    folder = untrained_export(model, "mlp", tmp_path / "lender", allocation=Allocation.of(BY_HEAD))
+    folder = untrained_export(model, "mlp", tmp_path / "allocation_source", allocation=Allocation.of(BY_HEAD))
     other = copy.deepcopy(model)
     other.model.layers[0].mlp.up_proj.weight.data.neg_()
     with (

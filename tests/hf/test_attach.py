@@ -48,9 +48,9 @@ def test_families_match_the_reference(family, overrides, kind, tmp_path):
     assert_close(stepwise, expected)
     with attach(model, policy) as cache:
         assert_close(feed(model, cache, text, [50, 3, 52]), expected)
-    for layer, horizon in zip(seen, shape_of(model.config).horizons, strict=True):
-        assert (layer[:, -1].sum(-1) == min(BUDGET, horizon or BUDGET)).all()
-        assert horizon is None or not layer.tril(-horizon).any()
+    for layer, sliding_window in zip(seen, shape_of(model.config).sliding_windows, strict=True):
+        assert (layer[:, -1].sum(-1) == min(BUDGET, sliding_window or BUDGET)).all()
+        assert sliding_window is None or not layer.tril(-sliding_window).any()
 
 
 @pytest.mark.parametrize(("family", "overrides"), MODELS)

@@ -174,7 +174,7 @@ def packed(model):
 
 def test_a_model_whose_matrices_are_packed_is_known_by_its_embeddings():
     trained = describe(tiny_model())
-    assert trained.unlike(describe(packed(tiny_model()))) == ""
-    assert "embeddings" in trained.unlike(describe(packed(tiny_model(seed=1))))
+    assert trained.incompatibility(describe(packed(tiny_model()))) == ""
+    assert "embeddings" in trained.incompatibility(describe(packed(tiny_model(seed=1))))
     unrecorded = trained.model_copy(update={"embeddings": ""})
-    assert "not on record" in unrecorded.unlike(describe(packed(tiny_model())))
+    assert "not on record" in unrecorded.incompatibility(describe(packed(tiny_model())))

@@ -18,7 +18,7 @@ RELEASED = Path(__file__).parents[1] / "fixtures" / "long-cache-v1"
 
 def test_no_distance_reaches_the_period_and_none_changes_before_it():
     rope, asked, positions = Rope(torch.ones(1), PERIOD), torch.arange(300)[:, None], torch.arange(300)
-    distances = asked % PERIOD + rope.turns(asked, rope.kinds(asked, positions)) - positions % PERIOD
+    distances = asked % PERIOD + rope.shifts(asked, rope.kinds(asked, positions)) - positions % PERIOD
     true = asked - positions
     assert distances[true >= 0].max() == PERIOD - 1
     exact = (true >= 0) & ((true <= PERIOD // 2) | (asked < PERIOD))

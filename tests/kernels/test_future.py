@@ -7,8 +7,8 @@ from kvpop.kernels.future import reference
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-4, torch.bfloat16: 3e-2}
 
 
-def check(path, query, keys, lse, window, horizon, softcap=None):
-    arguments = (query, keys, lse, query.shape[-1] ** -0.5, window, horizon, softcap)
+def check(path, query, keys, lse, window, sliding_window, softcap=None):
+    arguments = (query, keys, lse, query.shape[-1] ** -0.5, window, sliding_window, softcap)
     found = path.kernel("future_attention")(*arguments)
     torch.testing.assert_close(
         found, reference.future_attention(*arguments), atol=TOLERANCES[query.dtype], rtol=0
@@ -16,12 +16,12 @@ def check(path, query, keys, lse, window, horizon, softcap=None):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("horizon", [None, 50])
-def test_matches_the_twin(path, make_heads, horizon, dtype):
+@pytest.mark.parametrize("sliding_window", [None, 50])
+def test_matches_the_twin(path, make_heads, sliding_window, dtype):
     path.require(dtype)
     batch, length, dim = path.pick(cpu=(2, 700, 32), interpreter=(1, 140, 16), cuda=(2, 1500, 128))
     query, keys = (make_heads(batch, heads, length, dim, dtype, path.device) for heads in (4, 2))
-    check(path, query, keys, torch.randn(batch, length, 4, device=path.device).mT, 7, horizon)
+    check(path, query, keys, torch.randn(batch, length, 4, device=path.device).mT, 7, sliding_window)
 
 
 def test_a_soft_cap(path, make_heads):
@@ -30,12 +30,12 @@ def test_a_soft_cap(path, make_heads):
 
 
 @pytest.mark.parametrize(
-    ("group", "length", "dim", "window", "horizon"),
+    ("group", "length", "dim", "window", "sliding_window"),
     [(1, 1, 8, 0, None), (1, 5, 8, 5, None), (7, 20, 96, 1, 2), (3, 20, 256, 4, 99), (1, 20, 64, 4, 4)],
 )
-def test_odd_shapes_and_empty_ranges(path, make_heads, group, length, dim, window, horizon):
+def test_odd_shapes_and_empty_ranges(path, make_heads, group, length, dim, window, sliding_window):
     query, keys = (make_heads(2, heads, length, dim, device=path.device) for heads in (group, 1))
-    check(path, query, keys, torch.randn(2, group, length, device=path.device), window, horizon)
+    check(path, query, keys, torch.randn(2, group, length, device=path.device), window, sliding_window)
 
 
 @pytest.mark.parametrize("lse", [-200.0, 200.0])

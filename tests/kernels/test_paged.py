@@ -5,7 +5,16 @@ import pytest
 import torch
 
 from kvpop import kernels
-from kvpop.kernels import EMPTY, Attention, Packing, Rope, Smoothing, new_output, random_streams, running_topk
+from kvpop.kernels import (
+    EMPTY,
+    Attention,
+    Quantizer,
+    Rope,
+    Smoothing,
+    new_output,
+    random_streams,
+    running_topk,
+)
 from kvpop.kernels.paged import reference
 from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
@@ -19,13 +28,14 @@ def held(layer, like):
     """By request and head, each token's position, priority, key and value, oldest first."""
     found = []
     for page, head in product(PAGES, range(len(layer.sizes))):
-        keys, values, priorities, positions, *packed = (
+        keys, values, priorities, positions, *quantized = (
             view[page].cpu() for view in layer.head_views(like, head)
         )
-        if packed:
-            unpacked = layer.packing.unpack(*packed)
+        if quantized:
+            dequantized = layer.quantizer.dequantize(*quantized)
             keys, values = (
-                torch.cat([plain.float(), more]) for plain, more in zip((keys, values), unpacked, strict=True)
+                torch.cat([plain.float(), more])
+                for plain, more in zip((keys, values), dequantized, strict=True)
             )
         order = positions.argsort()[(positions == EMPTY).sum() :]
         found.append([field[order] for field in (keys, values, priorities, positions)])
@@ -34,21 +44,23 @@ def held(layer, like):
 
 def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=GROUP, delay=0, **settings):
     """Drive the same calls through `path` and the twin, from dirty pages."""
-    attention = Attention(0.3, *(settings.pop(name, None) for name in ("horizon", "softcap", "sink_logits")))
+    attention = Attention(
+        0.3, *(settings.pop(name, None) for name in ("sliding_window", "softcap", "sink_logits"))
+    )
     window, seen, layers = settings.pop("window", WINDOW), [0, 0], []
-    packing, period = settings.pop("packing", None), settings.pop("period", None)
+    quantizer, period = settings.pop("quantizer", None), settings.pop("period", None)
     for device in (path.device, "cpu"):
         like = torch.zeros(dim, dtype=dtype, device=device)
         own = Attention(*(each.to(device) if torch.is_tensor(each) else each for each in attention))
         # The last quarter of the dimensions does not turn.
         own = own._replace(rope=period and Rope(0.5 ** torch.arange(dim * 3 // 8, device=device), period))
         moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
-        layers.append(dirty_layer(3, list(sizes), window, like, own, packing)._replace(**moved))
+        layers.append(dirty_layer(3, list(sizes), window, like, own, quantizer)._replace(**moved))
     untouched = layers[0].memory[1].clone()
     for counts in calls:
         # One more token, which belongs to no request.
         vectors = [torch.randn(sum(counts) + 1, len(sizes) * n, dim).to(dtype) for n in (group, 1, 1)]
-        if packing:
+        if quantizer:
             # Sums of these are exact in any order, so that no number is rounded up here and down there.
             vectors[1:] = [(each * 16).round() / 16 for each in vectors[1:]]
         # Few values, so that many tie.
@@ -93,20 +105,20 @@ def small_tiles(request, monkeypatch):
         {"delay": WINDOW - 1},
         {"window": 1},
         {"streams": random_streams(3, 1, 2)},
-        {"streams": random_streams(3, 1, 2), "horizon": 12},
-        {"horizon": 12, "delay": 2},
-        {"horizon": 4, "sizes": (4, 4)},
+        {"streams": random_streams(3, 1, 2), "sliding_window": 12},
+        {"sliding_window": 12, "delay": 2},
+        {"sliding_window": 4, "sizes": (4, 4)},
         {"eviction": "gated", "sizes": (26, 26)},
-        {"eviction": "gated", "sizes": (9, 9), "horizon": 9},
-        {"eviction": "rounds", "sizes": (26, 26), "horizon": 9},
+        {"eviction": "gated", "sizes": (9, 9), "sliding_window": 9},
+        {"eviction": "rounds", "sizes": (26, 26), "sliding_window": 9},
         {"softcap": 0.8, "sink_logits": torch.linspace(-3, 3, 2 * GROUP)},
-        {"packing": Packing(4, 2)},
-        {"packing": Packing(8, 1), "delay": 2, "softcap": 0.8},
-        {"packing": Packing(4, 0), "streams": random_streams(3, 1, 2), "horizon": 12},
-        {"packing": Packing(4, 0), "horizon": 4, "sizes": (4, 4)},
+        {"quantizer": Quantizer(4, 2)},
+        {"quantizer": Quantizer(8, 1), "delay": 2, "softcap": 0.8},
+        {"quantizer": Quantizer(4, 0), "streams": random_streams(3, 1, 2), "sliding_window": 12},
+        {"quantizer": Quantizer(4, 0), "sliding_window": 4, "sizes": (4, 4)},
         {"period": 6},
-        {"period": 10, "horizon": 12, "window": 7},
-        {"period": 8, "packing": Packing(4, 2)},
+        {"period": 10, "sliding_window": 12, "window": 7},
+        {"period": 8, "quantizer": Quantizer(4, 2)},
     ],
     ids=lambda settings: ",".join(settings) or "plain",
 )
@@ -118,8 +130,8 @@ def test_matches_the_twin(path, settings):
     ("dtype", "settings"),
     [
         *((dtype, {}) for dtype in TOLERANCES),
-        (torch.float32, {"packing": Packing(8, 0), "period": 32}),
-        (torch.bfloat16, {"packing": Packing(4, 0), "period": 32}),
+        (torch.float32, {"quantizer": Quantizer(8, 0), "period": 32}),
+        (torch.bfloat16, {"quantizer": Quantizer(4, 0), "period": 32}),
     ],
     ids=str,
 )
@@ -152,7 +164,7 @@ def test_head_dims_that_fill_the_cpus_vectors_or_do_not(dim, dtype):
 
 @pytest.mark.parametrize("dim", [80, 128])
 def test_packed_vectors_of_several_hadamard_blocks(path, dim):
-    check(path, [(3, 14), (1, 1)], dim=dim, group=1, packing=Packing(4, 2))
+    check(path, [(3, 14), (1, 1)], dim=dim, group=1, quantizer=Quantizer(4, 2))
 
 
 def first_call(sizes, length, priorities, attention=None, protected=0, **settings):
@@ -165,11 +177,11 @@ def first_call(sizes, length, priorities, attention=None, protected=0, **setting
     ]
 
 
-@pytest.mark.parametrize("horizon", [None, 60])
-def test_lifetimes_are_those_of_training(horizon):
+@pytest.mark.parametrize("sliding_window", [None, 60])
+def test_lifetimes_are_those_of_training(sliding_window):
     priorities = torch.randint(9, (1, 2, 400)).double()
-    expiry = horizon and torch.arange(400).expand(1, 2, -1) + horizon
-    ends, _ = first_call([40, 40], 400, priorities, Attention(1.0, horizon))
+    expiry = sliding_window and torch.arange(400).expand(1, 2, -1) + sliding_window
+    ends, _ = first_call([40, 40], 400, priorities, Attention(1.0, sliding_window))
     assert torch.equal(ends, running_topk(priorities, 40, WINDOW, expiry).ends[0])
 
 
@@ -203,17 +215,17 @@ def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_plain_slots(pat
     smoothing = Smoothing.of(factors, means, rope.frequencies)
     calls = [20, 1, 1, 70 if path.name == "cpu" else 5, 1]
     length = sum(calls)
-    keys = torch.randn(length, 2, dim) + rope.turned(
+    keys = torch.randn(length, 2, dim) + rope.rotated(
         means.expand(length, -1, -1), torch.arange(length)[:, None] % rope.period
     )
     # Small, so that the bias leaves more than one token any weight.
     query = torch.randn(length, 2 * GROUP, dim) * 0.01
     values = torch.randn(length, 2, dim)
 
-    def attended(kernel, device, packing, smoothing=None):
+    def attended(kernel, device, quantizer, smoothing=None):
         own = Rope(rope.frequencies.to(device), period) if period else None
         attention = Attention(0.3, rope=own, smoothing=smoothing and Smoothing(smoothing.table.to(device)))
-        layer = dirty_layer(1, [length, length + 3], WINDOW, keys.to(device), attention, packing)
+        layer = dirty_layer(1, [length, length + 3], WINDOW, keys.to(device), attention, quantizer)
         outputs = []
         for count, seen in zip(calls, accumulate(calls, initial=0), strict=False):
             vectors = [each[seen : seen + count].to(device) for each in (query, keys, values)]
@@ -226,20 +238,20 @@ def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_plain_slots(pat
         return torch.cat(outputs), key_errors(layer)
 
     def key_errors(layer):
-        plain, _, _, positions, *packed = (view[0].cpu() for view in layer.head_views(keys, 1))
-        if not packed:
+        plain, _, _, positions, *quantized = (view[0].cpu() for view in layer.head_views(keys, 1))
+        if not quantized:
             return None
         positions = positions[len(plain) :]
-        unpacked = layer.packing.unpack(*packed)[0]
+        dequantized = layer.quantizer.dequantize(*quantized)[0]
         if layer.attention.smoothing:
-            unpacked = smoothing.of_heads(1).restored(unpacked, positions % rope.period)
-        return (unpacked - keys[positions, 1])[positions != EMPTY]
+            dequantized = smoothing.of_heads(1).restored(dequantized, positions % rope.period)
+        return (dequantized - keys[positions, 1])[positions != EMPTY]
 
     def twin(name):
         return getattr(reference, name)
 
-    expected, _ = attended(twin, "cpu", Packing(8, 2), smoothing)
-    found, errors = attended(path.kernel, path.device, Packing(8, 2), smoothing)
+    expected, _ = attended(twin, "cpu", Quantizer(8, 2), smoothing)
+    found, errors = attended(path.kernel, path.device, Quantizer(8, 2), smoothing)
     torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
     torch.testing.assert_close(found, attended(twin, "cpu", None)[0], atol=4e-2, rtol=0)
-    assert errors.abs().max() < 0.03 < 1 < attended(twin, "cpu", Packing(8, 2))[1].abs().max()
+    assert errors.abs().max() < 0.03 < 1 < attended(twin, "cpu", Quantizer(8, 2))[1].abs().max()

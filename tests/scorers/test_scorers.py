@@ -4,7 +4,7 @@ import torch
 from kvpop.policy import Budget, ModelShape
 from kvpop.scorers import ScorerConfig, build_scorer
 
-SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizons=(None, None))
+SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, sliding_windows=(None, None))
 
 
 @pytest.mark.parametrize(

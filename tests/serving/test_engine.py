@@ -22,7 +22,7 @@ import kvpop
 from kvpop import KvpopError
 from kvpop.data import load_corpus
 from kvpop.export import Export, read_export, write_export
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation

@@ -16,7 +16,7 @@ import pytest
 from serving.harness import attached_replies, needs_vllm
 from support import tokens
 
-from kvpop.export.shipped import DEFAULT_MODEL
+from kvpop.export.bundled import DEFAULT_MODEL
 
 pytestmark = needs_vllm
 EXAMPLES = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/serving.md").read_text())

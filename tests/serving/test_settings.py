@@ -43,8 +43,8 @@ def test_all_ranks_score_a_layer_if_one_must(tmp_path):
     export = untrained_export(model, "mlp", tmp_path, Allocation.of(UNEVEN))
     service = Service(Settings(policy=str(export)), model.config, torch.float32)
     layouts = [service.layout((), rank, 2) for rank in range(2)]
-    assert not all(rule.ranks for layout in layouts for rule in layout.rules)
-    assert [layout.ranks for layout in layouts] == [[True, True]] * 2
+    assert not all(rule.is_scored for layout in layouts for rule in layout.rules)
+    assert [layout.is_scored for layout in layouts] == [[True, True]] * 2
 
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):

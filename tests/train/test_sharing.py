@@ -8,15 +8,15 @@ from kvpop.data import Document, collate
 from kvpop.eval.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.policy import Budget, ModelShape
+from kvpop.train.allocate import share_slots
 from kvpop.train.damage import ladder
 from kvpop.train.distiller import Distiller
 from kvpop.train.models import hidden_states
 from kvpop.train.passes import DensePass
 from kvpop.train.recipe import Recipe
 from kvpop.train.schedule import Schedule
-from kvpop.train.sharing import share_slots
 
-SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, horizons=(None, None))
+SHAPE = ModelShape(query_heads=4, kv_heads=2, head_dim=8, hidden_size=16, sliding_windows=(None, None))
 
 
 class OneHeadEvicts(DensePass):
@@ -85,7 +85,7 @@ def test_slots_go_where_they_remove_most_damage():
 
 
 def test_sliding_layers_that_fit_the_budget_do_not_lower_the_price_of_a_slot():
-    shape, rungs = ModelShape(4, 2, 8, 16, horizons=(256,) * 5 + (None,)), ladder(Budget(256), 1024)
+    shape, rungs = ModelShape(4, 2, 8, 16, sliding_windows=(256,) * 5 + (None,)), ladder(Budget(256), 1024)
     damage = torch.zeros(6, 2, len(rungs))
     damage[5] = torch.tensor([[1.0], [9.0]]) / torch.tensor(rungs)
     allocation = share_slots(at_every_length(damage), shape, rungs, 1024, 256, False)
@@ -120,7 +120,7 @@ def test_each_stage_has_a_cosine_of_its_own():
 
 def test_each_budget_gets_shares_of_its_own():
     """One head needs little, and the other gains nothing until it has much."""
-    shape, rungs = ModelShape(2, 2, 8, 16, horizons=(None,)), ladder(Budget(256), 8192)
+    shape, rungs = ModelShape(2, 2, 8, 16, sliding_windows=(None,)), ladder(Budget(256), 8192)
     slots = torch.tensor(rungs)
     damage = torch.stack([100 * (1 - slots / 300).clamp(min=0) ** 2, (1 - slots / 8192) ** 2])[None]
     allocation = share_slots(at_every_length(damage), shape, rungs, 8192, 128, False)
@@ -134,7 +134,7 @@ def test_each_budget_gets_shares_of_its_own():
 
 def test_a_small_budget_is_not_shared_for_the_longest_texts():
     """The second head matters only late in a long text, and would leave its slots empty in a short one."""
-    shape, rungs = ModelShape(2, 2, 8, 16, horizons=(None,)), ladder(Budget(256), 8192)
+    shape, rungs = ModelShape(2, 2, 8, 16, sliding_windows=(None,)), ladder(Budget(256), 8192)
     damage = at_every_length(torch.ones(1, 2, 1) / torch.tensor(rungs)).clone()
     damage[0, 1, :, -1] *= 100
     allocation = share_slots(damage, shape, rungs, 8192, 256, False)

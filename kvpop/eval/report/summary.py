@@ -10,11 +10,11 @@ from kvpop.eval.report.conclusion import conclusion
 from kvpop.eval.report.lines import KL, Line, Summary
 from kvpop.eval.report.notes import notes
 from kvpop.eval.report.words import protection
-from kvpop.eval.rows import DENSE, NULL, Row
+from kvpop.eval.rows import DENSE, RANDOM_BASELINE, Row
 from kvpop.eval.statistics import compare, estimate
 
 
-def summarise(rows: Sequence[Row], against: Sequence[str] = (NULL,)) -> Summary:
+def summarise(rows: Sequence[Row], against: Sequence[str] = (RANDOM_BASELINE,)) -> Summary:
     """Compare each policy with those named in `against`. The order of `rows` changes nothing."""
     if not rows:
         raise KvpopError("There are no results to report. Evaluate at least one policy on one case.")
@@ -35,7 +35,7 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (NULL,)) -> Summary:
     lines.sort(key=lambda x: (x.task != KL, x.task, -(x.budget or math.inf), policies.index(x.policy)))
     ordered = [(line, groups[line.task, line.budget, line.policy]) for line in lines]
     controls = {row.policy for row in rows if row.identity.startswith(("Oracle", "Planted"))}
-    opening = conclusion(lines, next(iter(references), NULL), controls)
+    opening = conclusion(lines, next(iter(references), RANDOM_BASELINE), controls)
     return Summary(lines, policies, references, notes(ordered, references), opening)
 
 

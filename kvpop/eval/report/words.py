@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from kvpop.eval.report.lines import KL, Line
-from kvpop.eval.rows import NULL, Row
+from kvpop.eval.rows import RANDOM_BASELINE, Row
 from kvpop.eval.statistics import Comparison, Estimate
 
 
@@ -56,7 +56,7 @@ def budget(slots: int | None, lines: list[Line]) -> str:
 
 def size(lines: list[Line]) -> str:
     """The memory that a table's budget stands for: that of `random`, which keeps nothing but its slots."""
-    return decimal(min(lines, key=lambda line: (line.policy != NULL, line.nbytes)).nbytes)
+    return decimal(min(lines, key=lambda line: (line.policy != RANDOM_BASELINE, line.nbytes)).nbytes)
 
 
 def count(amount: int, noun: str) -> str:

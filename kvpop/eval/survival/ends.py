@@ -20,7 +20,10 @@ def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Te
     length = len(input_ids)
     # One more column, for the slots that held no token.
     ends = torch.stack(
-        [(torch.arange(length + 1) + (horizon or length)).clamp(max=length) for horizon in shape.horizons]
+        [
+            (torch.arange(length + 1) + (sliding_window or length)).clamp(max=length)
+            for sliding_window in shape.sliding_windows
+        ]
     )
     ends = ends[:, None].repeat(1, shape.kv_heads, 1)
 

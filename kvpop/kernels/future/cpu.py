@@ -27,17 +27,17 @@ def future_attention(
     lse: Tensor,
     scale: float,
     window: int,
-    horizon: int | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.future_attention`."""
     length = keys.shape[2]
-    horizon = length if horizon is None else min(horizon, length)
+    sliding_window = length if sliding_window is None else min(sliding_window, length)
     masses = torch.full(lse.shape, -torch.inf, dtype=torch.float32)
-    if window < horizon:
+    if window < sliding_window:
         arrays = (as_fp32_array(tensor.flatten(0, 1)) for tensor in (query, keys, lse, masses))
-        settings = float(scale), (softcap or 0) / LN_2, window, horizon
-        share_tasks(_stream, *arrays, *settings, logits=lse.numel() * (horizon - window))
+        settings = float(scale), (softcap or 0) / LN_2, window, sliding_window
+        share_tasks(_stream, *arrays, *settings, logits=lse.numel() * (sliding_window - window))
     return masses
 
 
@@ -51,7 +51,7 @@ def _stream(
     scale: float,
     softcap: float,
     window: int,
-    horizon: int,
+    sliding_window: int,
 ) -> None:
     """`query` is `[b * Hq, N, D]` and `keys` `[b * H, N, D]`; `lse` and `masses` are `[b * Hq, N]`."""
     heads, length, dim = query.shape
@@ -72,7 +72,7 @@ def _stream(
         to_lanes(own_keys, keys[head // group, first:stop], scale / LN_2)
         peak[:] = NO_PEAK
         total[:] = 0
-        stop_query = min(length, stop - 1 + horizon)
+        stop_query = min(length, stop - 1 + sliding_window)
         for first_query in range(first + window, stop_query, ROWS):
             count = min(ROWS, stop_query - first_query)
             for row in range(count):
@@ -80,7 +80,7 @@ def _stream(
                 age = first_query + row - first
                 offset = lse[head, first_query + row] * (-1 / LN_2)
                 old_enough = where_less(age - window, lanes, -np.inf, offset)
-                store(terms, row, where_less(age - horizon, lanes, old_enough, -np.inf))
+                store(terms, row, where_less(age - sliding_window, lanes, old_enough, -np.inf))
             later = query[head, first_query : first_query + count]
             if softcap:
                 logits[:] = 0

@@ -27,26 +27,26 @@ def future_attention(
     lse: Tensor,
     scale: float,
     window: int,
-    horizon: int | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
     """The CUDA path of `kvpop.kernels.future_attention`."""
     batch, heads, length, _ = query.shape
-    horizon = length if horizon is None else min(horizon, length)
+    sliding_window = length if sliding_window is None else min(sliding_window, length)
     totals = torch.full(lse.shape, -torch.inf, dtype=torch.float32, device=query.device)
-    if window >= horizon:
+    if window >= sliding_window:
         return totals
     options = _TILINGS.options(query)
     grid = (triton.cdiv(length - window, options["BLOCK_K"]), batch * heads)
     tensors = (query.contiguous(), keys.contiguous(), lse.contiguous(), totals)
     with torch.cuda.device_of(query):
         _future_kernel[grid](
-            *tensors, float(scale), length, heads // keys.shape[1], window, horizon, softcap, **options
+            *tensors, float(scale), length, heads // keys.shape[1], window, sliding_window, softcap, **options
         )
     return totals
 
 
-@triton.jit(do_not_specialize=["length", "group", "window", "horizon"])
+@triton.jit(do_not_specialize=["length", "group", "window", "sliding_window"])
 def _future_kernel(
     query_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -56,7 +56,7 @@ def _future_kernel(
     length: tl.tensor,
     group: tl.tensor,
     window: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     SOFTCAP: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -67,14 +67,14 @@ def _future_kernel(
     head = tl.program_id(1)
     tokens = first_key + tl.arange(0, BLOCK_K)
     keys = load_vectors(keys_ptr, head // group, tokens, length, DIM, BLOCK_D)
-    stops = tl.minimum(tokens + horizon, length)
+    stops = tl.minimum(tokens + sliding_window, length)
     peak = tl.full([BLOCK_K], LOWEST_PEAK, tl.float32)
     total = tl.zeros([BLOCK_K], tl.float32)
     # The queries of whole tiles that every key here counts need no mask. They lie between two edges that do.
     begin = first_key + window
-    stop = tl.minimum(first_key + BLOCK_K - 1 + horizon, length)
+    stop = tl.minimum(first_key + BLOCK_K - 1 + sliding_window, length)
     EDGE: tl.constexpr = max(BLOCK_Q, BLOCK_K)
-    middle = tl.maximum(tl.minimum(first_key + horizon, length) - begin - EDGE, 0) // BLOCK_Q * BLOCK_Q
+    middle = tl.maximum(tl.minimum(first_key + sliding_window, length) - begin - EDGE, 0) // BLOCK_Q * BLOCK_Q
     for masked in tl.static_range(2):
         for offset in range(0, stop - begin - middle if masked else middle, BLOCK_Q):
             later = begin + offset + (tl.where(offset < EDGE, 0, middle) if masked else EDGE)

@@ -13,7 +13,7 @@ def future_attention(
     lse: Tensor,
     scale: float,
     window: int,
-    horizon: int | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
     """The twin of `kvpop.kernels.future_attention`."""
@@ -21,5 +21,5 @@ def future_attention(
     terms = soft_capped(scale * query.float() @ keys.mT, softcap) - lse[..., None]
     tokens = torch.arange(keys.shape[2], device=keys.device)
     distance = tokens[:, None] - tokens
-    counted = (distance >= window) & (distance < (len(tokens) if horizon is None else horizon))
+    counted = (distance >= window) & (distance < (len(tokens) if sliding_window is None else sliding_window))
     return terms.masked_fill(~counted, -torch.inf).logsumexp(-2)

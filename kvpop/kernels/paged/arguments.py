@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.arithmetic import soft_capped
-from kvpop.kernels.paged.packing import SCALE_DTYPE, Packing
+from kvpop.kernels.paged.quantizer import SCALE_DTYPE, Quantizer
 from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.paged.smoothing import Smoothing
 
 EMPTY = -1
 """The position of a slot that holds no token."""
-NO_HORIZON = 2**31 - 1
+NO_SLIDING_WINDOW = 2**31 - 1
 NO_PERIOD = 2**31 - 2
 
 
@@ -20,7 +20,7 @@ class Attention(NamedTuple):
     """How one layer attends."""
 
     scale: float
-    horizon: int | None = None
+    sliding_window: int | None = None
     """A sliding window: a query sees at most this many tokens back, itself included."""
     softcap: float | None = None
     """Logits become `softcap * tanh(logit / softcap)`."""
@@ -29,7 +29,7 @@ class Attention(NamedTuple):
     rope: Rope | None = None
     """If given, queries and keys come with their positions taken modulo its period."""
     smoothing: Smoothing | None = None
-    """If given, it is applied to keys before they are packed."""
+    """If given, it is applied to keys before they are quantized."""
 
     @property
     def period(self) -> int:
@@ -58,9 +58,9 @@ class Attention(NamedTuple):
 
 
 class SlotField(NamedTuple):
-    """An entry for each slot that is `plain`, each that is `packed`, or `all`."""
+    """An entry for each slot that is `plain`, each that is `quantized`, or `all`."""
 
-    slots: Literal["plain", "packed", "all"]
+    slots: Literal["plain", "quantized", "all"]
     shape: list[int]
     dtype: torch.dtype
 
@@ -70,20 +70,20 @@ class SlotField(NamedTuple):
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def entries(self, slots: int, plain: int) -> int:
-        return {"plain": plain, "packed": slots - plain, "all": slots}[self.slots]
+        return {"plain": plain, "quantized": slots - plain, "all": slots}[self.slots]
 
 
-def slot_fields(dim: int, dtype: torch.dtype, packing: Packing | None) -> dict[str, SlotField]:
-    """Beside packed slots bookkeeping counts, so their priorities are fp32."""
+def slot_fields(dim: int, dtype: torch.dtype, quantizer: Quantizer | None) -> dict[str, SlotField]:
+    """Beside quantized slots bookkeeping counts, so their priorities are fp32."""
     fields = {
         "keys": SlotField("plain", [dim], dtype),
         "values": SlotField("plain", [dim], dtype),
-        "priorities": SlotField("all", [], torch.float32 if packing else torch.float64),
+        "priorities": SlotField("all", [], torch.float32 if quantizer else torch.float64),
         "positions": SlotField("all", [], torch.int32),
     }
-    if packing:
-        fields["codes"] = SlotField("packed", [dim], packing.code_dtype)
-        fields["scales"] = SlotField("packed", [2], SCALE_DTYPE)
+    if quantizer:
+        fields["codes"] = SlotField("quantized", [dim], quantizer.code_dtype)
+        fields["scales"] = SlotField("quantized", [2], SCALE_DTYPE)
     return fields
 
 
@@ -94,7 +94,7 @@ class PagedLayer(NamedTuple):
     it pushes out joins the contest for the head's other slots, and takes one that is empty or out of sight, else
     the lowest priority's. Of equals the oldest goes. A request's protected tokens never lose.
 
-    With a `packing`, only the ring and the sinks are plain slots, and a token is packed as it leaves the ring.
+    With a `quantizer`, only the ring and the sinks are plain slots, and a token is quantized as it leaves the ring.
     """
 
     memory: Tensor
@@ -112,16 +112,16 @@ class PagedLayer(NamedTuple):
     """`ranked` is the above. With `rounds`, the caller empties slots between calls, so that nobody loses a contest.
     With `gated`, a token whose priority is below 0 is dropped, and the caller sees to it that the others fit."""
     attention: Attention
-    packing: Packing | None = None
+    quantizer: Quantizer | None = None
 
     @property
     def plain_sizes(self) -> list[int]:
         """Each head's plain slots, which are its first."""
-        return [self.window + self.packing.sinks] * len(self.sizes) if self.packing else self.sizes
+        return [self.window + self.quantizer.sinks] * len(self.sizes) if self.quantizer else self.sizes
 
     def views(self, like: Tensor) -> list[Tensor]:
         """Each of the `slot_fields` for vectors such as `like` `[..., D]`: `[pages, slots, ...]`, head after head."""
-        fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
+        fields = slot_fields(like.shape[-1], like.dtype, self.quantizer).values()
         counts = sum(self.sizes), sum(self.plain_sizes)
         return [
             typed_view(self.memory, offset, [field.entries(*counts), *field.shape], field.dtype)
@@ -130,7 +130,7 @@ class PagedLayer(NamedTuple):
 
     def head_views(self, like: Tensor, head: int) -> list[Tensor]:
         """One head's part of each of the `views`."""
-        fields = slot_fields(like.shape[-1], like.dtype, self.packing).values()
+        fields = slot_fields(like.shape[-1], like.dtype, self.quantizer).values()
         return [
             view.split(list(map(field.entries, self.sizes, self.plain_sizes)), 1)[head]
             for view, field in zip(self.views(like), fields, strict=True)

@@ -7,10 +7,10 @@ from torch import Tensor
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_threads import share_tasks
 from kvpop.kernels.paged import cpu_chunk, cpu_step
-from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
-from kvpop.kernels.paged.cpu_packing import Packer
+from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer, Requests
 from kvpop.kernels.paged.cpu_pages import Call
-from kvpop.kernels.paged.packing import hadamard, hadamard_order
+from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer
+from kvpop.kernels.paged.quantizer import hadamard, hadamard_order
 
 # numba has no 16-bit floats, so it gets their bits, and `widen` tells the two apart by these types.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
@@ -24,8 +24,8 @@ def paged_step(
 ) -> None:
     """The CPU path of `kvpop.kernels.paged_step`."""
     call = _call(layer, requests, query, keys, values, out)
-    packer = _packer(layer, keys)
-    share_tasks(cpu_step.step, call, packer, logits=len(call.requests) * query.shape[1] * max(layer.sizes))
+    quantizer = _cpu_quantizer(layer, keys)
+    share_tasks(cpu_step.step, call, quantizer, logits=len(call.requests) * query.shape[1] * max(layer.sizes))
 
 
 def paged_chunk(
@@ -40,17 +40,19 @@ def paged_chunk(
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.paged_chunk`."""
     call = _call(layer, requests, query, keys, values, out)
-    packer = _packer(layer, keys)
+    quantizer = _cpu_quantizer(layer, keys)
     heads = priorities.shape[:2]
     largest = max(layer.sizes)
     born, ends = np.zeros((2, *heads, largest + requests.longest), np.int32)
-    leaving = *heads, requests.longest if packer else 0
-    codes = np.empty((*leaving, keys.shape[-1]), packer.code.dtype if packer else np.uint8)
+    leaving = *heads, requests.longest if quantizer else 0
+    codes = np.empty((*leaving, keys.shape[-1]), quantizer.code.dtype if quantizer else np.uint8)
     lives = cpu_chunk.Lives(largest, born, ends, codes, np.empty((*leaving, 2), np.uint16))
     logits = len(call.requests) * query.shape[1] * requests.longest * largest
-    share_tasks(cpu_chunk.admit, call, packer, lives, priorities.contiguous().numpy(), delay, logits=logits)
-    share_tasks(cpu_chunk.attend, call, packer, lives, logits=logits)
-    share_tasks(cpu_chunk.commit, call, packer, logits=logits)
+    share_tasks(
+        cpu_chunk.admit, call, quantizer, lives, priorities.contiguous().numpy(), delay, logits=logits
+    )
+    share_tasks(cpu_chunk.attend, call, quantizer, lives, logits=logits)
+    share_tasks(cpu_chunk.commit, call, quantizer, logits=logits)
     return torch.from_numpy(ends[..., largest:])
 
 
@@ -79,7 +81,7 @@ def _call(
         values.numpy(),
         out.numpy(),
         int(layer.window),
-        min(attention.horizon or NO_HORIZON, NO_HORIZON),
+        min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
         _NO_STREAMS if layer.streams is None else layer.streams.numpy(),
         layer.eviction == "gated",
         attention.scale / LN_2,
@@ -87,23 +89,23 @@ def _call(
         _NO_FLOATS if attention.sink_logits is None else attention.sink_logits.numpy(),
         attention.rope.frequencies.numpy() if attention.rope else _NO_FLOATS,
         attention.period,
-        int(layer.window + layer.packing.sinks) if layer.packing else 0,
-        _NO_FLOATS if layer.packing else _NO_DOUBLES,
+        int(layer.window + layer.quantizer.sinks) if layer.quantizer else 0,
+        _NO_FLOATS if layer.quantizer else _NO_DOUBLES,
     )
 
 
-def _packer(layer: PagedLayer, keys: Tensor) -> Packer | None:
-    if (packing := layer.packing) is None:
+def _cpu_quantizer(layer: PagedLayer, keys: Tensor) -> CpuQuantizer | None:
+    if (quantizer := layer.quantizer) is None:
         return None
     dim = keys.shape[-1]
     codes_at, scales_at = layer.offsets[4:]
     smoothing = layer.attention.smoothing
-    return Packer(
+    return CpuQuantizer(
         codes_at=codes_at,
         scales_at=scales_at,
-        key_bits=packing.key_bits,
-        value_bits=packing.value_bits,
-        code=_NO_CODES[packing.bits],
+        key_bits=quantizer.key_bits,
+        value_bits=quantizer.value_bits,
+        code=_NO_CODES[quantizer.bits],
         hadamard=hadamard(dim, keys.device).numpy(),
         order=hadamard_order(dim),
         smoothing=smoothing.table.numpy() if smoothing else _NO_SMOOTHING,

@@ -16,7 +16,7 @@ class Rule(NamedTuple):
     """All that a head's contest depends on. With no dtype in it, the contest compiles once."""
 
     window: int
-    horizon: int
+    sliding_window: int
     seen: int
     protected: int
     gated: bool
@@ -46,17 +46,17 @@ def admit_tokens(
     Fills in, for each slot's old token and each new one, how many of the call's queries precede its eviction.
     """
     window = rule.window
-    horizon = rule.horizon
+    sliding_window = rule.sliding_window
     seen = rule.seen
     count = len(arriving)
     if seen == 0:
         positions[:] = EMPTY
     for slot in range(min(len(positions), seen)):
         held_ends[slot] = (
-            0 if positions[slot] == EMPTY else max(0, min(count, positions[slot] + horizon - seen))
+            0 if positions[slot] == EMPTY else max(0, min(count, positions[slot] + sliding_window - seen))
         )
     for index in range(count):
-        new_ends[index] = min(count, index + horizon)
+        new_ends[index] = min(count, index + sliding_window)
 
     stop = min(len(positions), seen + count)
     kept = positions[window:stop]
@@ -64,14 +64,14 @@ def admit_tokens(
     tournament = _new_tournament(rule, kept_priorities, kept)
     # The slot whose token goes out of sight at each query.
     expiring = np.full(count, _EVICTED)
-    for slot in range(len(kept) if horizon < seen + count else 0):
-        if kept[slot] != EMPTY and 0 <= kept[slot] + horizon - seen < count:
-            expiring[kept[slot] + horizon - seen] = slot
+    for slot in range(len(kept) if sliding_window < seen + count else 0):
+        if kept[slot] != EMPTY and 0 <= kept[slot] + sliding_window - seen < count:
+            expiring[kept[slot] + sliding_window - seen] = slot
 
     for index in range(count):
         now = seen + index
         due = expiring[index]
-        if due != _EVICTED and kept[due] == now - horizon:
+        if due != _EVICTED and kept[due] == now - sliding_window:
             _enter(tournament, rule, due, kept_priorities[due], kept[due], now)
         ring = now % window
         joiner = positions[ring]
@@ -88,8 +88,8 @@ def admit_tokens(
                 kept[slot] = joiner
                 kept_priorities[slot] = priority
                 _enter(tournament, rule, slot, priority, joiner, now)
-                if joiner + horizon - seen < count:
-                    expiring[joiner + horizon - seen] = slot
+                if joiner + sliding_window - seen < count:
+                    expiring[joiner + sliding_window - seen] = slot
         positions[ring] = now
         priorities[ring] = 0
         if now >= delay:
@@ -138,7 +138,7 @@ def _enter(tournament: Tournament, rule: Rule, slot: int, priority: float, posit
 
 @inlined
 def _rate(tournament: Tournament, rule: Rule, slot: int, priority: float, position: int, now: int) -> None:
-    free = position < max(0, now - rule.horizon + 1)
+    free = position < max(0, now - rule.sliding_window + 1)
     tournament.standings[slot] = -np.inf if free else np.inf if position < rule.protected else priority
     # Under a gate the first free slot is taken, so that the filled ones count the most ever held.
     tournament.ages[slot] = EMPTY if rule.gated else position

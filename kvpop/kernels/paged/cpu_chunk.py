@@ -23,17 +23,17 @@ from kvpop.kernels.cpu_tiles import (
 )
 from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_packing import Packer, pack, unpack
 from kvpop.kernels.paged.cpu_pages import (
     Call,
     Head,
     head_of,
-    packed_slots,
     plain_pair,
+    quantized_slots,
     rule_of,
     write_vectors,
 )
-from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, dequantize, quantize
+from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
 from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
 from kvpop.kernels.paged.rope import KINDS
 
@@ -74,7 +74,12 @@ class Softmax(NamedTuple):
 
 @compiled
 def admit(
-    counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives, priorities: np.ndarray, delay: int
+    counter: np.ndarray,
+    call: Call,
+    quantizer: CpuQuantizer | None,
+    lives: Lives,
+    priorities: np.ndarray,
+    delay: int,
 ) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
@@ -93,12 +98,12 @@ def admit(
         arriving = priorities[request, number][: head.tokens]
         rule = rule_of(call, head)
         admit_tokens(rule, head.priorities, head.positions, arriving, delay, ends[:largest], ends[largest:])
-        if packer is not None:
-            _pack_survivors(call, packer, head, lives, request)
+        if quantizer is not None:
+            _quantize_survivors(call, quantizer, head, lives, request)
 
 
 @compiled
-def _pack_survivors(call: Call, packer: Packer, head: Head, lives: Lives, request: int) -> None:
+def _quantize_survivors(call: Call, quantizer: CpuQuantizer, head: Head, lives: Lives, request: int) -> None:
     """Those that outlive their place in the ring."""
     codes = lives.codes[request, head.number]
     scales = lives.scales[request, head.number]
@@ -107,22 +112,22 @@ def _pack_survivors(call: Call, packer: Packer, head: Head, lives: Lives, reques
         index = position % call.window if position < head.seen else lives.largest + position - head.seen
         if lives.ends[request, head.number, index] > query:
             key, value = plain_pair(call, head, position)
-            pack(packer, head.number, position, key, value, codes[query], scales[query])
+            quantize(quantizer, head.number, position, key, value, codes[query], scales[query])
 
 
 @compiled
-def commit(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
+def commit(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
         head = head_of(call, request, number)
         if head.tokens:
-            write_vectors(call, packer, head)
+            write_vectors(call, quantizer, head)
 
 
 @compiled
-def attend(counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives) -> None:
+def attend(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None, lives: Lives) -> None:
     """A task is one block of queries, one to a lane, of one KV head."""
     blocks = pieces_of(lives.ends.shape[2] - lives.largest)
     while True:
@@ -133,12 +138,12 @@ def attend(counter: np.ndarray, call: Call, packer: Packer | None, lives: Lives)
         # Late blocks are the longest, and the last task should be short.
         first = (blocks - 1 - from_last) * LANES
         if first < call.requests[request, 2]:
-            _attend_block(call, packer, head_of(call, request, number), lives, request, first)
+            _attend_block(call, quantizer, head_of(call, request, number), lives, request, first)
 
 
 @compiled
 def _attend_block(
-    call: Call, packer: Packer | None, head: Head, lives: Lives, request: int, first: int
+    call: Call, quantizer: CpuQuantizer | None, head: Head, lives: Lives, request: int, first: int
 ) -> None:
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
@@ -153,10 +158,10 @@ def _attend_block(
     born = lives.born[request, head.number]
     ends = lives.ends[request, head.number][: largest + stop]
     block = Block(head.seen, first, stop, KINDS if head.seen + stop > call.period else 1, born, ends)
-    if packer is not None:
-        _attend_packed(
+    if quantizer is not None:
+        _attend_quantized(
             call,
-            packer,
+            quantizer,
             head,
             block,
             softmax,
@@ -171,9 +176,9 @@ def _attend_block(
 
 
 @compiled
-def _attend_packed(
+def _attend_quantized(
     call: Call,
-    packer: Packer,
+    quantizer: CpuQuantizer,
     head: Head,
     block: Block,
     softmax: Softmax,
@@ -181,32 +186,32 @@ def _attend_packed(
     new_scales: np.ndarray,
 ) -> None:
     """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
-    codes, scales = packed_slots(packer, head)
+    codes, scales = quantized_slots(quantizer, head)
     keys = softmax.keys.reshape(-1, LANES)
     values = softmax.values.reshape(-1, LANES)
-    smooths = len(packer.smoothing) > 0
+    smooths = len(quantizer.smoothing) > 0
     centres = np.empty((ROWS if smooths else 0, call.query.shape[2]), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(True))
         asking = _asking(call, head, block, kind)
         spread = asking.copy()
         for member in range(len(spread) if smooths else 0):
-            divide_by_factors(packer.smoothing[head.number], spread[member].T)
-        _spread(packer, spread)
+            divide_by_factors(quantizer.smoothing[head.number], spread[member].T)
+        _spread(quantizer, spread)
         for start in range(0, len(alive), ROWS):
             part = alive[start : start + ROWS]
             for row in range(len(part)):
                 slot = part[row, 0] - call.plain
                 query = block.born[part[row, 0]] + call.window - head.seen
                 if query < 0:
-                    unpack(packer, codes, scales, slot, keys, values, row)
+                    dequantize(quantizer, codes, scales, slot, keys, values, row)
                 else:
-                    unpack(packer, new_codes, new_scales, query, keys, values, row)
+                    dequantize(quantizer, new_codes, new_scales, query, keys, values, row)
                 if smooths:
-                    position = block.born[part[row, 0]] % packer.period
-                    write_centre(packer.smoothing[head.number], position, centres[row])
+                    position = block.born[part[row, 0]] % quantizer.period
+                    write_centre(quantizer.smoothing[head.number], position, centres[row])
             _fold(softmax, spread, part, call.softcap, centres, asking)
-    _spread(packer, softmax.sums)
+    _spread(quantizer, softmax.sums)
 
 
 @compiled
@@ -235,8 +240,8 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
 
 
 @compiled
-def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
-    """The tokens that a query of the block sees as of a `kind`, and `packed` or plain.
+def _alive(call: Call, block: Block, kind: int, quantized: bool) -> np.ndarray:
+    """The tokens that a query of the block sees as of a `kind`, and `quantized` or plain.
 
     A row has a token's index, the first lane that sees it so, and the first after that which does not.
     """
@@ -249,9 +254,9 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
         position = int(born[index])
         begin = position - seen
         end = int(ends[index])
-        packs = call.plain > 0 and position >= call.plain - call.window
-        leaves = begin + call.window if packs else end
-        begin, end = (leaves, end) if packed else (begin, min(end, leaves))
+        quantizes = call.plain > 0 and position >= call.plain - call.window
+        leaves = begin + call.window if quantizes else end
+        begin, end = (leaves, end) if quantized else (begin, min(end, leaves))
         if kinds > 1:
             stops = stops_at(position, call.period) - seen
             begin, end = (max(begin, stops), end) if kind >= 2 else (begin, min(end, stops))
@@ -265,7 +270,7 @@ def _alive(call: Call, block: Block, kind: int, packed: bool) -> np.ndarray:
 
 @compiled
 def _asking(call: Call, head: Head, block: Block, kind: int) -> np.ndarray:
-    """`[group, D, LANES]`: the queries, scaled, and turned to meet the keys of a `kind`."""
+    """`[group, D, LANES]`: the queries, scaled, and rotated to meet the keys of a `kind`."""
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
     asking = new_tiles(group, dim)
@@ -275,16 +280,16 @@ def _asking(call: Call, head: Head, block: Block, kind: int) -> np.ndarray:
         queries = call.query[head.first + first : head.first + stop, head.number * group + member]
         to_lanes(asking[member], queries, call.scale)
     for lane in range(stop - first if kind else 0):
-        turn(asking[:, :, lane], call.frequencies, call.period, head.seen + first + lane, kind)
+        rotate(asking[:, :, lane], call.frequencies, call.period, head.seen + first + lane, kind)
     return asking
 
 
 @compiled
-def _spread(packer: Packer, tiles: np.ndarray) -> None:
+def _spread(quantizer: CpuQuantizer, tiles: np.ndarray) -> None:
     """In place, each of `tiles` `[group, D, LANES]` times the Hadamard matrix."""
-    zeros = new_tiles(1, len(packer.hadamard))[0]
+    zeros = new_tiles(1, len(quantizer.hadamard))[0]
     for member in range(len(tiles)):
-        add_products(tiles[member], zeros, packer.hadamard, tiles[member].copy())
+        add_products(tiles[member], zeros, quantizer.hadamard, tiles[member].copy())
 
 
 @compiled

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.paged.cpu_admit import Rule
-from kvpop.kernels.paged.cpu_packing import Packer, pack
+from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, quantize
 
 
 class Call(NamedTuple):
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     values: np.ndarray
     out: np.ndarray  # fp32 [T, Hq, D]
     window: int
-    horizon: int
+    sliding_window: int
     streams: np.ndarray
     gated: bool
     scale: float
@@ -50,7 +50,7 @@ class Head(NamedTuple):
     priorities: np.ndarray  # [slots]
     positions: np.ndarray
     page: np.ndarray
-    first_packed: int  # In the layer.
+    first_quantized: int  # In the layer.
 
 
 @compiled
@@ -79,15 +79,17 @@ def head_of(call: Call, request: int, number: int) -> Head:
 
 
 @compiled
-def packed_slots(packer: Packer, head: Head) -> tuple[np.ndarray, np.ndarray]:
-    """The head's codes `[packed slots, D]`, and the bits of its scales `[packed slots, 2]`."""
+def quantized_slots(quantizer: CpuQuantizer, head: Head) -> tuple[np.ndarray, np.ndarray]:
+    """The head's codes `[quantized slots, D]`, and the bits of its scales `[quantized slots, 2]`."""
     plain, dim = head.keys.shape
-    start = head.first_packed
+    start = head.first_quantized
     stop = start + len(head.positions) - plain
-    size = dim * packer.code.itemsize
+    size = dim * quantizer.code.itemsize
     return (
-        head.page[packer.codes_at :][start * size : stop * size].view(packer.code.dtype).reshape(-1, dim),
-        head.page[packer.scales_at :][start * 4 : stop * 4].view(np.uint16).reshape(-1, 2),
+        head.page[quantizer.codes_at :][start * size : stop * size]
+        .view(quantizer.code.dtype)
+        .reshape(-1, dim),
+        head.page[quantizer.scales_at :][start * 4 : stop * 4].view(np.uint16).reshape(-1, 2),
     )
 
 
@@ -103,11 +105,11 @@ def plain_pair(call: Call, head: Head, position: int) -> tuple[np.ndarray, np.nd
 @inlined
 def rule_of(call: Call, head: Head) -> Rule:
     stream = call.streams[head.number] if len(call.streams) else -1
-    return Rule(call.window, call.horizon, head.seen, head.protected, call.gated, stream)
+    return Rule(call.window, call.sliding_window, head.seen, head.protected, call.gated, stream)
 
 
 @compiled
-def write_vectors(call: Call, packer: Packer | None, head: Head) -> None:
+def write_vectors(call: Call, quantizer: CpuQuantizer | None, head: Head) -> None:
     """Bring keys and values in line with the positions, which `admit_tokens` has changed."""
     plain = len(head.keys)
     left_the_ring = max(0, head.seen - call.window)
@@ -119,10 +121,10 @@ def write_vectors(call: Call, packer: Packer | None, head: Head) -> None:
             if slot < plain:
                 _copy(head.keys[slot], key)
                 _copy(head.values[slot], value)
-            elif packer is not None:
-                codes, scales = packed_slots(packer, head)
-                pack(
-                    packer,
+            elif quantizer is not None:
+                codes, scales = quantized_slots(quantizer, head)
+                quantize(
+                    quantizer,
                     head.number,
                     np.int64(position),
                     key,

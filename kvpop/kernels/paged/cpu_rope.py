@@ -17,14 +17,14 @@ def is_odd(position: int, period: int) -> bool:
 
 
 @compiled
-def turn(vectors: np.ndarray, frequencies: np.ndarray, period: int, asked: int, kind: int) -> None:
+def rotate(vectors: np.ndarray, frequencies: np.ndarray, period: int, asked: int, kind: int) -> None:
     """In place, fp32 `vectors` `[n, D]` that are all queries at `asked`, to meet the keys of a `kind`."""
     half = period // 2
     phase = asked % period
     pairs = len(frequencies)
-    turns = kind % 2 * half + period - 1 - phase if kind >= 2 else period * (kind == 1 and phase < half)
-    for pair in range(pairs if turns else 0):
-        angle = turns * np.float64(frequencies[pair])
+    shifts = kind % 2 * half + period - 1 - phase if kind >= 2 else period * (kind == 1 and phase < half)
+    for pair in range(pairs if shifts else 0):
+        angle = shifts * np.float64(frequencies[pair])
         cos = np.cos(angle)
         sin = np.sin(angle)
         for row in range(len(vectors)):

@@ -22,15 +22,15 @@ from kvpop.kernels.cpu_vectors import (
     widen,
 )
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_packing import Packer, masks
-from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, packed_slots, rule_of, write_vectors
-from kvpop.kernels.paged.cpu_rope import is_odd, stops_at, turn
+from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, quantized_slots, rule_of, write_vectors
+from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, masks
+from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
 from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
 from kvpop.kernels.paged.rope import KINDS
 
 
 @compiled
-def step(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
+def step(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> None:
     unscored = np.zeros(1, call.priority.dtype)
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
@@ -41,38 +41,40 @@ def step(counter: np.ndarray, call: Call, packer: Packer | None) -> None:
             ends = np.empty(len(head.positions) + 1, np.int32)
             rule = rule_of(call, head)
             admit_tokens(rule, head.priorities, head.positions, unscored, np.int64(0), ends[1:], ends[:1])
-            write_vectors(call, packer, head)
-            _attend(call, packer, head)
+            write_vectors(call, quantizer, head)
+            _attend(call, quantizer, head)
 
 
 @compiled
-def _attend(call: Call, packer: Packer | None, head: Head) -> None:
-    """The weights' columns are the plain slots and then the packed ones, each by kind."""
+def _attend(call: Call, quantizer: CpuQuantizer | None, head: Head) -> None:
+    """The weights' columns are the plain slots and then the quantized ones, each by kind."""
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
     filled = head.positions[: head.seen + 1]
     plain, plain_kinds = _visible(call, head.seen, filled[: len(head.keys)])
-    packed, packed_kinds = _visible(call, head.seen, filled[len(head.keys) :])
-    weights = new_vectors(group, len(plain) + len(packed))
+    quantized, quantized_kinds = _visible(call, head.seen, filled[len(head.keys) :])
+    weights = new_vectors(group, len(plain) + len(quantized))
     for kind in range(len(plain_kinds) - 1):
         asking = new_vectors(group, dim)
         for member in range(group):
             query = call.query[head.first, head.number * group + member]
             for index in range(dim):
                 asking[member, index] = widen(query[index]) * np.float32(call.scale)
-        turn(asking, call.frequencies, call.period, head.seen, kind)
+        rotate(asking, call.frequencies, call.period, head.seen, kind)
         start = plain_kinds[kind]
         stop = plain_kinds[kind + 1]
         dot_rows(weights, start, asking, head.keys, plain[start:stop], None)
-        if packer is not None:
-            start = packed_kinds[kind]
-            stop = packed_kinds[kind + 1]
-            _packed_logits(packer, head, weights, len(plain) + start, asking, packed[start:stop])
+        if quantizer is not None:
+            start = quantized_kinds[kind]
+            stop = quantized_kinds[kind + 1]
+            _quantized_logits(quantizer, head, weights, len(plain) + start, asking, quantized[start:stop])
     for member in range(group):
         sink = call.sink_logits[head.number * group + member] / LN_2 if len(call.sink_logits) else -np.inf
-        _softmax(weights[member], len(plain) + len(packed), call.softcap, sink)
+        _softmax(weights[member], len(plain) + len(quantized), call.softcap, sink)
     sums = (
-        new_vectors(group, dim) if packer is None else _packed_sums(packer, head, weights, len(plain), packed)
+        new_vectors(group, dim)
+        if quantizer is None
+        else _quantized_sums(quantizer, head, weights, len(plain), quantized)
     )
     add_rows(sums, weights, np.int64(0), head.values, plain, None)
     for member in range(group):
@@ -86,7 +88,7 @@ def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, n
     """The slots in sight, kind after kind, and where each kind begins and the last ends. At first there is one."""
     slots = np.empty(len(positions), np.uint32)
     count = 0
-    oldest = max(0, now - call.horizon + 1)
+    oldest = max(0, now - call.sliding_window + 1)
     for slot in range(len(positions)):
         slots[count] = slot
         count += positions[slot] >= oldest
@@ -107,16 +109,16 @@ def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, n
 
 
 @compiled
-def _packed_logits(
-    packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+def _quantized_logits(
+    quantizer: CpuQuantizer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
 ) -> None:
     """The codes' midpoint and scale come off the sums."""
-    codes, scales = packed_slots(packer, head)
-    mask, value_mask = masks(packer)
+    codes, scales = quantized_slots(quantizer, head)
+    mask, value_mask = masks(quantizer)
     smoothed = asking.copy()
-    if len(packer.smoothing):
-        divide_by_factors(packer.smoothing[head.number], smoothed)
-    spread = times_matrix(smoothed, packer.hadamard)
+    if len(quantizer.smoothing):
+        divide_by_factors(quantizer.smoothing[head.number], smoothed)
+    spread = times_matrix(smoothed, quantizer.hadamard)
     shrink = np.float32(1 / (value_mask + 1))
     dot_rows(logits, at, spread, codes, slots, mask)
     factors = _scales(scales, np.uintp(0), slots)
@@ -125,15 +127,15 @@ def _packed_logits(
         midpoint = np.float32(mask / 2) * _total(spread[member])
         for index in range(len(slots)):
             row[index] = (row[index] - midpoint) * shrink * factors[index]
-    if len(packer.smoothing):
-        _add_centres(packer, head, logits, at, asking, slots)
+    if len(quantizer.smoothing):
+        _add_centres(quantizer, head, logits, at, asking, slots)
 
 
 @compiled
 def _add_centres(
-    packer: Packer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+    quantizer: CpuQuantizer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
 ) -> None:
-    """Add to the `logits` what smoothing took out of the packed keys."""
+    """Add to the `logits` what smoothing took out of the quantized keys."""
     positions = head.positions[len(head.keys) :]
     centres = np.empty((ROWS, head.keys.shape[1]), np.float32)
     products = np.empty((len(asking), ROWS), np.float32)
@@ -142,7 +144,9 @@ def _add_centres(
         count = min(ROWS, len(slots) - start)
         for row in range(count):
             write_centre(
-                packer.smoothing[head.number], positions[slots[start + row]] % packer.period, centres[row]
+                quantizer.smoothing[head.number],
+                positions[slots[start + row]] % quantizer.period,
+                centres[row],
             )
         dot_rows(products, np.int64(0), asking, centres, rows[:count], None)
         for member in range(len(asking)):
@@ -151,10 +155,12 @@ def _add_centres(
 
 
 @compiled
-def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray) -> np.ndarray:
+def _quantized_sums(
+    quantizer: CpuQuantizer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray
+) -> np.ndarray:
     """It scales the `weights` from `at` on, in place. Those after them are zero."""
-    codes, scales = packed_slots(packer, head)
-    _, mask = masks(packer)
+    codes, scales = quantized_slots(quantizer, head)
+    _, mask = masks(quantizer)
     sums = new_vectors(len(weights), codes.shape[1])
     factors = _scales(scales, np.uintp(1), slots)
     for member in range(len(weights)):
@@ -165,7 +171,7 @@ def _packed_sums(packer: Packer, head: Head, weights: np.ndarray, at: int, slots
         for index in range(sums.shape[1]):
             sums[member, index] = -midpoint
     add_rows(sums, weights, at, codes, slots, mask)
-    return times_matrix(sums, packer.hadamard)
+    return times_matrix(sums, quantizer.hadamard)
 
 
 @compiled

@@ -9,26 +9,26 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpop.kernels.gpu_tiles import Tiling, Tilings
-from kvpop.kernels.paged.arguments import NO_HORIZON, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer, Requests
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
-from kvpop.kernels.paged.gpu_rope import turn_kernel
+from kvpop.kernels.paged.gpu_rope import rotate_kernel
 from kvpop.kernels.paged.gpu_write import enter_kernel, note_kernel, write_kernel
-from kvpop.kernels.paged.packing import hadamard
+from kvpop.kernels.paged.quantizer import hadamard
 from kvpop.kernels.paged.rope import KINDS
 
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
-_PACKED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
+_QUANTIZED_TILINGS = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1))
 _SMOOTHED_TILINGS = Tilings(Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 1), Tiling(32, 16, 8, 1))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
-_PACKED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
+_QUANTIZED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
 _PROGRAMS = 2048
 _MOST_SPLITS = 32
 _SCANNED = 512
 _RANKED = 32
 _WRITTEN = 16
-# Left to itself, the assembler spills a few values of a packed step to make room for one more program.
+# Left to itself, the assembler spills a few values of a quantized step to make room for one more program.
 _ALL_REGISTERS = {"maxnreg": 255}
 _OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
 
@@ -39,10 +39,10 @@ def paged_step(
     """The CUDA path of `kvpop.kernels.paged_step`."""
     launch = _Launch(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
-        registers = _ALL_REGISTERS if layer.packing else {}
+        registers = _ALL_REGISTERS if layer.quantizer else {}
         launch(enter_kernel, launch.heads, BLOCK=_SCANNED, **registers)
         rows, heads = launch.heads
-        options = (_PACKED_STEP_TILINGS if layer.packing else _STEP_TILINGS).options(query)
+        options = (_QUANTIZED_STEP_TILINGS if layer.quantizer else _STEP_TILINGS).options(query)
         options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))
         share = _share(rows, layer.sizes, options["BLOCK_K"])
         splits = -(-max(layer.sizes) // share)
@@ -78,16 +78,16 @@ def paged_chunk(
     )
     smooths = launch.arguments["smoothing_ptr"] is not None
     launch.arguments["centres_ptr"] = query.new_empty(*ends.shape, query.shape[2]) if smooths else None
-    if layer.packing:
+    if layer.quantizer:
         leaving = *launch.heads, requests.longest
         launch.arguments.update(
-            new_codes_ptr=ends.new_empty(*leaving, keys.shape[2], dtype=layer.packing.code_dtype),
+            new_codes_ptr=ends.new_empty(*leaving, keys.shape[2], dtype=layer.quantizer.code_dtype),
             new_scales_ptr=ends.new_empty(*leaving, 2, dtype=torch.int16),
         )
     with torch.cuda.device_of(query):
-        noted = max(largest, requests.longest if layer.packing else 0)
+        noted = max(largest, requests.longest if layer.quantizer else 0)
         launch(note_kernel, (*launch.heads, triton.cdiv(noted, _WRITTEN)), BLOCK=_WRITTEN, num_warps=8)
-        if layer.streams is None and layer.attention.horizon is None and layer.eviction == "ranked":
+        if layer.streams is None and layer.attention.sliding_window is None and layer.eviction == "ranked":
             launch(
                 rank_kernel, (*launch.heads, triton.cdiv(ends.shape[2], _RANKED)), BLOCK=_RANKED, num_warps=4
             )
@@ -96,12 +96,12 @@ def paged_chunk(
             )
         else:
             launch(walk_kernel, launch.heads, BLOCK=_SCANNED, num_warps=8)
-        turned = query.new_empty(*query.shape[:2], KINDS - 1, query.shape[2])
+        rotated = query.new_empty(*query.shape[:2], KINDS - 1, query.shape[2])
         grid = triton.cdiv(requests.longest, _WRITTEN), query.shape[1], len(ends)
-        launch(turn_kernel, grid, turned_ptr=turned, BLOCK=_WRITTEN, num_warps=8)
+        launch(rotate_kernel, grid, rotated_ptr=rotated, BLOCK=_WRITTEN, num_warps=8)
         options = _chunk_tilings(layer).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
-        launch(chunk_kernel, (blocks, query.shape[1], len(ends)), turned_ptr=turned, **options)
+        launch(chunk_kernel, (blocks, query.shape[1], len(ends)), rotated_ptr=rotated, **options)
         for ring, slots in ((False, largest - layer.window), (True, layer.window)):
             if slots:
                 launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
@@ -109,9 +109,9 @@ def paged_chunk(
 
 
 def _chunk_tilings(layer: PagedLayer) -> Tilings:
-    if not layer.packing:
+    if not layer.quantizer:
         return _CHUNK_TILINGS
-    return _SMOOTHED_TILINGS if layer.attention.smoothing else _PACKED_TILINGS
+    return _SMOOTHED_TILINGS if layer.attention.smoothing else _QUANTIZED_TILINGS
 
 
 class _Launch:
@@ -122,7 +122,7 @@ class _Launch:
     ) -> None:
         self.heads = (len(requests.table), keys.shape[1])
         attention = layer.attention
-        packing = layer.packing
+        quantizer = layer.quantizer
         rope = attention.rope
         self.arguments: dict[str, Any] = {
             "memory_ptr": layer.memory,
@@ -137,20 +137,20 @@ class _Launch:
             "values_ptr": values.contiguous(),
             "out_ptr": out,
             "window": int(layer.window),
-            "horizon": min(attention.horizon or NO_HORIZON, NO_HORIZON),
+            "sliding_window": min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
             "scale": float(attention.scale),
             "group": query.shape[1] // keys.shape[1],
             "largest": max(layer.sizes),
             "longest": requests.longest,
-            "plain": int(layer.window + packing.sinks) if packing else 0,
-            "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if packing else None,
-            "smoothing_ptr": attention.smoothing.table if packing and attention.smoothing else None,
+            "plain": int(layer.window + quantizer.sinks) if quantizer else 0,
+            "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if quantizer else None,
+            "smoothing_ptr": attention.smoothing.table if quantizer and attention.smoothing else None,
             "frequencies_ptr": rope.frequencies if rope else None,
             "PERIOD": attention.period,
             "PAIRS": len(rope.frequencies) if rope else 0,
-            "BITS": packing.bits if packing else 0,
-            "CODE": tl.int16 if packing and packing.code_dtype == torch.int16 else tl.uint8,
-            "PRIORITY": tl.float32 if packing else tl.float64,
+            "BITS": quantizer.bits if quantizer else 0,
+            "CODE": tl.int16 if quantizer and quantizer.code_dtype == torch.int16 else tl.uint8,
+            "PRIORITY": tl.float32 if quantizer else tl.float64,
             "GATED": layer.eviction == "gated",
             "SOFTCAP": attention.softcap,
             "DIM": query.shape[2],

@@ -24,7 +24,7 @@ def walk_kernel(
     bounds_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     window: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     streams_ptr: tl.tensor,
     arriving_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -50,19 +50,21 @@ def walk_kernel(
         index = offset + tl.arange(0, BLOCK)
         held = tl.load(positions + index, mask=index < size, other=-1)
         age = tl.where(index < largest, seen - held, largest - index).to(tl.int64)
-        end = tl.where((index < largest) & (held < 0), 0, tl.maximum(tl.minimum(horizon - age, count), 0))
+        end = tl.where(
+            (index < largest) & (held < 0), 0, tl.maximum(tl.minimum(sliding_window - age, count), 0)
+        )
         tl.store(ends + index, end.to(tl.int32), mask=index < largest + count)
 
     for arrived in range(count):
         tl.debug_barrier()
         now = seen + arrived
         slot, loser = admit(
-            priorities, positions, streams_ptr, head, size, window, horizon, now, protected, GATED, BLOCK
+            priorities, positions, streams_ptr, head, size, window, sliding_window, now, protected, GATED, BLOCK
         )  # fmt: skip
         source = tl.where(loser >= seen - window, tl.maximum(loser, 0) % window, slot)
         source = tl.where(loser >= seen, largest + loser - seen, source)
         # One that is out of sight has its end already.
-        tl.store(ends + source, arrived, mask=(loser >= 0) & (now - loser < horizon))
+        tl.store(ends + source, arrived, mask=(loser >= 0) & (now - loser < sliding_window))
         tl.debug_barrier()
         judged = priorities + tl.maximum(now - delay, 0) % window
         tl.store(judged, tl.load(arriving_ptr + row * longest + arrived), mask=now >= delay)
@@ -76,7 +78,7 @@ def admit(
     head: tl.tensor,
     size: tl.tensor,
     window: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     now: tl.tensor,
     protected: tl.tensor,
     GATED: tl.constexpr,
@@ -87,7 +89,7 @@ def admit(
     joiner = tl.load(positions + ring)
     priority = tl.load(priorities + ring)
     slot = _contest(
-        priorities, positions, streams_ptr, head, size, window, horizon, now, protected, GATED, BLOCK
+        priorities, positions, streams_ptr, head, size, window, sliding_window, now, protected, GATED, BLOCK
     )  # fmt: skip
     loser = tl.load(positions + slot)
     tl.debug_barrier()
@@ -114,7 +116,7 @@ def _contest(
     head: tl.tensor,
     size: tl.tensor,
     window: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     now: tl.tensor,
     protected: tl.tensor,
     GATED: tl.constexpr,
@@ -141,7 +143,7 @@ def _contest(
             standing = tl.where(dropped, float("-inf"), standing)
             age = tl.zeros_like(age)
         standing = tl.where(held < protected, float("inf"), standing)
-        standing = tl.where((held < 0) | (now - held >= horizon), float("-inf"), standing)
+        standing = tl.where((held < 0) | (now - held >= sliding_window), float("-inf"), standing)
         age = tl.where(exists, (age << 30) | slots, _LAST)
         worse = exists & ((standing < lowest) | ((standing == lowest) & (age < oldest)))
         lowest = tl.where(worse, standing, lowest)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from kvpop.kernels.gpu_tiles import LOG2_E, LOWEST_PEAK, advance_softmax, dot, logits_of
-from kvpop.kernels.paged.gpu_packing import load_packed, spread
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
-from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_turned, while_of_kind
+from kvpop.kernels.paged.gpu_quantizer import load_quantized, spread
+from kvpop.kernels.paged.gpu_rope import KIND_COUNT, kind_of, load_rotated, while_of_kind
 from kvpop.kernels.paged.gpu_smoothing import centres_at, smoothed_query
 
 
@@ -33,7 +33,7 @@ def chunk_kernel(
     centres_ptr: tl.tensor,
     hadamard_ptr: tl.tensor,
     smoothing_ptr: tl.tensor,
-    turned_ptr: tl.tensor,
+    rotated_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
@@ -50,7 +50,7 @@ def chunk_kernel(
 ) -> None:
     """A program owns a block of one head's queries. It streams the page's old tokens, and then the new ones.
 
-    Packed tokens come first, so that their sum is multiplied by the Hadamard matrix once, and alone.
+    Quantized tokens come first, so that their sum is multiplied by the Hadamard matrix once, and alone.
     """
     block = tl.program_id(0) * BLOCK_Q
     query_head = tl.program_id(1)
@@ -74,20 +74,20 @@ def chunk_kernel(
         peak = total + tl.load(sinks_ptr + query_head) * LOG2_E
         total = total + 1
     kinds = tl.where(seen + stop > PERIOD, KIND_COUNT, 1)
-    packed_from = tl.where(plain > 0, plain - window, seen + count)
+    quantized_from = tl.where(plain > 0, plain - window, seen + count)
 
     if hadamard_ptr is not None:
         codes = field_of(memory_ptr, stride, page, codes_at, CODE)
         scales = field_of(memory_ptr, stride, page, scales_at, tl.int16)
         first_centre = row * (largest + longest)
         for kind in range(kinds):
-            query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
+            query = _load_query(query_ptr, rotated_ptr, rows, asking < count, kind, DIM, BLOCK_D)
             smoothed = smoothed_query(query, smoothing_ptr, head, DIM, BLOCK_D)
             spread_query = spread(smoothed, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
             for offset in range(plain, tl.minimum(size, seen), BLOCK_K):
                 slots = offset + tl.arange(0, BLOCK_K)
                 end = tl.load(ends + slots, mask=slots < size, other=0)
-                keys, values = load_packed(
+                keys, values = load_quantized(
                     codes, scales, start - plain_start - plain + slots, end > block, query.dtype, BITS, DIM, BLOCK_D
                 )  # fmt: skip
                 position = tl.load(born + slots, mask=end > block, other=0)
@@ -102,7 +102,7 @@ def chunk_kernel(
                 position = seen + leaves - window
                 source = tl.where(position < seen, position % window, largest + position - seen)
                 end = tl.load(ends + source, mask=leaves < count, other=0)
-                keys, values = load_packed(
+                keys, values = load_quantized(
                     new_codes_ptr, new_scales_ptr, row * longest + leaves, end > block, query.dtype, BITS, DIM, BLOCK_D
                 )  # fmt: skip
                 visible = _within(asking, *while_of_kind(leaves, end, position, seen, kind, kinds, PERIOD))
@@ -117,16 +117,16 @@ def chunk_kernel(
 
     held_keys = field_of(memory_ptr, stride, page, keys_at, query_ptr.dtype.element_ty)
     held_values = field_of(memory_ptr, stride, page, values_at, query_ptr.dtype.element_ty)
-    # Beside packed slots, the new tokens between the sinks and the block's window are plain for none of its queries.
-    gap = tl.cdiv(tl.maximum(packed_from - seen, 0), BLOCK_K) * BLOCK_K
+    # Beside quantized slots, the new tokens between the sinks and the block's window are plain for none of its queries.
+    gap = tl.cdiv(tl.maximum(quantized_from - seen, 0), BLOCK_K) * BLOCK_K
     skipped = tl.maximum(block - window - gap, 0)
     for kind in range(kinds):
-        query = _load_query(query_ptr, turned_ptr, rows, asking < count, kind, DIM, BLOCK_D)
+        query = _load_query(query_ptr, rotated_ptr, rows, asking < count, kind, DIM, BLOCK_D)
         for offset in range(0, tl.minimum(plain_size, seen), BLOCK_K):
             slots = offset + tl.arange(0, BLOCK_K)
             end = tl.load(ends + slots, mask=slots < plain_size, other=0)
             position = tl.load(born + slots, mask=end > block, other=0)
-            end = tl.where(position >= packed_from, tl.minimum(end, position + window - seen), end)
+            end = tl.where(position >= quantized_from, tl.minimum(end, position + window - seen), end)
             keys = load_rows(held_keys, plain_start + slots, end > block, DIM, BLOCK_D)
             values = load_rows(held_values, plain_start + slots, end > block, DIM, BLOCK_D)
             visible = _within(asking, *while_of_kind(0 * end, end, position, seen, kind, kinds, PERIOD))
@@ -135,7 +135,7 @@ def chunk_kernel(
         for offset in range(0, stop - skipped, BLOCK_K):
             tokens = offset + tl.where(offset < gap, 0, skipped) + tl.arange(0, BLOCK_K)
             end = tl.load(ends + largest + tokens, mask=tokens < count, other=0)
-            end = tl.where(seen + tokens >= packed_from, tl.minimum(end, tokens + window), end)
+            end = tl.where(seen + tokens >= quantized_from, tl.minimum(end, tokens + window), end)
             keys = load_rows(keys_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
             values = load_rows(values_ptr, (first + tokens) * heads + head, end > block, DIM, BLOCK_D)
             visible = _within(asking, *while_of_kind(tokens, end, seen + tokens, seen, kind, kinds, PERIOD))
@@ -157,7 +157,7 @@ def split_kernel(
     bounds_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     plain: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     query_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -194,7 +194,7 @@ def split_kernel(
     kinds = tl.arange(0, BLOCK_Q) // MEMBERS
     members = tl.arange(0, BLOCK_Q) % MEMBERS
     rows = (first * tl.num_programs(1) + head) * group + members
-    query = load_turned(
+    query = load_rotated(
         query_ptr, rows, members < group, seen + 0 * rows, kinds, seen >= PERIOD, frequencies_ptr, PERIOD, PAIRS,
         DIM, BLOCK_D,
     )  # fmt: skip
@@ -202,18 +202,18 @@ def split_kernel(
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
     peak = tl.full([BLOCK_Q], LOWEST_PEAK, tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
-    for packed in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
-        begin, end = (tl.maximum(low, plain_size), high) if packed else (low, tl.minimum(high, plain_size))
+    for quantized in tl.static_range(0 if hadamard_ptr is None else 1, -1, -1):
+        begin, end = (tl.maximum(low, plain_size), high) if quantized else (low, tl.minimum(high, plain_size))
         asking = query
-        if packed:
+        if quantized:
             asking = smoothed_query(query, smoothing_ptr, head, DIM, BLOCK_D)
             asking = spread(asking, hadamard_ptr, DIM, BLOCK_D).to(query.dtype)
         for offset in range(begin, end, BLOCK_K):
             slots = offset + tl.arange(0, BLOCK_K)
             position = tl.load(positions + slots, mask=slots < end, other=-1)
-            alive = position > tl.maximum(seen - horizon, -1)
-            if packed:
-                keys, values = load_packed(
+            alive = position > tl.maximum(seen - sliding_window, -1)
+            if quantized:
+                keys, values = load_quantized(
                     field_of(memory_ptr, stride, page, codes_at, CODE),
                     field_of(memory_ptr, stride, page, scales_at, tl.int16),
                     start - plain_start - plain + slots, alive, query.dtype, BITS, DIM, BLOCK_D,
@@ -225,11 +225,11 @@ def split_kernel(
                 values = load_rows(held_values, plain_start + slots, alive, DIM, BLOCK_D)
             visible = tl.where(alive, kind_of(position, seen, PERIOD), -1)[None, :] == kinds[:, None]
             products = dot(asking, tl.trans(keys))
-            if packed and smoothing_ptr is not None:
+            if quantized and smoothing_ptr is not None:
                 centres = centres_at(position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
                 products += dot(query, tl.trans(centres.to(query.dtype)))
             out, peak, total = _fold(products, values, visible, out, peak, total, scale, SOFTCAP)
-        if packed:
+        if quantized:
             out = _spread_sum(out, total, hadamard_ptr, DIM, BLOCK_D)
     peaks = tl.reshape(peak, [KIND_COUNT, MEMBERS])
     peak = tl.max(peaks, 0)
@@ -290,7 +290,7 @@ def _within(asking: tl.tensor, since: tl.tensor, until: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_query(
     query_ptr: tl.tensor,
-    turned_ptr: tl.tensor,
+    rotated_ptr: tl.tensor,
     rows: tl.tensor,
     wanted: tl.tensor,
     kind: tl.tensor,
@@ -300,7 +300,7 @@ def _load_query(
     if kind == 0:
         query = load_rows(query_ptr, rows, wanted, DIM, BLOCK_D)
     else:
-        query = load_rows(turned_ptr, rows * (KIND_COUNT - 1) + kind - 1, wanted, DIM, BLOCK_D)
+        query = load_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, wanted, DIM, BLOCK_D)
     return query
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 # These change from call to call or layer to layer, and must not cause a recompilation.
-SIZES = ["window", "horizon", "delay", "largest", "longest", "heads", "group", "plain"]
+SIZES = ["window", "sliding_window", "delay", "largest", "longest", "heads", "group", "plain"]
 SIZES += ["priorities_at", "positions_at", "scales_at", "share", "splits"]
 
 

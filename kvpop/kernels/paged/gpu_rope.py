@@ -13,10 +13,10 @@ KIND_COUNT = tl.constexpr(KINDS)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def turn_kernel(
+def rotate_kernel(
     requests_ptr: tl.tensor,
     query_ptr: tl.tensor,
-    turned_ptr: tl.tensor,
+    rotated_ptr: tl.tensor,
     frequencies_ptr: tl.tensor,
     PERIOD: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -24,7 +24,7 @@ def turn_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Fill in `turned` `[T, Hq, KINDS - 1, D]` for a chunk past the period. Its attention has no registers to spare."""
+    """Fill in `rotated` `[T, Hq, KINDS - 1, D]` for a chunk past the period. Attention has no registers to spare."""
     row = requests_ptr + tl.program_id(2) * 5
     asking = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     first = tl.load(row + 1)
@@ -32,11 +32,11 @@ def turn_kernel(
     seen = tl.load(row + 3)
     rows = (first + asking) * tl.num_programs(1) + tl.program_id(1)
     for kind in range(1, tl.where(seen + count > PERIOD, KIND_COUNT, 1)):
-        query = load_turned(
+        query = load_rotated(
             query_ptr, rows, asking < count, seen + asking, kind + 0 * rows, True, frequencies_ptr, PERIOD, PAIRS,
             DIM, BLOCK_D,
         )  # fmt: skip
-        store_rows(turned_ptr, rows * (KIND_COUNT - 1) + kind - 1, asking < count, query, DIM, BLOCK_D)
+        store_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, asking < count, query, DIM, BLOCK_D)
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def while_of_kind(
 
 
 @triton.jit
-def load_turned(
+def load_rotated(
     query_ptr: tl.tensor,
     rows: tl.tensor,
     wanted: tl.tensor,
@@ -81,7 +81,7 @@ def load_turned(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_rows`, for the queries at `asked`, each turned to meet its own of the `kinds` of key."""
+    """As `load_rows`, for the queries at `asked`, each rotated to meet its own of the `kinds` of key."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     vectors = query_ptr + rows[:, None].to(tl.int64) * DIM
     exists = wanted[:, None] & (dims < DIM)
@@ -90,11 +90,11 @@ def load_turned(
         if wrapped:
             half = PERIOD // 2
             phase = asked % PERIOD
-            turns = tl.where(
+            shifts = tl.where(
                 kinds >= 2, kinds % 2 * half + PERIOD - 1 - phase, tl.where(phase < half, kinds * PERIOD, 0)
             )
             frequencies = tl.load(frequencies_ptr + dims % PAIRS, mask=dims < 2 * PAIRS, other=0.0)
-            cos, sin = _cos_sin(turns[:, None].to(tl.float32) * (frequencies / _TURN))
+            cos, sin = _cos_sin(shifts[:, None].to(tl.float32) * (frequencies / _TURN))
             seconds = tl.load(vectors + dims + PAIRS, mask=exists & (dims < PAIRS), other=0.0)
             firsts = tl.load(vectors + dims - PAIRS, mask=exists & (dims >= PAIRS), other=0.0)
             partners = firsts.to(tl.float32) - seconds.to(tl.float32)

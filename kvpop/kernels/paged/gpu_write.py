@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from kvpop.kernels.paged.gpu_admit import admit, blank
-from kvpop.kernels.paged.gpu_packing import store_packed
 from kvpop.kernels.paged.gpu_pages import SIZES, field_of, load_rows, plain_of, request_of, store_rows
+from kvpop.kernels.paged.gpu_quantizer import store_quantized
 from kvpop.kernels.paged.gpu_smoothing import centres_at, smoothed_keys
 
 
@@ -23,7 +23,7 @@ def enter_kernel(
     requests_ptr: tl.tensor,
     window: tl.tensor,
     plain: tl.tensor,
-    horizon: tl.tensor,
+    sliding_window: tl.tensor,
     streams_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -49,7 +49,7 @@ def enter_kernel(
     positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
     held_keys = field_of(memory_ptr, stride, page, keys_at, keys_ptr.dtype.element_ty)
     held_values = field_of(memory_ptr, stride, page, values_at, keys_ptr.dtype.element_ty)
-    # Only the first row is real. Packing multiplies by a matrix, which takes 16.
+    # Only the first row is real. Quantizing multiplies by a matrix, which takes 16.
     rows = tl.arange(0, 1 if hadamard_ptr is None else 16)
     ring = plain_start + seen % window + rows
     token = first * tl.num_programs(1) + head + rows
@@ -59,7 +59,7 @@ def enter_kernel(
     new_values = load_rows(values_ptr, token, rows == 0, DIM, BLOCK_D)
     blank(positions, seen, size, BLOCK)
     slot, _loser = admit(
-        priorities, positions, streams_ptr, head, size, window, horizon, seen, protected, GATED, BLOCK
+        priorities, positions, streams_ptr, head, size, window, sliding_window, seen, protected, GATED, BLOCK
     )  # fmt: skip
     store_rows(held_keys, ring, rows == 0, new_keys, DIM, BLOCK_D)
     store_rows(held_values, ring, rows == 0, new_values, DIM, BLOCK_D)
@@ -69,7 +69,7 @@ def enter_kernel(
     store_rows(held_values, plain_start + slots, stays_plain, values, DIM, BLOCK_D)
     if hadamard_ptr is not None:
         keys = smoothed_keys(keys, seen - window + rows, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
-        store_packed(
+        store_quantized(
             field_of(memory_ptr, stride, page, codes_at, CODE),
             field_of(memory_ptr, stride, page, scales_at, tl.int16),
             start - plain_start + slots - plain_size, (rows == 0) & (slots >= plain_size), keys, values,
@@ -134,7 +134,7 @@ def note_kernel(
             position, leaves, first, seen, window, DIM, BLOCK_D,
         )  # fmt: skip
         keys = smoothed_keys(keys, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
-        store_packed(
+        store_quantized(
             new_codes_ptr, new_scales_ptr, row * longest + index, leaves, keys, values, hadamard_ptr,
             BITS, DIM, BLOCK_D,
         )  # fmt: skip
@@ -190,7 +190,7 @@ def write_kernel(
     )
     if hadamard_ptr is not None and not RING:
         keys = smoothed_keys(keys, position, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
-        store_packed(
+        store_quantized(
             field_of(memory_ptr, stride, page, codes_at, CODE),
             field_of(memory_ptr, stride, page, scales_at, tl.int16),
             start - plain_start + slots - plain_size, changed & (slots >= plain_size), keys, values, hadamard_ptr,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.draws import random_draws
-from kvpop.kernels.paged.arguments import EMPTY, NO_HORIZON, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import EMPTY, NO_SLIDING_WINDOW, PagedLayer, Requests
 
 
 def paged_step(
@@ -27,14 +27,14 @@ def paged_chunk(
 ) -> Tensor:
     """The twin of `kvpop.kernels.paged_chunk`."""
     window = layer.window
-    horizon = layer.attention.horizon or NO_HORIZON
-    packing = layer.packing
+    sliding_window = layer.attention.sliding_window or NO_SLIDING_WINDOW
+    quantizer = layer.quantizer
     group = query.shape[1] // keys.shape[1]
     ends = torch.zeros_like(priorities, dtype=torch.int32)
     for row, (page, first, count, seen, protected) in enumerate(requests.table.tolist()):
         for head in range(keys.shape[1] if count else 0):
             slots = [view[page] for view in layer.head_views(keys, head)]
-            held_keys, held_values, held_priorities, positions, *packed = slots
+            held_keys, held_values, held_priorities, positions, *quantized = slots
             asking = slice(head * group, (head + 1) * group)
             attention = layer.attention
             if attention.sink_logits is not None:
@@ -47,11 +47,13 @@ def paged_chunk(
                 token = first + index
                 ring = now % window
                 target = _target(layer, head, held_priorities.tolist(), positions.tolist(), now, protected)
-                if packing and target >= len(held_keys):
+                if quantizer and target >= len(held_keys):
                     key = held_keys[ring]
                     if smoothing:
                         key = smoothing.smoothed(key, positions[ring] % attention.period)[0]
-                    for field, entry in zip(packed, packing.pack(key, held_values[ring]), strict=True):
+                    for field, entry in zip(
+                        quantized, quantizer.quantize(key, held_values[ring]), strict=True
+                    ):
                         field[target - len(held_keys)] = entry
                 entering: list[Tensor | int] = [keys[token, head], values[token, head], 0, now]
                 for field, new in zip(slots, entering, strict=False):
@@ -59,15 +61,17 @@ def paged_chunk(
                     field[ring] = new
                 if now >= delay:
                     held_priorities[(now - delay) % window] = priorities[row, head, index]
-                visible = (positions != EMPTY) & (positions > now - horizon)
+                visible = (positions != EMPTY) & (positions > now - sliding_window)
                 vectors = held_keys.float(), held_values.float()
-                unpacked = list(packing.unpack(*packed) if packing else (each[:0] for each in vectors))
-                if packing and smoothing:
-                    unpacked[0] = smoothing.restored(
-                        unpacked[0], positions[len(held_keys) :] % attention.period
+                dequantized = list(
+                    quantizer.dequantize(*quantized) if quantizer else (each[:0] for each in vectors)
+                )
+                if quantizer and smoothing:
+                    dequantized[0] = smoothing.restored(
+                        dequantized[0], positions[len(held_keys) :] % attention.period
                     )
                 seen_keys, seen_values = (
-                    torch.cat(both)[visible] for both in zip(vectors, unpacked, strict=True)
+                    torch.cat(both)[visible] for both in zip(vectors, dequantized, strict=True)
                 )
                 asked = torch.tensor([now], device=query.device)
                 products = attention.products(
@@ -85,7 +89,7 @@ def _target(
     """Where the token that leaves the ring goes. If it is evicted, that is its own slot."""
     ring = now % layer.window
     kept = range(layer.window, len(positions))
-    oldest_visible = max(0, now - (layer.attention.horizon or NO_HORIZON) + 1)
+    oldest_visible = max(0, now - (layer.attention.sliding_window or NO_SLIDING_WINDOW) + 1)
     gated = layer.eviction == "gated"
     free = [slot for slot in kept if positions[slot] < oldest_visible]
     if positions[ring] == EMPTY or (gated and priorities[ring] < 0 and positions[ring] >= protected):

@@ -1,7 +1,7 @@
 """Keeps every distance between a query and a key below the length that the model was trained on, in plain PyTorch.
 
 The model is given its positions modulo that length, the `period`. Tokens come in blocks of half a period, and a block
-stops receding when its first token is `period - 1` back. Stored keys never change: the query is turned to meet each
+stops receding when its first token is `period - 1` back. Stored keys never change: the query is rotated to meet each
 kind of key. There are four `KINDS`: a key's block is even or odd, and it still recedes (0, 1) or has stopped (2, 3).
 """
 
@@ -19,11 +19,11 @@ class Rope(NamedTuple):
     period: int
     """Even."""
 
-    def turned(self, vectors: Tensor, turns: Tensor) -> Tensor:
-        """`vectors` `[..., D]` as fp32, as if they stood `turns` `[...]` positions later."""
+    def rotated(self, vectors: Tensor, shifts: Tensor) -> Tensor:
+        """`vectors` `[..., D]` as fp32, as if they stood `shifts` `[...]` positions later."""
         pairs = len(self.frequencies)
         vectors = vectors.float()
-        angles = turns[..., None].double() * self.frequencies.to(vectors.device)
+        angles = shifts[..., None].double() * self.frequencies.to(vectors.device)
         cos = angles.cos().float()
         sin = angles.sin().float()
         first, second, rest = vectors.tensor_split([pairs, 2 * pairs], -1)
@@ -34,8 +34,8 @@ class Rope(NamedTuple):
         blocks = positions // (self.period // 2)
         return blocks % 2 + 2 * (asked // (self.period // 2) - blocks > 1)
 
-    def turns(self, asked: Tensor, kind: int | Tensor) -> Tensor:
-        """How far the queries at `asked` are turned to meet the keys of a `kind`."""
+    def shifts(self, asked: Tensor, kind: int | Tensor) -> Tensor:
+        """How far the queries at `asked` are rotated to meet the keys of a `kind`."""
         half = self.period // 2
         phase = asked % self.period
         stopped = (kind % 2 * half + self.period - 1 - phase) * (kind >= 2)
@@ -47,6 +47,6 @@ class Rope(NamedTuple):
         if (asked >= self.period).any():
             kinds = self.kinds(asked[..., None], positions[..., None, :])
             for kind in range(1, KINDS):
-                turned = self.turned(queries, self.turns(asked, kind))
-                products = products.where(kinds != kind, turned @ keys.float().mT)
+                rotated = self.rotated(queries, self.shifts(asked, kind))
+                products = products.where(kinds != kind, rotated @ keys.float().mT)
         return products

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests, slot_fields
-from kvpop.kernels.paged.packing import Packing
+from kvpop.kernels.paged.quantizer import Quantizer
 
 
 def dirty_layer(
@@ -15,14 +15,14 @@ def dirty_layer(
     window: int,
     like: Tensor,
     attention: Attention,
-    packing: Packing | None = None,
+    quantizer: Quantizer | None = None,
 ) -> PagedLayer:
     """Ranked heads of `sizes` slots for vectors like `[..., D]`. Every float is a NaN, and pages have gaps."""
     bounds = like.new_tensor([*accumulate(sizes, initial=0)], dtype=torch.int32)
-    layer = PagedLayer(like, [], bounds, sizes, window, None, "ranked", attention, packing)
+    layer = PagedLayer(like, [], bounds, sizes, window, None, "ranked", attention, quantizer)
     widths = [
         field.entries(sum(sizes), sum(layer.plain_sizes)) * field.nbytes
-        for field in slot_fields(like.shape[-1], like.dtype, packing).values()
+        for field in slot_fields(like.shape[-1], like.dtype, quantizer).values()
     ]
     *offsets, nbytes = accumulate((width + -width % 64 for width in widths), initial=0)
     memory = like.new_full((pages, nbytes + 64), 0xFF, dtype=torch.uint8)[:, :nbytes]

@@ -6,7 +6,7 @@ from support import WINDOW, assert_close, attach, feed, greedy, held, masked_log
 
 import kvpop
 from kvpop.hf.tiny import tiny_model
-from kvpop.kernels import Packing
+from kvpop.kernels import Quantizer
 
 UNEVEN = [[1, 4], [3, 2]]
 
@@ -20,13 +20,13 @@ def distance(first, second):
 def test_rounding_error_is_small_even_beside_one_huge_number(dim, bits, errors):
     vectors = torch.randn(2, 500, dim, generator=torch.Generator().manual_seed(0))
     vectors[..., 3] *= 4 if dim > 64 else 30
-    packing = Packing(bits, 0)
-    codes, scales = packing.pack(*vectors)
+    quantizer = Quantizer(bits, 0)
+    codes, scales = quantizer.quantize(*vectors)
     assert codes.nbytes == 2 * 500 * dim * bits // 8
-    for given, back, most in zip(vectors, packing.unpack(codes, scales), errors, strict=True):
+    for given, back, most in zip(vectors, quantizer.dequantize(codes, scales), errors, strict=True):
         assert (back - given).norm() / given.norm() < most * (1.25 if dim > 64 else 1)
         assert (back * given).sum() / given.square().sum() == pytest.approx(1, abs=1e-3)
-    assert not torch.stack(packing.unpack(*packing.pack(*0 * vectors))).any()
+    assert not torch.stack(quantizer.dequantize(*quantizer.quantize(*0 * vectors))).any()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
-"""`Packing` in Triton. `hadamard_ptr` is None in a layer that has none."""
+"""`Quantizer` in Triton. `hadamard_ptr` is None in a layer that has none."""
 
 import triton
 import triton.language as tl
 
 from kvpop.kernels.gpu_tiles import dot
 from kvpop.kernels.paged.gpu_pages import load_rows, store_rows
-from kvpop.kernels.paged.packing import LARGEST_ORDER, TINY
+from kvpop.kernels.paged.quantizer import LARGEST_ORDER, TINY
 
 _TINY = tl.constexpr(TINY)
 _LARGEST_ORDER = tl.constexpr(LARGEST_ORDER)
@@ -23,7 +23,7 @@ def spread(
 
 
 @triton.jit
-def store_packed(
+def store_quantized(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rows: tl.tensor,
@@ -43,7 +43,7 @@ def store_packed(
 
 
 @triton.jit
-def load_packed(
+def load_quantized(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rows: tl.tensor,

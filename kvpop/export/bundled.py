@@ -12,7 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FOLDER = Path(__file__).parent.parent / PRETRAINED
 
 
-class Shipped(NamedTuple):
+class BundledScorers(NamedTuple):
     """Says which export `pretrained` is: that for a model of this `shape`, or else for the `DEFAULT_MODEL`."""
 
     shape: ModelShape | None = None
@@ -34,4 +34,4 @@ class Shipped(NamedTuple):
         )
 
 
-ANY_MODEL = Shipped()
+ANY_MODEL = BundledScorers()

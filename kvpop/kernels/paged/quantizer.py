@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PLAIN = 16
+FULL_PRECISION = 16
 """The `bits` of slots that hold vectors as the model computes them, in any dtype."""
 SCALE_DTYPE = torch.bfloat16
 LARGEST_ORDER = 64
@@ -20,7 +20,7 @@ TINY = 1e-30
 """Stands for 0 in a divisor."""
 
 
-class Packing(NamedTuple):
+class Quantizer(NamedTuple):
     bits: int
     sinks: int
     """So many leading tokens stay plain, in the slots after the ring. They must be protected, and never expire."""
@@ -37,7 +37,7 @@ class Packing(NamedTuple):
     def code_dtype(self) -> torch.dtype:
         return torch.uint8 if self.bits == 4 else torch.int16
 
-    def pack(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def quantize(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Of vectors `[..., D]`: the codes `[..., D]`, and the key's and the value's scale `[..., 2]`."""
         dim = keys.shape[-1]
         half = self._half_ranges(keys.device)
@@ -50,7 +50,7 @@ class Packing(NamedTuple):
         codes = key_codes << self.value_bits | value_codes
         return codes.to(self.code_dtype), (scales / hadamard_order(dim)).to(SCALE_DTYPE)
 
-    def unpack(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    def dequantize(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, fp32 `[..., D]`."""
         half = self._half_ranges(codes.device)
         levels = torch.stack([codes.int() >> self.value_bits, codes.int()], -2) & (2 * half.int() - 1)

@@ -1,4 +1,4 @@
-"""`Packing` as compiled code."""
+"""`Quantizer` as compiled code."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from kvpop.kernels.cpu_rows import new_vectors, times_matrix
 from kvpop.kernels.cpu_tiles import pieces_of
 from kvpop.kernels.cpu_vectors import load_piece, multiply, store, subtract, widen
 from kvpop.kernels.paged.cpu_smoothing import smooth
-from kvpop.kernels.paged.packing import TINY
+from kvpop.kernels.paged.quantizer import TINY
 
 
-class Packer(NamedTuple):
-    """A layer's `Packing`, and where its fields lie. Kernels take None for a layer that has none."""
+class CpuQuantizer(NamedTuple):
+    """A layer's `Quantizer`, and where its fields lie. Kernels take None for a layer that has none."""
 
     codes_at: int
     scales_at: int
@@ -27,8 +27,8 @@ class Packer(NamedTuple):
 
 
 @compiled
-def pack(
-    packer: Packer,
+def quantize(
+    quantizer: CpuQuantizer,
     head: int,
     position: int,
     key: np.ndarray,
@@ -42,10 +42,12 @@ def pack(
         pair[0, dim] = widen(key[dim])
         pair[1, dim] = widen(value[dim])
         codes[dim] = 0
-    if len(packer.smoothing):
-        smooth(packer.smoothing[head], position % packer.period, pair[0])
-    spread = times_matrix(pair, packer.hadamard)
-    for which, (bits, shift) in enumerate(((packer.key_bits, packer.value_bits), (packer.value_bits, 0))):
+    if len(quantizer.smoothing):
+        smooth(quantizer.smoothing[head], position % quantizer.period, pair[0])
+    spread = times_matrix(pair, quantizer.hadamard)
+    for which, (bits, shift) in enumerate(
+        ((quantizer.key_bits, quantizer.value_bits), (quantizer.value_bits, 0))
+    ):
         vector = spread[which]
         half = np.float32(1 << bits - 1)
         peak = np.float32(TINY)
@@ -59,14 +61,16 @@ def pack(
             squares += vector[dim] * vector[dim]
             overlap += vector[dim] * (level + np.float32(0.5))
             codes[dim] |= np.int32(level + half) << shift
-        wide = np.int64(np.float32(squares / max(overlap, np.float32(TINY)) / packer.order).view(np.uint32))
+        wide = np.int64(
+            np.float32(squares / max(overlap, np.float32(TINY)) / quantizer.order).view(np.uint32)
+        )
         # To the nearest bf16.
         scales[which] = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16
 
 
 @inlined
-def unpack(
-    packer: Packer,
+def dequantize(
+    quantizer: CpuQuantizer,
     codes: np.ndarray,
     scales: np.ndarray,
     slot: int,
@@ -75,7 +79,7 @@ def unpack(
     row: int,
 ) -> None:
     """As `widen_row`, into both `keys` and `values`. They still lack their product with the Hadamard matrix."""
-    key_mask, value_mask = masks(packer)
+    key_mask, value_mask = masks(quantizer)
     key_scale = widen(scales[np.uintp(slot), 0]) / np.float32(value_mask + 1)
     value_scale = widen(scales[np.uintp(slot), 1])
     pieces = pieces_of(codes.shape[1])
@@ -87,6 +91,6 @@ def unpack(
 
 
 @inlined
-def masks(packer: Packer) -> tuple[int, int]:
+def masks(quantizer: CpuQuantizer) -> tuple[int, int]:
     """The key's and the value's bits in a code. A key is read where it stands, so it comes too large by a factor."""
-    return (1 << packer.key_bits) - 1 << packer.value_bits, (1 << packer.value_bits) - 1
+    return (1 << quantizer.key_bits) - 1 << quantizer.value_bits, (1 << quantizer.value_bits) - 1

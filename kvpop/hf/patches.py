@@ -8,7 +8,7 @@ from kvpop.errors import KvpopError
 
 
 @contextmanager
-def shadowed(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+def patched(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
     earlier = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)
     try:

@@ -1,0 +1,32 @@
+"""The one way in which kvpop names a thing by its contents, so that stored work is reused only for the same thing."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LENGTH = 24
+
+
+def digest(kind: str, version: int, description: Mapping[str, Any]) -> str:
+    """Return the name of a thing of this `kind`, from all that decides it.
+
+    `description` holds JSON's types, bytes and tensors. Its keys are chosen by hand, never taken from a class, so
+    that renaming or adding a field changes no name. A key whose value is None counts as absent: describe a new setting
+    as None while it changes nothing, and stored work stays valid. Raise `version` only to orphan all of that work.
+    """
+    present = {key: value for key, value in description.items() if value is not None}
+    text = json.dumps([kind, version, present], sort_keys=True, default=_hashed)
+    return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
+
+
+def _hashed(value: object) -> object:
+    if isinstance(value, Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return [str(value.dtype), list(value.shape), hashlib.sha256(data).hexdigest()]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    raise TypeError(f"A description cannot hold a {type(value).__name__}.")
