@@ -18,7 +18,7 @@ from kvpop.eval.settings import EngineName
 from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_tokenizer
 from kvpop.serving.offline import running_vllm
-from kvpop.serving.settings import Settings
+from kvpop.serving.settings import ServerConfig
 from kvpop.workflows.models import open_model
 
 CONTROL = 1024
@@ -60,7 +60,7 @@ def main(
         from vllm import SamplingParams
 
         arguments = {"dtype": "float32", "kv_cache_memory_bytes": 2**28}
-        with running_vllm(model, Settings(policy="pretrained", budget=256, bits=width), arguments) as llm:
+        with running_vllm(model, ServerConfig(policy="pretrained", budget=256, bits=width), arguments) as llm:
             text = tokens[0, : positions[-1]].tolist()
             (reply,) = llm.generate(
                 {"prompt_token_ids": text}, SamplingParams(max_tokens=1, prompt_logprobs=0)

@@ -1,18 +1,19 @@
 """What a user asks of a cache, and the plan that follows from it for one policy and model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, NamedTuple
+from numbers import Integral
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from kvpop.cache.sizing import most_slots, sequence_bytes
 from kvpop.errors import KvpopError, check_names
-from kvpop.export.bundled import BundledScorers
 from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import AllocationLike, LoadedPolicy, PolicyLike, load_policy
-from kvpop.policy import Budget, ModelShape, parse_bytes
+from kvpop.policy import Budget, Eviction, ModelShape, parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
 
 FEWEST_BITS = 4
@@ -21,7 +22,26 @@ _PRETRAINED_SAVING = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheConfig:
+class CommonSettings:
+    """The settings of a cache that have one value even in `eval` and `plan`, which try several sizes.
+
+    Args:
+        sinks: How many of the first tokens always stay. By default the policy's own setting, or 4.
+        window: How many of the newest tokens always stay, the current one included. By default the policy's own, or 32.
+        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
+    """
+
+    sinks: int | None = None
+    window: int | None = None
+    allow_other_weights: bool = False
+
+    def common(self) -> "CacheConfig":
+        """Return a config of these settings alone."""
+        return CacheConfig(**{field.name: getattr(self, field.name) for field in fields(CommonSettings)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig(CommonSettings):
     """How large a cache is, and what it always keeps. A setting that is None is the policy's own.
 
     Args:
@@ -31,34 +51,32 @@ class CacheConfig:
             the budget they were trained at.
         bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
             By default a budget has 16, and memory has whichever keeps most tokens.
-        sinks: How many of the first tokens always stay. By default the policy's own setting, or 4.
-        window: How many of the newest tokens always stay, the current one included. By default the policy's own, or 32.
         protect_prompt: Never evict the prompt (true), or so many of the first tokens. By default as the policy does.
         allocation: How the heads share the budget: even, or scorers to take their shares from. In Python also a share
             for each layer, or for each head of each layer.
         seed: For all that is drawn at random. By default 0.
-        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
 
     budget: int | None = None
     memory: int | str | None = None
     bits: int | None = None
-    sinks: int | None = None
-    window: int | None = None
     protect_prompt: bool | int | None = None
     # The second type is what a command line can give.
     allocation: Annotated[AllocationLike | None, str | None] = None
     seed: int | None = None
-    allow_other_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.budget is not None and self.memory is not None:
             raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
         if self.memory is not None:
             parse_bytes(self.memory, "memory")
+        if not isinstance(self.allow_other_weights, bool):
+            raise KvpopError(f"allow_other_weights must be true or false; got {self.allow_other_weights!r}.")
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise KvpopError(f"seed must be a whole number; got {self.seed!r}.")
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "CacheConfig":
+    def of(cls, settings: Mapping[str, Any]) -> Self:
         """Build it from keyword arguments, and name any that is unknown."""
         check_names(settings, cls.__dataclass_fields__)
         return cls(**settings)
@@ -106,6 +124,8 @@ class CachePlan:
     """What was asked for. A saved cache may fill in the rest in another way."""
     source: PolicyLike | None = None
     """What the user called the policy."""
+    observer: Callable[[int, Tensor, Tensor], None] | None = None
+    """Is told of a chunk's evictions: the layer, positions `[b, H, n]` (-1 for none), and where each one ends."""
 
     @property
     def seed(self) -> int:
@@ -121,14 +141,11 @@ class CachePlan:
         return replace(self, budget=replace(self.budget, protect_prompt=protect_prompt))
 
 
-def resolve(
-    policy: PolicyLike, config: CacheConfig, placement: Placement, retired: bool = False
-) -> CachePlan:
+def resolve(policy: PolicyLike, config: CacheConfig, placement: Placement) -> CachePlan:
     """Decide each setting that `config` leaves open, and refuse those that cannot work. It needs no weights."""
-    bundled = BundledScorers(placement.shape, retired)
-    loaded = load_policy(policy, bundled)
+    loaded = load_policy(policy, placement.shape)
     if config.allocation is not None:
-        loaded = loaded.allocated(config.allocation, bundled)
+        loaded = loaded.allocated(config.allocation, placement.shape)
     loaded.check_shape(placement.shape)
     sized = config.or_else(CacheConfig() if config.has_size else default_size(loaded, placement))
     budget = _budget(loaded, sized, placement)
@@ -161,14 +178,23 @@ def _budget(loaded: LoadedPolicy, config: CacheConfig, placement: Placement) -> 
     given = {name: value for name, value in config.given().items() if name in Budget.__dataclass_fields__}
     slots = MOST_SLOTS if config.budget is None else config.budget
     budget = Budget(slots, **own | given | {"allocation": allocation})
-    if budget.bits != FULL_PRECISION and not policy.eviction.steady:
-        raise KvpopError(
-            f"{budget.bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
-            "streaming. dms and the baselines with an interval work only at 16."
-        )
+    _check_supported(policy.eviction, budget, config)
     if (memory := config.memory_bytes) is None:
         return budget
     may_round = config.bits is None and policy.eviction.steady
     choices = [budget, replace(budget, bits=FEWEST_BITS)] if may_round else [budget]
     # Sizing binds the policy, which must not disturb the caller's.
     return most_slots(copy.copy(policy), choices, memory, *placement)
+
+
+def _check_supported(eviction: Eviction, budget: Budget, config: CacheConfig) -> None:
+    """Refuse the settings that this kind of eviction cannot take."""
+    if budget.bits != FULL_PRECISION and not eviction.steady:
+        raise KvpopError(
+            f"{budget.bits} bits need a policy that evicts one token a step, such as trained scorers, random or "
+            "streaming. dms and the baselines with an interval work only at 16."
+        )
+    if not eviction.bounded and budget.allocation is not None:
+        raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
+    if not eviction.bounded and config.memory is not None:
+        raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")

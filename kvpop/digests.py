@@ -18,9 +18,14 @@ def digest(kind: str, version: int, description: Mapping[str, Any]) -> str:
     that renaming or adding a field changes no name. A key whose value is None counts as absent: describe a new setting
     as None while it changes nothing, and stored work stays valid. Raise `version` only to orphan all of that work.
     """
-    present = {key: value for key, value in description.items() if value is not None}
-    text = json.dumps([kind, version, present], sort_keys=True, default=_hashed)
+    text = json.dumps([kind, version, _present(description)], sort_keys=True, default=_hashed)
     return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
+
+
+def _present(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {key: _present(item) for key, item in value.items() if item is not None}
 
 
 def _hashed(value: object) -> object:

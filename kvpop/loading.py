@@ -5,19 +5,20 @@ import hashlib
 import inspect
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from kvpop.baselines import BASELINES, build_baseline
+from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.export import Export, read_export
-from kvpop.export.bundled import ANY_MODEL, PRETRAINED, BundledScorers
+from kvpop.export.bundled import PRETRAINED
 from kvpop.export.hub import locate_export
 from kvpop.imports import CLASS_PATH, import_class
-from kvpop.policy import EVEN, Allocation, ModelIdentity, ModelShape, Policy, Shares
-from kvpop.policy.identity import contents_digest
+from kvpop.policy import EVEN, Allocation, Evictor, ModelIdentity, ModelShape, Policy, Shares
+from kvpop.policy.user import UserEvictor
 from kvpop.scorers import ScorerPolicy, import_scorer
 
 
@@ -25,7 +26,7 @@ from kvpop.scorers import ScorerPolicy, import_scorer
 class LoadedPolicy:
     """A policy, and the export it came from if it was trained."""
 
-    policy: Policy
+    policy: Evictor
     export: Export | None = None
     source_digest: str = ""
     """Of the file that defines a user's policy, so that results do not outlive an edit."""
@@ -40,40 +41,33 @@ class LoadedPolicy:
         return [export for export in (self.export, self.allocation_source) if export is not None]
 
     @property
-    def identity(self) -> str:
-        """Tells apart any two policies that could give different results. Known once the policy is bound."""
-        if self.export is None or not self.export.weights:
-            return f"{self.policy.identity} {self.source_digest}".rstrip()
-        return f"{self.policy.identity}, {self.export.config.tuning} weights {self.export.weights_digest}"
+    def description(self) -> dict[str, Any]:
+        """All that decides its priorities, as `digest` takes it. It is known once the policy is bound."""
+        return {
+            "evictor": self.policy.describe(),
+            "file": self.source_digest or None,
+            "tuning": self.export and self.export.describe_tuning(),
+        }
 
     @property
-    def contents(self) -> dict[str, str]:
-        """What `identity` leaves out of a user's policy: its attributes, and its code where Python can find that."""
-        own = [kind for kind in type(self.policy).__mro__[:-1] if not kind.__module__.startswith("kvpop.")]
-        if not own:
-            return {}
-        layers = [*(vars(kind) for kind in reversed(own)), vars(self.policy)]
-        attributes = {name: value for layer in layers for name, value in layer.items()}
-        data = {
-            name: value
-            for name, value in attributes.items()
-            # The defaults of `attach` are recorded as they take effect.
-            if not (name.startswith("__") or name in vars(Policy))
-            and (name in layers[-1] or not hasattr(value, "__get__"))
-        }
-        found = {"policy arguments": contents_digest(data)}
-        with suppress(OSError, TypeError):
-            found["policy code"] = contents_digest(inspect.getsource(type(self.policy).score))
-        return found
+    def identity(self) -> str:
+        """The `description` in one line: a baseline's options in full, and anything else by its digest."""
+        description = self.description
+        options = {key: value for key, value in description["evictor"].items() if value is not None}
+        name = options.pop("name")
+        if self.source_digest or not all(isinstance(value, int | float) for value in options.values()):
+            return f"{name} {digest('policy', 1, description)[:12]}"
+        listed = ", ".join(f"{key}={value}" for key, value in options.items())
+        return f"{name}({listed})" if listed else name
 
-    def allocated(self, allocation: "AllocationLike", bundled: BundledScorers = ANY_MODEL) -> "LoadedPolicy":
+    def allocated(self, allocation: "AllocationLike", shape: ModelShape | None = None) -> "LoadedPolicy":
         """This policy, with its slots shared out in another way."""
         policy = copy.copy(self.policy)
         allocation_source = None
         if isinstance(allocation, str) and allocation.lower() == EVEN:
             policy.allocation = None
         elif isinstance(allocation, str | os.PathLike):
-            allocation_source = load_policy(allocation, bundled).export
+            allocation_source = load_policy(allocation, shape).export
             if allocation_source is None or allocation_source.config.budget.allocation is None:
                 raise KvpopError(
                     f"{allocation} has no allocation to lend. Name an export that `kvpop fit` calibrated, or {EVEN}."
@@ -85,13 +79,11 @@ class LoadedPolicy:
             policy.allocation = (
                 allocation if isinstance(allocation, Allocation) else Allocation.of(allocation)
             )
-        if policy.allocation is not None and not policy.eviction.bounded:
-            raise KvpopError("dms has no hard budget to share out. Leave the allocation out.")
         return replace(self, policy=policy, allocation_source=allocation_source, allocation_given=True)
 
     def check_shape(self, shape: ModelShape) -> None:
         for trained in (export.config.backbone for export in self.exports):
-            if str(trained.shape) != str(shape):
+            if not shape.fits_scorers_of(trained.shape):
                 raise KvpopError(
                     f"These scorers were trained for {trained.name} ({trained.shape}), not for a model with "
                     f"{shape}. Use that model, or train scorers for this one with `kvpop fit`."
@@ -118,25 +110,31 @@ def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:
     return min(policies, key=lambda each: (each.export is None, each.policy.budget is None))
 
 
-PolicyLike = str | os.PathLike[str] | Policy | LoadedPolicy
+PolicyLike = str | os.PathLike[str] | Policy | Evictor | LoadedPolicy
 AllocationLike = str | os.PathLike[str] | Allocation | Shares
+Baselines = Mapping[str, type[Evictor]]
 
 
-def load_policy(policy: PolicyLike, bundled: BundledScorers = ANY_MODEL) -> LoadedPolicy:
+def load_policy(
+    policy: PolicyLike, shape: ModelShape | None = None, baselines: Baselines = BASELINES
+) -> LoadedPolicy:
+    """Find the policy that a user names. It runs no code of theirs. `shape` says which scorers `pretrained` are."""
     # Copies, because binding a policy to one model must not disturb its use with another.
     if isinstance(policy, LoadedPolicy):
         return replace(policy, policy=copy.copy(policy.policy))
     if isinstance(policy, Policy):
+        return LoadedPolicy(UserEvictor(copy.copy(policy)))
+    if isinstance(policy, Evictor):
         return LoadedPolicy(copy.copy(policy))
     if isinstance(policy, str) and (pair := _with_allocation_source(policy)):
-        return load_policy(pair[0], bundled).allocated(pair[1], bundled)
-    if isinstance(policy, str) and policy.partition(":")[0].lower() in BASELINES:
-        return LoadedPolicy(build_baseline(policy))
-    folder = locate_export(policy, bundled) if isinstance(policy, str | os.PathLike) else None
+        return load_policy(pair[0], shape, baselines).allocated(pair[1], shape)
+    if isinstance(policy, str) and policy.partition(":")[0].lower() in baselines:
+        return LoadedPolicy(build_baseline(policy, baselines))
+    folder = locate_export(policy, shape) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
         shown = os.fspath(policy) if isinstance(policy, os.PathLike) else policy
         raise KvpopError(
-            f"Unknown policy {shown!r}. Give one of {', '.join(BASELINES)}; an export's folder or Hub id; "
+            f"Unknown policy {shown!r}. Give one of {', '.join(baselines)}; an export's folder or Hub id; "
             "pretrained; or an instance of kvpop.Policy."
         )
     export = read_export(folder)
@@ -147,7 +145,7 @@ def load_policy(policy: PolicyLike, bundled: BundledScorers = ANY_MODEL) -> Load
 
 
 def _with_allocation_source(name: str) -> tuple[str, str] | None:
-    """The two sides of `POLICY@ALLOCATION`. The name of a file or folder may also hold an @."""
+    """Return the two sides of `POLICY@ALLOCATION`. The name of a file or folder may also hold an @."""
     for at in re.finditer("@", name):
         policy = name[: at.start()]
         allocation_source = name[at.end() :]
@@ -172,18 +170,18 @@ def _after_import(name: str) -> str:
     return export
 
 
-def open_policy(name: str, bundled: BundledScorers = ANY_MODEL) -> LoadedPolicy:
+def open_policy(name: str, shape: ModelShape | None = None, baselines: Baselines = BASELINES) -> LoadedPolicy:
     """A policy named on a command line, which may also name code: a policy's class, or `EXPORT+` its scorer's."""
     if pair := _with_allocation_source(name):
-        return open_policy(pair[0], bundled).allocated(_after_import(pair[1]), bundled)
+        return open_policy(pair[0], shape, baselines).allocated(_after_import(pair[1]), shape)
     name = _after_import(name)
     place = name.rpartition(":")[0]
-    if not re.fullmatch(CLASS_PATH, name) or place.lower() in BASELINES or Path(name).exists():
-        return load_policy(name, bundled)
+    if not re.fullmatch(CLASS_PATH, name) or place.lower() in baselines or Path(name).exists():
+        return load_policy(name, shape, baselines)
     kind = import_class(name, Policy, "policy")
     try:
         inspect.signature(kind).bind()
     except TypeError as error:
         raise KvpopError(f"{name} is built without arguments ({error}). Give each a default.") from error
     source = Path(place if place.endswith(".py") else inspect.getfile(kind)).read_bytes()
-    return LoadedPolicy(kind(), source_digest=hashlib.sha256(source).hexdigest()[:12])
+    return LoadedPolicy(UserEvictor(kind()), source_digest=hashlib.sha256(source).hexdigest()[:12])

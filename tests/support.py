@@ -11,6 +11,7 @@ from kvpop.export import Export, ExportConfig, write_export
 from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_attention, layer_devices
+from kvpop.hf.spec import model_spec
 from kvpop.kernels import Quantizer
 from kvpop.policy import Budget
 from kvpop.scorers import ScorerConfig, build_scorer
@@ -84,7 +85,9 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
             query, keys = query[..., order], keys[..., order]
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
         mask = seen[layer].repeat_interleave(group, 0).to(query.device)
-        rope = layer_attention(model.get_decoder(), layer_devices(model))[layer].rope
+        rope = layer_attention(model.get_decoder(), model_spec(model.config), layer_devices(model))[
+            layer
+        ].rope
         wrapped = positions % period if period else positions
         keys = rope.rotated(keys, wrapped - positions) if period else keys
 

@@ -68,10 +68,10 @@ def test_the_python_examples_run_in_order(page, stand_in):
 
 def test_the_servers_examples_name_its_settings():
     """`make test-vllm` runs them."""
-    from kvpop.serving.settings import Settings
+    from kvpop.serving.settings import ServerConfig
 
     _, offline = map(ast.parse, blocks(ROOT / "docs/serving.md", "python"))
-    assert Settings.of(ast.literal_eval(offline.body[1].value)).budget == 256
+    assert ServerConfig.of(ast.literal_eval(offline.body[1].value)).budget == 256
 
 
 @having(commands)

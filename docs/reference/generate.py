@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import docstring_parser
 
 import kvpop
-from kvpop.cache_config import CacheConfig
+from kvpop.cache_config import CacheConfig, CommonSettings
 from kvpop.cli import eval as eval_command
 from kvpop.cli import plan, serve
 from kvpop.cli.main import COMMANDS
@@ -42,8 +42,8 @@ CLASSES = {
     kvpop.ScorerTraining: "export model tokenizer",
     kvpop.TextData: "",
     kvpop.LayerScorer: "forward",
-    kvpop.Policy: "score",
-    kvpop.Tokens: "layer keys values positions hidden",
+    kvpop.Policy: "score state",
+    kvpop.Tokens: "layer keys values positions hidden counts state",
     kvpop.KvpopError: "",
 }
 
@@ -107,6 +107,7 @@ def python_page() -> Iterator[str]:
         yield from described(getattr(kvpop, name), f"kvpop.{name}")
         if name == "attach":
             yield from keys_of(CacheConfig, "Setting")
+            yield from keys_of(CommonSettings, "Setting")
     for owner, members in CLASSES.items():
         yield from described(owner, f"{'kvpop.' * (owner.__name__ in kvpop.__all__)}{owner.__name__}")
         yield from table(["Member", "Meaning"], (member(owner, name) for name in members.split()))

@@ -1,12 +1,11 @@
 """Policies that need no training, by name."""
 
 import inspect
+from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
 
 from kvpop.baselines.h2o import H2O
-from kvpop.baselines.oracle import Oracle
-from kvpop.baselines.planted import Planted
 from kvpop.baselines.random import Random
 from kvpop.baselines.rkv import RKV
 from kvpop.baselines.snapkv import SnapKV
@@ -15,9 +14,9 @@ from kvpop.baselines.tova import Tova
 from kvpop.baselines.triattention import TriAttention
 from kvpop.baselines.vase import Vase
 from kvpop.errors import KvpopError
-from kvpop.policy import Policy
+from kvpop.policy import Evictor
 
-BASELINES: dict[str, type[Policy]] = {
+BASELINES: dict[str, type[Evictor]] = {
     "random": Random,
     "streaming": Streaming,
     "recency": Recency,
@@ -27,15 +26,13 @@ BASELINES: dict[str, type[Policy]] = {
     "rkv": RKV,
     "vase": Vase,
     "triattention": TriAttention,
-    "oracle": Oracle,
-    "planted": Planted,
 }
 
 
-def build_baseline(description: str) -> Policy:
-    """From `NAME` or `NAME:OPTION=VALUE,OPTION=VALUE`."""
+def build_baseline(description: str, baselines: Mapping[str, type[Evictor]] = BASELINES) -> Evictor:
+    """Build one from `NAME` or `NAME:OPTION=VALUE,OPTION=VALUE`."""
     name, _, text = description.partition(":")
-    kind = BASELINES[name.lower()]
+    kind = baselines[name.lower()]
     signature = inspect.signature(kind)
     given = dict(option.partition("=")[::2] for option in text.split(",") if option)
     try:

@@ -1,6 +1,6 @@
 """H2O (arXiv 2306.14048): half of the budget for the newest tokens, and half for the most attended so far."""
 
-import copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,14 +22,8 @@ class H2O(RoundPolicy):
             raise KvpopError(f"h2o's recent is a share of the budget, from 0 to 1; got {recent}.")
         self.recent = recent
 
-    @property
-    def identity(self) -> str:
-        return f"H2O(interval={self.freed}{f', recent={self.recent}' if self.recent else ''})"
-
-    def as_first_released(self) -> "H2O":
-        earlier = copy.copy(self)
-        earlier.recent = 0
-        return earlier
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"recent": self.recent or None}
 
     def rate(self, held: Held) -> Tensor:
         newest = held.positions > held.now - int(self.recent * held.rule.slots)

@@ -1,5 +1,7 @@
 """Random Attention (arXiv 2609.03430): evicting by chance, which every score must beat."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,9 +31,8 @@ class Random(RoundPolicy):
         if self.shared:
             self._streams = [self._streams[0][:1].repeat(shape.kv_heads)] * shape.layers
 
-    @property
-    def identity(self) -> str:
-        return f"Random(interval={self.interval}, shared={self.shared}, seed={self.seed})"
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Random", "interval": self.interval, "shared": self.shared, "seed": self.seed}
 
     def score(self, tokens: Tokens) -> Tensor:
         # No score lasts: the tokens draw anew at every eviction.

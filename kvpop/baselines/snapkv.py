@@ -1,5 +1,7 @@
 """SnapKV (arXiv 2404.14469): mean attention from the last 64 queries, pooled over neighbours."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,9 +19,8 @@ class SnapKV(RoundPolicy):
         super().__init__(interval)
         self.candidates = candidates
 
-    @property
-    def identity(self) -> str:
-        return super().identity + " among candidates" * self.candidates
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"candidates": self.candidates or None}
 
     def rate(self, held: Held) -> Tensor:
         scores = self.rate_among(held.before_window() if self.candidates else held)

@@ -1,17 +1,18 @@
 """Newest first (StreamingLLM, arXiv 2309.17453)."""
 
+from typing import Any
+
 from torch import Tensor
 
-from kvpop.policy import Policy, Tokens
+from kvpop.policy import Evictor, Tokens
 
 
-class Streaming(Policy):
+class Streaming(Evictor):
     """Keeps the sinks and the newest tokens."""
 
-    @property
-    def identity(self) -> str:
+    def describe(self) -> dict[str, Any]:
         # Recency differs only in its default protection, which is recorded on its own.
-        return "Streaming"
+        return {"name": "Streaming"}
 
     def score(self, tokens: Tokens) -> Tensor:
         return tokens.positions

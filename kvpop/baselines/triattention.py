@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
+from kvpop.migrations.records import upgraded_calibration
 from kvpop.policy import Held, ModelIdentity, RoundPolicy
 from kvpop.tensor_files import read_tensors, write_tensors
 
@@ -25,15 +27,12 @@ class QueryStatistics:
     magnitude: Tensor
     frequencies: Tensor
     origin: dict[str, str]
-    """The `model`'s name and `fingerprint`, and its whole `identity` unless the first release wrote the file."""
+    """The file's header, with the `identity` of the model."""
 
     def check(self, model: ModelIdentity) -> None:
-        if "identity" in self.origin:
-            made_for = ModelIdentity.model_validate_json(self.origin["identity"])
-        else:
-            made_for = ModelIdentity(
-                name=self.origin["model"], fingerprint=self.origin["fingerprint"], shape=model.shape
-            )
+        made_for = ModelIdentity.model_validate_json(
+            upgraded_calibration(self.origin, model.shape)["identity"]
+        )
         if reason := made_for.incompatibility(model):
             raise KvpopError(
                 f"This calibration is for {made_for}, not for {model}: {reason}. Run `kvpop calibrate` for this model."
@@ -69,9 +68,12 @@ class TriAttention(RoundPolicy):
         super().__init__(interval)
         self.calibration = QueryStatistics.load(calibration)
 
-    @property
-    def identity(self) -> str:
-        return f"TriAttention(interval={self.freed}, mean magnitude {self.calibration.magnitude.mean():.8g})"
+    def describe(self) -> dict[str, Any]:
+        statistics = {
+            "mean": torch.view_as_real(self.calibration.mean),
+            "magnitude": self.calibration.magnitude,
+        }
+        return super().describe() | statistics
 
     def check_model(self, model: ModelIdentity) -> None:
         self.calibration.check(model)

@@ -1,5 +1,7 @@
 """VaSE: a quarter of the budget for the widest values, and the rest sampled in proportion to SnapKV."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,9 @@ _ABOVE_ANY_DRAW = 1e6
 
 
 class Vase(SnapKV):
-    @property
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"seed": self.seed}
+
     def identity(self) -> str:
         return f"Vase(interval={self.freed}, seed={self.seed})" + " among candidates" * self.candidates
 

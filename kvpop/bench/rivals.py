@@ -13,7 +13,6 @@ from transformers import DynamicCache, PreTrainedModel
 from kvpop.bench.floors import step_cost
 from kvpop.bench.results import Cost, Figure, Ratio, Target
 from kvpop.bench.workload import Workload
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach
 from kvpop.hf.cache import FixedCache, cache_argument
 from kvpop.hf.configs import shape_of
@@ -64,7 +63,7 @@ def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
 def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPolicy:
     """`name` is a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
     if name == SCORERS and workload.scorers:
-        return load_policy(workload.scorers, BundledScorers(shape_of(model.config)))
+        return load_policy(workload.scorers, shape_of(model.config))
     if name not in _KINDS:
         return load_policy(name)
     shape = shape_of(model.config)

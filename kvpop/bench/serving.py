@@ -23,7 +23,7 @@ from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import describe
 from kvpop.scorers import ScorerPolicy
 from kvpop.serving.offline import running_vllm
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import ServerConfig, Service
 
 LENGTH = 4_096
 # As in the Random Attention paper, nearly all of a request is generated.
@@ -72,7 +72,7 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
         arguments = {"dtype": model.dtype, "max_model_len": length, "max_num_seqs": load.requests}
         arguments |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
 
-        def run(settings: Settings | None, nbytes: int, load: Load) -> Run:
+        def run(settings: ServerConfig | None, nbytes: int, load: Load) -> Run:
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 options = arguments | {"kv_cache_memory_bytes": nbytes}
                 return process.submit(_serve, folder, settings, options, load).result()
@@ -108,7 +108,7 @@ _FIGURES: list[tuple[str, Any, Any]] = [
 ]
 
 
-def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Settings:
+def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> ServerConfig:
     policy = policy_of(model, SCORERS, workload).policy
     budget = budget_of(model, SCORERS, workload)
     assert isinstance(policy, ScorerPolicy)
@@ -116,12 +116,12 @@ def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Setti
         config = ExportConfig(backbone=describe(model), scorer=policy.scorer.config, budget=budget)
         write_export(Export(config, policy.scorer), folder)
     window = max(budget.window, policy.delay + 1)
-    return Settings(
+    return ServerConfig(
         policy=workload.scorers or str(folder), budget=budget.slots, window=window, protect_prompt=False
     )
 
 
-def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], load: Load) -> Run:
+def _serve(model: str, settings: ServerConfig | None, arguments: dict[str, Any], load: Load) -> Run:
     """In a process of its own, which also holds vLLM's scheduler and worker, so that each step can be counted."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     with running_vllm(model, settings, arguments) as llm:

@@ -3,7 +3,7 @@
 import copy
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,9 @@ class BoundPlan(NamedTuple):
     devices: list[torch.device]
     model: ModelIdentity
     origin: dict[str, str]
-    """The policy and the settings that fill the cache. A saved one is tied to them, and to the `model`."""
+    """The model and the policy that fill the cache, in words. A saved one is tied to them, and to the `budget`."""
+    description: dict[str, Any]
+    """The policy's `LoadedPolicy.description`."""
     seed: int = 0
 
     @property

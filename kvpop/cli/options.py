@@ -61,16 +61,19 @@ def parser_of(signatures: Sequence[Callable[..., Any]], name: str, summary: str 
 
 def add_options(parser: ArgumentParser, signatures: Sequence[Callable[..., Any]]) -> None:
     """A parameter that is a `CacheConfig` gives a flag for each of its settings."""
-    helps = {
-        parameter.arg_name: parameter.description
-        for each in signatures
-        for parameter in docstring_parser.parse(each.__doc__ or "").params
-    }
+    helps = meanings(signatures)
     for parameter in _parameters(signatures):
         if parameter.annotation is CacheConfig:
             add_options(parser, [CacheConfig])
         elif not parameter.name.startswith("_"):
             _add_option(parser, parameter, helps[parameter.name])
+
+
+def meanings(signatures: Sequence[Callable[..., Any]]) -> dict[str, str | None]:
+    """Return what the docstrings say of each parameter. A class's include those of its bases."""
+    documented = [base for each in signatures for base in reversed(getattr(each, "__mro__", [each]))]
+    docstrings = [docstring_parser.parse(each.__doc__ or "") for each in documented]
+    return {parameter.arg_name: parameter.description for each in docstrings for parameter in each.params}
 
 
 def _parameters(signatures: Sequence[Callable[..., Any]]) -> list[inspect.Parameter]:

@@ -1,25 +1,23 @@
 """`kvpop serve`."""
 
 import argparse
+from dataclasses import Field, fields
+from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from kvpop.cli.options import OneLineErrors
+from kvpop.cli.options import OneLineErrors, meanings
 from kvpop.serving import check_plugin, check_vllm, opt_out_of_usage_stats
 from kvpop.serving.offline import plain_refusals
-from kvpop.serving.settings import Settings
+from kvpop.serving.settings import ServerConfig
 
 
-class _Parser(OneLineErrors, argparse.ArgumentParser):
-    pass
-
-
-def protection(text: str) -> bool | int:
-    return int(text) if text.isdecimal() else TypeAdapter(bool).validate_python(text)
+class _ServeParser(OneLineErrors, argparse.ArgumentParser):
+    """It is plain argparse, since it must pass vLLM's options on."""
 
 
 def parser_of_serve() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _ServeParser(
         prog="kvpop serve",
         usage="kvpop serve MODEL --policy POLICY [options] [vLLM's options]",
         description="Start vLLM's OpenAI-compatible server, with a fixed cache for each request. MODEL is a Hub id "
@@ -29,45 +27,30 @@ def parser_of_serve() -> argparse.ArgumentParser:
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-
-    def add(name: str, help: str, **options: object) -> None:
-        # Our commands write an underscore where vLLM's write a dash.
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(*spellings, dest=name, help=help, **options)  # type: ignore[arg-type]
-
-    add(
-        "policy",
-        "What decides which tokens stay: pretrained, a folder or Hub id of scorers, a baseline, or FILE.py:CLASS.",
-        required=True,
-    )
-    add(
-        "budget",
-        "How many tokens each attention head keeps, on average. Without this or --memory, an export takes the size "
-        "that it records, and pretrained an eighth of the dense cache's bytes at its training length.",
-        type=int,
-    )
-    add("sinks", "How many of the first tokens always stay.", type=int)
-    add("window", "How many of the newest tokens always stay.", type=int)
-    add("protect_prompt", "true keeps each request's prompt; a count keeps so many tokens.", type=protection)
-    add("memory", "In place of a budget, the most that a request may take: bytes, or a size such as 6MB.")
-    add(
-        "bits",
-        "16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit. By default "
-        "16 with --budget, and 4 with --memory if the policy can take them. With neither, 4 for pretrained, and an "
-        "export's own.",
-        type=int,
-    )
-    add(
-        "longest_prompt",
-        "Where heads differ in slots: give each room for a protected prompt this long.",
-        type=int,
-    )
-    add(
-        "allow_other_weights",
-        "Accept scorers trained for other weights of the same shape.",
-        action="store_true",
-    )
+    helps = meanings([ServerConfig])
+    for field in sorted(fields(ServerConfig), key=lambda field: field.name != "policy"):
+        # The seed is vLLM's own option.
+        if field.name != "seed":
+            # Our commands write an underscore where vLLM's write a dash.
+            spellings = dict.fromkeys([f"--{field.name}", f"--{field.name.replace('_', '-')}"])
+            parser.add_argument(*spellings, dest=field.name, help=helps[field.name], **_reading(field))
     return parser
+
+
+def _reading(field: Field[Any]) -> dict[str, Any]:
+    """Return how argparse reads a setting. `ServerConfig` checks the result."""
+    if field.type is bool:
+        return {"action": "store_true"}
+    return {"required": True} if field.type is str else {"type": _number_or_truth}
+
+
+def _number_or_truth(text: str) -> object:
+    if text.isdecimal():
+        return int(text)
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValidationError:
+        return text
 
 
 def main(argv: list[str]) -> None:
@@ -91,7 +74,7 @@ def main(argv: list[str]) -> None:
         # vLLM would prefer Mistral's own config, which does not name the model's family.
         arguments.config_format = "hf"
     with plain_refusals():
-        settings = Settings(**vars(ours), seed=arguments.seed or 0)
+        settings = ServerConfig(**vars(ours), seed=arguments.seed or 0)
         arguments.hf_overrides = arguments.hf_overrides | settings.overrides()
         command.validate(arguments)
         command.cmd(arguments)

@@ -9,15 +9,17 @@ from uuid import uuid4
 
 import torch
 
+from kvpop.baselines import BASELINES
 from kvpop.cache import Store
 from kvpop.cache_config import CacheConfig, Placement, default_size, resolve
 from kvpop.errors import KvpopError, shown
+from kvpop.eval.controls import CONTROLS, Oracle, Planted
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE
 from kvpop.eval.settings import PolicyArgs
-from kvpop.export.bundled import ANY_MODEL, BundledScorers
 from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
-from kvpop.policy import Budget, ModelIdentity, Policy
+from kvpop.migrations.identities import released_policy
+from kvpop.policy import Budget, ModelIdentity, ModelShape, Policy
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
 
@@ -32,6 +34,8 @@ class Arm:
     budget: int | None = None
     limits: Budget | None = None
     identity: str = DENSE
+    released_identity: str = DENSE
+    """What earlier releases called it, under which they stored its rows."""
 
     def protected(self, prompt_length: int | None) -> int:
         """Counted at the shared budget, so that an arm that pays for its state protects as much as the others."""
@@ -44,18 +48,18 @@ class Arm:
 class Opener:
     """From a source to its policy. Those that the caller has `made` go by their keys."""
 
-    bundled: BundledScorers
+    shape: ModelShape | None
     made: Mapping[str, Policy]
 
     def __call__(self, source: str) -> LoadedPolicy:
         if source not in self.made:
-            return open_policy(source, self.bundled)
+            return open_policy(source, self.shape, BASELINES | CONTROLS)
         # Nothing tells whether an object is the same as in an earlier run, so its rows are never taken from one.
         return replace(load_policy(self.made[source]), source_digest=uuid4().hex[:12])
 
 
 class PolicySet:
-    """The policies named as `SOURCE` or `LABEL=SOURCE`. The null is always among them.
+    """The policies named as `SOURCE` or `LABEL=SOURCE`. The random baseline is always among them.
 
     It also runs under the first allocation that they bring, which tells what scores add to budgets.
     """
@@ -63,10 +67,10 @@ class PolicySet:
     def __init__(
         self,
         names: Sequence[str],
-        bundled: BundledScorers = ANY_MODEL,
+        shape: ModelShape | None = None,
         made: Mapping[str, Policy] | None = None,
     ) -> None:
-        opener = Opener(bundled, made or {})
+        opener = Opener(shape, made or {})
         self.sources: dict[str, list[str]] = {}
         for name in dict.fromkeys(names):
             match = None if Path(name).exists() else _LABELLED.fullmatch(name)
@@ -78,7 +82,7 @@ class PolicySet:
                 raise KvpopError(f"The name {label!r} cannot be printed. Give a plain one, as LABEL=POLICY.")
             if label != DENSE:
                 self.sources.setdefault(label, []).append(source)
-        self._null_was_named = RANDOM_BASELINE in self.sources
+        self._random_was_named = RANDOM_BASELINE in self.sources
         self.sources[RANDOM_BASELINE] = [RANDOM_BASELINE]
         self.loaded = {source: opener(source) for sources in self.sources.values() for source in sources}
         for label, sources in self.sources.items():
@@ -88,32 +92,29 @@ class PolicySet:
                 )
                 self.loaded |= {source: opener(source) for source in controls}
                 break
-        for loaded in self.loaded.values():
-            # Stand-ins, so that the controls can be sized and checked. Workers load their own.
-            loaded.policy.inform(targets=[], fact=(0, 0))
         self.leader = leader([self.loaded[RANDOM_BASELINE], *self.loaded.values()])
 
-    def sizes(self, rivals: PolicyArgs, placement: Placement) -> list[CacheConfig]:
+    def sizes(self, compared: PolicyArgs, placement: Placement) -> list[CacheConfig]:
         """Return the sizes to compare at: those that were asked for, or else what `attach` gives the first export."""
-        if rivals.budget and rivals.memory:
+        if compared.budget and compared.memory:
             raise KvpopError("budget and memory both say how large the cache is. Give one of them.")
-        sizes = [CacheConfig(budget=each) for each in rivals.budget] + [
-            CacheConfig(memory=each) for each in rivals.memory
+        sizes = [CacheConfig(budget=each) for each in compared.budget] + [
+            CacheConfig(memory=each) for each in compared.memory
         ]
         return sizes or [default_size(self.leader, placement)]
 
-    def arms(self, rivals: PolicyArgs, placement: Placement) -> list[Arm]:
+    def arms(self, compared: PolicyArgs, placement: Placement) -> list[Arm]:
         """Sinks and a window that are not given come from the first export, and are then the same for all.
 
-        In a memory, each arm has the slots that fit, and is compared at the budget of the null's plain slots.
+        In a memory, each arm has the slots that fit, and is compared at the budget that random has at 16 bits.
         """
-        shared = CacheConfig(
-            sinks=self.leader.policy.sinks if rivals.sinks is None else rivals.sinks,
-            window=self.leader.policy.window if rivals.window is None else rivals.window,
-            protect_prompt=None if rivals.protect_prompt == "own" else rivals.protect_prompt,
+        protection = None if compared.protect_prompt == "own" else compared.protect_prompt
+        leader = self.leader.policy
+        shared = compared.common().or_else(
+            CacheConfig(sinks=leader.sinks, window=leader.window, protect_prompt=protection)
         )
         sizes = {}
-        for size in self.sizes(rivals, placement):
+        for size in self.sizes(compared, placement):
             plain = replace(size.or_else(shared), bits=FULL_PRECISION, protect_prompt=False)
             sizes[resolve(self.loaded[RANDOM_BASELINE], plain, placement).budget.slots] = size.or_else(shared)
         arms: list[Arm] = []
@@ -121,7 +122,7 @@ class PolicySet:
             own = [
                 arm
                 for slots, size in sizes.items()
-                for arm in self._arms_at(label, slots, size, rivals, placement)
+                for arm in self._arms_at(label, slots, size, compared, placement)
             ]
             if not own:
                 raise KvpopError(
@@ -131,11 +132,11 @@ class PolicySet:
         return arms
 
     def _arms_at(
-        self, label: str, slots: int, size: CacheConfig, rivals: PolicyArgs, placement: Placement
+        self, label: str, slots: int, size: CacheConfig, compared: PolicyArgs, placement: Placement
     ) -> list[Arm]:
-        seeds = list(dict.fromkeys(rivals.seed))
+        seeds = list(dict.fromkeys(compared.seed))
         arms = []
-        for bits in self._widths(label, rivals.bits, size):
+        for bits in self._widths(label, compared.bits, size):
             for seed, source in self._by_seed(label, self.sources[label], size.budget, seeds):
                 loaded = self.loaded[source]
                 config = replace(size, bits=bits)
@@ -149,14 +150,14 @@ class PolicySet:
     def _widths(self, label: str, asked: Sequence[int], size: CacheConfig) -> list[int | None]:
         """Return the bits to run at. None leaves them to `resolve`, as `attach` does.
 
-        The null always runs plain too. A policy that cannot be quantized runs only so, if that was asked for at all.
+        random always runs at 16 too. A policy that cannot be quantized runs only so, if that was asked for at all.
         """
         quantizes = all(self.loaded[source].policy.eviction.steady for source in self.sources[label])
         if not asked:
             own = size.bits if quantizes else FULL_PRECISION
             return [FULL_PRECISION, own] if label == RANDOM_BASELINE else [own]
         if label == RANDOM_BASELINE:
-            return [FULL_PRECISION, *(asked if self._null_was_named else ())]
+            return [FULL_PRECISION, *(asked if self._random_was_named else ())]
         return [FULL_PRECISION] if FULL_PRECISION in asked and not quantizes else list(asked)
 
     def row_named(self, name: str, arms: Sequence[Arm]) -> str:
@@ -193,23 +194,26 @@ class PolicySet:
             loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         # A user's policy may draw from torch's generator, which is seeded for it.
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
-        identity = _with_bits(loaded.identity + drawn, limits.bits)
+        suffix = _with_bits(drawn, limits.bits)
         if smoothed and limits.bits != FULL_PRECISION:
-            identity += ", smoothed"
-        return replace(arm, limits=limits, identity=identity)
+            suffix += ", smoothed"
+        released = released_policy(loaded.description)
+        return replace(
+            arm, limits=limits, identity=loaded.identity + suffix, released_identity=released + suffix
+        )
 
     def suits(self, arm: Arm, knows_future: bool, has_fact: bool) -> bool:
         policy = self.loaded[arm.source].policy if arm.limits else None
-        return policy is None or (
-            (knows_future or not policy.reads_future) and (has_fact or not policy.reads_fact)
-        )
+        if isinstance(policy, Oracle):
+            return knows_future
+        return has_fact or not isinstance(policy, Planted)
 
     def batches(self, arm: Arm) -> bool:
         """Whether rows may share a cache: a gate's storage, a planted fact and room for a prompt belong to one row."""
         if arm.limits is None:
             return True
         policy = self.loaded[arm.source].policy
-        return policy.eviction.bounded and not (policy.reads_fact or arm.limits.sized_by_prompt)
+        return policy.eviction.bounded and not (isinstance(policy, Planted) or arm.limits.sized_by_prompt)
 
     def _by_seed(
         self, label: str, sources: list[str], slots: int | None, seeds: Sequence[int]

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from kvpop.hf.head import TOKENS_AT_ONCE, Head
+from kvpop.hf.head import TOKENS_AT_ONCE, OutputHead
 
 
 @torch.no_grad()
-def divergence(dense: Tensor, dense_head: Head, sparse: Tensor, sparse_head: Head) -> tuple[Tensor, Tensor]:
+def divergence(
+    dense: Tensor, dense_head: OutputHead, sparse: Tensor, sparse_head: OutputHead
+) -> tuple[Tensor, Tensor]:
     """KL(dense ‖ sparse) over the whole vocabulary, and top-1 agreement: `[n]` each, from hidden states `[n, C]`."""
     kl = []
     agreement = []

@@ -1,7 +1,5 @@
 """Which rows an evaluation wants, which of them are still missing, and what a finished one records."""
 
-import hashlib
-import json
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -9,42 +7,49 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from kvpop import __version__
+from kvpop.digests import digest
 from kvpop.eval.arms import Arm, PolicySet
 from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.rows import DENSE, Row
 from kvpop.eval.sections import Section
 from kvpop.eval.tasks import Case
 from kvpop.hf.completion import sample_seed
-from kvpop.policy import EVEN
+from kvpop.migrations.records import ReleasedResults, ResultKeys
+from kvpop.policy import EVEN, ModelIdentity
 
 
-class _Wanted(NamedTuple):
+class EvaluatedModel(NamedTuple):
+    """The model under evaluation, as its rows record it."""
+
+    name: str
+    identity: ModelIdentity
+    generation: dict[str, Any]
+    numerics: dict[str, Any]
+    """Its fingerprint and dtype, and the engine that runs it."""
+    rope_period: int | None
+
+
+class _WantedRow(NamedTuple):
     section: Section
     case: Case
     sample: int
     item: Item
-    first_key: str
-    """Its key in the first release, which knew less of the model."""
+    released_keys: ResultKeys
 
 
 class Grid:
     """Rows that would be the same, such as a fixed policy's under two seeds, share a key and run once."""
 
     def __init__(
-        self,
-        sections: Sequence[Section],
-        policy_set: PolicySet,
-        arms: Sequence[Arm],
-        model: str,
-        settings: dict[str, Any],
-        identity: dict[str, str],
-        period: int | None,
+        self, sections: Sequence[Section], policies: PolicySet, arms: Sequence[Arm], model: EvaluatedModel
     ) -> None:
-        self._entrants = policy_set
+        self._policies = policies
         self._model = model
-        self._settings = settings
-        self._identity = identity
-        self._period = period
+        self._settings = model.numerics | {
+            "identity": model.identity.digest,
+            "generation": digest("generation settings", 1, model.generation),
+        }
+        self._released = ReleasedResults(model.numerics, model.identity, model.generation)
         self._versions = {"kvpop": __version__, **{name: version(name) for name in ("torch", "transformers")}}
         dense = [Arm(DENSE, DENSE, seed) for seed in dict.fromkeys(arm.seed for arm in arms)]
         self._wanted = [
@@ -58,12 +63,14 @@ class Grid:
         return len(self._by_key)
 
     def adopted(self, stored: dict[str, Row]) -> dict[str, Row]:
-        """The first release's rows of a model of this name, under today's keys and judged by today's graders."""
+        """Return the wanted rows that earlier releases stored, under today's keys and judged by today's graders."""
         found = {}
-        for key, (section, case, *_, first_key) in self._by_key.items():
-            if key not in stored and (row := stored.get(first_key)) and row.model == self._model:
+        for key, wanted in self._by_key.items():
+            row = None if key in stored else wanted.released_keys.find(stored, self._model.name)
+            if row is not None:
                 outcome = {"score": row.score, "text": row.text, "truncated": row.truncated}
-                found[key] = replace(row, key=key, **section.scored(case, outcome))
+                scored = wanted.section.scored(wanted.case, outcome)
+                found[key] = replace(row, key=key, identity=wanted.item.arm.identity, **scored)
         return found
 
     def jobs(self, finished: Container[str], batch_size: int) -> list[Job]:
@@ -75,7 +82,7 @@ class Grid:
         return [
             job
             for (section, _), items in groups.items()
-            for job in section.jobs(items, batch_size if self._entrants.batches(items[0].arm) else 1)
+            for job in section.jobs(items, batch_size if self._policies.batches(items[0].arm) else 1)
         ]
 
     def row(self, key: str, outcome: Outcome) -> Row:
@@ -89,13 +96,13 @@ class Grid:
             budget=arm.budget,
             seed=arm.seed,
             sample=sample,
-            model=self._model,
+            model=self._model.name,
             identity=arm.identity,
             sinks=limits.sinks if limits else None,
             window=limits.window if limits else None,
             protect_prompt=limits.protect_prompt if limits else False,
             allocation=str((limits and limits.allocation) or EVEN),
-            settings=self._settings | self._identity | section.settings,
+            settings=self._settings | section.settings,
             versions=self._versions,
             key=key,
             **section.scored(case, outcome),
@@ -107,25 +114,44 @@ class Grid:
             for item in (wanted.item for wanted in self._wanted)
         ]
 
-    def _rows_of(self, section: Section, arms: Sequence[Arm]) -> Iterator[_Wanted]:
+    def _rows_of(self, section: Section, arms: Sequence[Arm]) -> Iterator[_WantedRow]:
         sampled = section.sampling is not None and section.sampling.temperature != 0
+        budgets = {arm: arm.limits and arm.limits.describe() for arm in arms}
         for case in section.cases:
-            common = _digest(__version__, self._settings, section.name, section.settings, vars(case))
-            if self._period and len(case.tokens) + section.settings.get("max_new_tokens", 0) > self._period:
-                # Earlier releases did not wrap positions, so their rows of such a case are not ours.
-                common = _digest(common, self._period)
+            case_key, released_case = self._keys_of_case(section, case)
             for arm, sample in product(arms, range(section.samples)):
-                if self._entrants.suits(arm, section.sampling is None, case.fact is not None):
-                    # Every policy draws the same noise for a sample, which keeps the comparison paired.
-                    seed = sample_seed(arm.seed, f"{case.id}/{sample}") if sampled else 0
-                    key = _digest(
-                        common, arm.identity, arm.budget, arm.limits and arm.limits.record(), sample, seed
-                    )
-                    item = Item(
-                        _digest(key, self._identity), arm, case.tokens, case.prompt_length, case.fact, seed
-                    )
-                    yield _Wanted(section, case, sample, item, key)
+                if not self._policies.suits(arm, section.sampling is None, case.fact is not None):
+                    continue
+                # Every policy draws the same noise for a sample, which keeps the comparison paired.
+                seed = sample_seed(arm.seed, f"{case.id}/{sample}") if sampled else 0
+                description = {
+                    "case": case_key,
+                    "policy": arm.identity,
+                    "compared_at": arm.budget,
+                    "budget": budgets[arm],
+                    "sample": sample,
+                    "seed": seed,
+                }
+                item = Item(
+                    digest("result", 1, description), arm, case.tokens, case.prompt_length, case.fact, seed
+                )
+                released = self._released.keys(released_case, arm.released_identity, description)
+                yield _WantedRow(section, case, sample, item, released)
 
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+    def _keys_of_case(self, section: Section, case: Case) -> tuple[str, str]:
+        """Return what all rows of a case share: as it is named today, and by earlier releases."""
+        fields = {
+            "id": case.id,
+            "tokens": case.tokens,
+            "prompt_length": case.prompt_length,
+            "answer": case.answer,
+            "fact": case.fact,
+        }
+        description = {
+            "model": self._settings,
+            "task": section.name,
+            "settings": section.settings,
+            "case": fields,
+        }
+        released = self._released.case(section.name, section.settings, fields, self._model.rope_period)
+        return digest("case", 1, description), released

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
@@ -29,7 +28,7 @@ except ModuleNotFoundError as error:
     raise KvpopError(f'{error}. In kvpop\'s folder, run: pip install ".[lm-eval]"') from error
 
 
-class _Row(NamedTuple):
+class _Reading(NamedTuple):
     """What the model reads to score a continuation: its context, then all of it but the last token."""
 
     context: tuple[int, ...]
@@ -58,7 +57,7 @@ class KvpopLM(HFLM):
         opened(policy)
         super().__init__(pretrained, **options)
         placement = placement_of(self.model)
-        self._plan = resolve(opened(policy, BundledScorers(placement.shape)), config, placement)
+        self._plan = resolve(opened(policy, placement.shape), config, placement)
         if self._plan.budget.sized_by_prompt:
             self.batch_size_per_gpu = 1
         self._name = policy if isinstance(policy, str) else repr(policy)
@@ -110,7 +109,7 @@ class KvpopLM(HFLM):
         override_bs: int | None = None,
     ) -> list[tuple[float, bool]]:
         """HFLM's version makes one unmasked call, in which continuation and padding would count as prompt."""
-        askers: dict[_Row, list[int]] = {}
+        askers: dict[_Reading, list[int]] = {}
         for index, (_, context, continuation) in enumerate(requests):
             askers.setdefault(self._row(context, continuation), []).append(index)
         # Longest first, to run out of memory early; equal contexts side by side, to share their prefill.
@@ -131,7 +130,7 @@ class KvpopLM(HFLM):
                 self.cache_hook.add_partial("loglikelihood", texts, answer)
         return answers
 
-    def _row(self, context: list[int], continuation: list[int]) -> _Row:
+    def _row(self, context: list[int], continuation: list[int]) -> _Reading:
         if not context or not 0 < len(continuation) <= self.max_length:
             raise KvpopError(
                 f"A request has {len(context)} tokens of context and {len(continuation)} to score. Each needs "
@@ -139,9 +138,9 @@ class KvpopLM(HFLM):
             )
         # As in HFLM, what exceeds max_length is cut from the front.
         room = self.max_length + 1 - len(continuation)
-        return _Row(tuple(context[-room:]), tuple(continuation[:-1]))
+        return _Reading(tuple(context[-room:]), tuple(continuation[:-1]))
 
-    def _logits(self, batch: list[_Row]) -> Iterator[Tensor]:
+    def _logits(self, batch: list[_Reading]) -> Iterator[Tensor]:
         """What predicts each row's continuation, `[b, n, vocab]`, a few tokens at a time."""
         cache = self._cache
         contexts = list(dict.fromkeys(row.context for row in batch))

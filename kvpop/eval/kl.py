@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from kvpop.eval.divergence import divergence
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.configs import shape_of
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.kernels import Attention
 from kvpop.policy import LayerRule
@@ -24,8 +24,8 @@ class TeacherForcing:
         self.model = model
         self.input_ids = torch.tensor([tokens], device=model.device)
         # Detached, it keeps the dense weights even while an export's own are swapped in.
-        self._head = Head._make(
-            part.detach() if isinstance(part, Tensor) else part for part in Head.of(model)
+        self._head = OutputHead._make(
+            part.detach() if isinstance(part, Tensor) else part for part in OutputHead.of(model)
         )
         self._dense = model.get_decoder()(self.input_ids, use_cache=False).last_hidden_state[0]
         self.targets = None if oracle_window is None else self._targets(oracle_window)
@@ -34,7 +34,7 @@ class TeacherForcing:
     def compare(self, cache: FixedCache, start: int) -> tuple[float, float]:
         """Mean KL and top-1 agreement from position `start` on."""
         hidden = self.model.get_decoder()(self.input_ids, **cache.as_argument()).last_hidden_state[0]
-        kl, top1 = divergence(self._dense[start:], self._head, hidden[start:], Head.of(self.model))
+        kl, top1 = divergence(self._dense[start:], self._head, hidden[start:], OutputHead.of(self.model))
         return kl.mean().item(), top1.mean().item()
 
     def _targets(self, window: int) -> list[Tensor]:

@@ -11,6 +11,7 @@ from kvpop.baselines.triattention import QueryStatistics, bands
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_frequencies
 from kvpop.hf.routing import routed, routing_arguments
+from kvpop.hf.spec import model_spec
 from kvpop.kernels import Attention
 from kvpop.policy import LayerRule
 
@@ -21,7 +22,7 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     identity = describe(model)
     decoder = model.get_decoder()
     sliding_windows = identity.shape.sliding_windows
-    frequencies = torch.stack(layer_frequencies(decoder)).cpu()
+    frequencies = torch.stack(layer_frequencies(decoder, model_spec(model.config))).cpu()
     sums: list[Any] = [0] * len(sliding_windows)
     magnitudes: list[Any] = [0] * len(sliding_windows)
 

@@ -9,6 +9,7 @@ import torch
 
 from kvpop.errors import KvpopError
 from kvpop.eval.arms import Arm, PolicySet
+from kvpop.eval.controls import Planted
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.sections import Section
 from kvpop.hf.completion import Sampling
@@ -16,7 +17,7 @@ from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_config
 from kvpop.serving import TESTED_VLLM, check_vllm
 from kvpop.serving.offline import complete_all, running_vllm
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import ServerConfig, Service
 
 
 @dataclass
@@ -39,11 +40,11 @@ class ServedWorker:
                 "The task kl generates nothing. Name other tasks, and run kl without --engine vllm."
             )
         for source, loaded in policy_set.loaded.items():
-            if not loaded.policy.eviction.bounded or loaded.policy.reads_fact:
+            if not loaded.policy.eviction.bounded or isinstance(loaded.policy, Planted):
                 raise KvpopError(f"{source} cannot run in a server's pages. Run it without --engine vllm.")
 
     def run(self, jobs: Sequence[Job], dtype: torch.dtype) -> Iterator[tuple[str, Outcome]]:
-        work: dict[Settings | None, dict[Sampling, list[Item]]] = defaultdict(lambda: defaultdict(list))
+        work: dict[ServerConfig | None, dict[Sampling, list[Item]]] = defaultdict(lambda: defaultdict(list))
         for job in jobs:
             assert job.sampling is not None
             work[self._settings(job.items[0].arm, job.protection)][job.sampling] += job.items
@@ -67,27 +68,25 @@ class ServedWorker:
     def _longest_prompt(self) -> int:
         return max(case.prompt_length or 1 for section in self.sections for case in section.cases)
 
-    def _settings(self, arm: Arm, protection: bool | int) -> Settings | None:
+    def _settings(self, arm: Arm, protection: bool | int) -> ServerConfig | None:
         if arm.limits is None:
             return None
-        return Settings(
+        # The policy's name gives its allocation.
+        settings = arm.limits.arguments() | {"allocation": None, "protect_prompt": protection}
+        return ServerConfig(
             policy=arm.source,
-            budget=arm.limits.slots,
-            bits=arm.limits.bits,
-            sinks=arm.limits.sinks,
-            window=arm.limits.window,
-            protect_prompt=protection,
             longest_prompt=self._longest_prompt if protection is True else None,
             seed=arm.seed,
             # The weights were checked when the arms were made.
             allow_other_weights=True,
+            **settings,
         )
 
 
 class _Usage:
     """What a request of so many tokens held. A page's size is known from the settings alone."""
 
-    def __init__(self, model: str, settings: Settings | None, dtype: torch.dtype) -> None:
+    def __init__(self, model: str, settings: ServerConfig | None, dtype: torch.dtype) -> None:
         config = load_config(model)
         self._shape = shape_of(config)
         self._dtype = dtype

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kvpop.cache_config import CommonSettings
 from kvpop.errors import KvpopError, check_choices
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -12,7 +13,7 @@ _USUAL_LENGTH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyArgs:
+class PolicyArgs(CommonSettings):
     """The caches that are compared.
 
     Args:
@@ -20,8 +21,6 @@ class PolicyArgs:
             FILE.py:CLASS. LABEL=POLICY names a row. random, which evicts by chance, is always among them.
         model: A Hub id or a folder. The first trained scorers give the default model, size, sinks and window.
         budget: How many tokens each attention head keeps, on average.
-        sinks: How many of the first tokens always stay.
-        window: How many of the newest tokens always stay.
         protect_prompt: With own, each policy does as it does when served: random and recency keep the prompt, and
             scorers what they were trained to. Or what no policy may evict: the prompt (true), so many of the first
             tokens, or nothing more (false).
@@ -32,21 +31,17 @@ class PolicyArgs:
         charge_state: Make a policy pay for its own memory out of its budget. --memory always does.
         seed: For sampling and random policies. Policies that share a label take one seed each.
         against: Other rows to compare each with, beside random.
-        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
     """
 
     policy: Sequence[str]
     model: str = ""
     budget: Sequence[int] = ()
-    sinks: int | None = None
-    window: int | None = None
     protect_prompt: bool | int | Literal["own"] = "own"
     memory: Sequence[int | str] = ()
     bits: Sequence[int] = ()
     charge_state: bool = False
     seed: Sequence[int] = (0,)
     against: Sequence[str] = ()
-    allow_other_weights: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache as memoised
 
 import torch
@@ -10,9 +11,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.cache_config import CacheConfig, CachePlan
 from kvpop.eval.arms import Opener
+from kvpop.eval.controls import Oracle, Planted
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
 from kvpop.eval.kl import TeacherForcing
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import complete
@@ -30,7 +31,7 @@ class Worker:
         self.model = model
         self.tokenizer = tokenizer
         self.shape = shape_of(model.config)
-        self._open = memoised(Opener(BundledScorers(self.shape), made or {}).__call__)
+        self._open = memoised(Opener(self.shape, made or {}).__call__)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
@@ -40,7 +41,9 @@ class Worker:
             yield from zip((item.key for item in items), outcomes, strict=True)
 
     def _teacher_forced(self, items: list[Item], last: int | None) -> Iterator[Outcome]:
-        oracles = (item.arm.limits for item in items if self._open(item.arm.source).policy.reads_future)
+        oracles = (
+            item.arm.limits for item in items if isinstance(self._open(item.arm.source).policy, Oracle)
+        )
         window = next((limits.window for limits in oracles if limits), None)
         text = TeacherForcing(self.model, items[0].tokens, window)
         for item in items:
@@ -72,7 +75,10 @@ class Worker:
         if arm.limits is None:
             return nullcontext()
         loaded = self._open(arm.source)
-        loaded.policy.inform(targets, item.fact)
+        if isinstance(loaded.policy, Oracle) and targets:
+            loaded = replace(loaded, policy=loaded.policy.knowing(targets))
+        elif isinstance(loaded.policy, Planted) and item.fact:
+            loaded = replace(loaded, policy=loaded.policy.knowing(item.fact))
         torch.manual_seed(arm.seed)
         # The weights were checked when the arms were made.
         plan = CachePlan(loaded, arm.limits, CacheConfig(seed=arm.seed, allow_other_weights=True))

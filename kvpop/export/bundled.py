@@ -1,37 +1,35 @@
 """The scorers that come with kvpop, under the one name `pretrained`."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from kvpop.errors import KvpopError
 from kvpop.export.format import CONFIG_FILE, read_config
-from kvpop.policy import ModelShape
+from kvpop.policy import ModelIdentity, ModelShape
 
 PRETRAINED = "pretrained"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_FOLDER = Path(__file__).parent.parent / PRETRAINED
+FOLDER = Path(__file__).parent.parent / PRETRAINED
 
 
-class BundledScorers(NamedTuple):
-    """Says which export `pretrained` is: that for a model of this `shape`, or else for the `DEFAULT_MODEL`."""
-
-    shape: ModelShape | None = None
-    retired: bool = False
-    """Prefer the one that an earlier release had. It stays for the sake of the caches that were saved with it."""
-
-    def folder(self) -> Path:
-        backbones = {
-            path.parent: read_config(path).backbone
-            for root in [_FOLDER / "retired"] * self.retired + [_FOLDER]
-            for path in sorted(root.glob(f"*/{CONFIG_FILE}"))
-        }
-        for folder, backbone in backbones.items():
-            if str(backbone.shape) == str(self.shape) if self.shape else backbone.name == DEFAULT_MODEL:
-                return folder
-        raise KvpopError(
-            f"{PRETRAINED} has scorers for {', '.join(each.name for each in backbones.values())}, and none for a "
-            f"model with {self.shape}. Use one of those, or train scorers for this one with `kvpop fit`."
-        )
+def bundled_export(shape: ModelShape | None) -> Path:
+    """Return the export that `pretrained` stands for: that for a model of this `shape`, or for the `DEFAULT_MODEL`."""
+    if found := export_for(shape, FOLDER):
+        return found
+    names = ", ".join(backbone.name for backbone in _backbones(FOLDER).values())
+    raise KvpopError(
+        f"{PRETRAINED} has scorers for {names}, and none for a model with {shape}. Use one of those, or train "
+        "scorers for this one with `kvpop fit`."
+    )
 
 
-ANY_MODEL = BundledScorers()
+def export_for(shape: ModelShape | None, root: Path) -> Path | None:
+    """As `bundled_export`, among the exports in `root`."""
+    for folder, backbone in _backbones(root).items():
+        suits = backbone.name == DEFAULT_MODEL if shape is None else shape.fits_scorers_of(backbone.shape)
+        if suits:
+            return folder
+    return None
+
+
+def _backbones(root: Path) -> dict[Path, ModelIdentity]:
+    return {path.parent: read_config(path).backbone for path in sorted(root.glob(f"*/{CONFIG_FILE}"))}

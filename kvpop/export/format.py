@@ -1,9 +1,7 @@
 """An export is a folder: `config.json`, `scorers.safetensors`, a model card, and any trained backbone weights."""
 
-import hashlib
 import json
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,13 +44,13 @@ class Export:
     weights: dict[str, Tensor] = field(default_factory=dict)
     """The adapter, or the whole backbone."""
 
-    @cached_property
-    def weights_digest(self) -> str:
-        """Of a sample of every tensor: training moves them all, and hashing gigabytes would delay each start."""
-        digest = hashlib.sha256(repr(self.config.lora_scale).encode())
-        for name in sorted(self.weights):
-            digest.update(self.weights[name].flatten()[:4096].float().numpy().tobytes())
-        return digest.hexdigest()[:12]
+    def describe_tuning(self) -> dict[str, Any] | None:
+        """Return what it changes in the model, as `digest` takes it, or None."""
+        if not self.weights:
+            return None
+        # Training moves all of a tensor, and hashing gigabytes would delay each start.
+        samples = {name: self.weights[name].flatten()[:4096].float() for name in sorted(self.weights)}
+        return {"kind": self.config.tuning, "lora_scale": self.config.lora_scale, "samples": samples}
 
 
 def write_export(export: Export, folder: Path) -> None:

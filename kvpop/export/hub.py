@@ -7,12 +7,13 @@ from pathlib import Path
 from huggingface_hub import HfApi, snapshot_download
 
 from kvpop.errors import KvpopError, headline
-from kvpop.export.bundled import ANY_MODEL, PRETRAINED, BundledScorers
+from kvpop.export.bundled import PRETRAINED, bundled_export
 from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
+from kvpop.policy import ModelShape
 from kvpop.transfers import transferring
 
 
-def locate_export(name: str | os.PathLike[str], bundled: BundledScorers = ANY_MODEL) -> Path | None:
+def locate_export(name: str | os.PathLike[str], shape: ModelShape | None = None) -> Path | None:
     """The folder that `name` stands for, or None if it is neither a path that exists nor like a Hub id."""
     if isinstance(name, str) and name.lower() == PRETRAINED:
         if Path(name, SCORERS_FILE).exists():
@@ -20,7 +21,7 @@ def locate_export(name: str | os.PathLike[str], bundled: BundledScorers = ANY_MO
                 f"{name} names both kvpop's own scorers and an export in this folder. "
                 f"Write ./{name} for the export, or rename it."
             )
-        return bundled.folder()
+        return bundled_export(shape)
     name = os.fspath(name)
     path = Path(name).expanduser()
     if name and path.exists():

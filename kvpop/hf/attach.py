@@ -12,12 +12,12 @@ from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.hf.attachment import Attachment
 from kvpop.hf.cache import FixedCache, cache_among
 from kvpop.hf.generation import guarded_generation
-from kvpop.hf.identity import describe
+from kvpop.hf.identity import sketch
 from kvpop.hf.layers import placement_of
 from kvpop.hf.patches import patched, refuse_copy
 from kvpop.hf.routing import pass_input_ids, routed
 from kvpop.hf.session import Session
-from kvpop.hf.traits import traits_of
+from kvpop.hf.spec import model_spec
 from kvpop.hf.tuning import tuned
 from kvpop.hf.wrappers import check_call, unwrapped
 from kvpop.loading import PolicyLike
@@ -38,7 +38,8 @@ def attach(
     """
     config = CacheConfig.of({"budget": budget, **settings})
     model = unwrapped(model)
-    traits_of(model.config)
+    # Refuses a model that is not supported.
+    model_spec(model.config)
     with attach_plan(model, resolve(policy, config, placement_of(model))) as cache:
         yield cache
 
@@ -49,7 +50,7 @@ def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]
     model = unwrapped(model)
     decoder = model.get_decoder()
     decode = decoder.forward
-    identity = describe(model)
+    identity = sketch(model)
     plan.loaded.check_model(identity, plan.config.allow_other_weights)
 
     @wraps(decode)
@@ -58,9 +59,9 @@ def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]
 
     with ExitStack() as undo:
         undo.enter_context(routed(model))
-        undo.enter_context(tuned(model, plan.loaded.export))
+        originals = undo.enter_context(tuned(model, plan.loaded.export))
         # Only now, since an export's weights change the model's keys and learned sinks.
-        attachment = Attachment(model, identity, plan)
+        attachment = Attachment(model, model_spec(model.config), identity, originals, plan)
         undo.enter_context(
             model.register_forward_pre_hook(lambda _, __, kwargs: check_call(kwargs), with_kwargs=True)
         )

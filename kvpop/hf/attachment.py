@@ -1,72 +1,93 @@
 """What the caches of one `attach` block share: the model, and the plans that are bound to it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpop.cache.sequences import BoundPlan, Sequences
 from kvpop.cache.storage import SavedCache
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
-from kvpop.hf.identity import adapters_in_use, numerics
+from kvpop.export import bundled
+from kvpop.hf.identity import adapters_in_use, checksum_of, numerics, sketch
 from kvpop.hf.layers import layer_attention, layer_devices, placement_of, rope_limit_of
 from kvpop.hf.probe import find_smoothing
+from kvpop.hf.spec import ModelSpec
 from kvpop.kernels import FULL_PRECISION, Smoothing
 from kvpop.loading import load_policy
+from kvpop.migrations.caches import RETIRED, earlier_meaning
 from kvpop.policy import ModelIdentity
+
+LayerSmoothing = Sequence[Smoothing | None]
 
 
 class Attachment:
-    """Build it once the `model` is routed, and has the weights of the export in `asked`."""
+    """Build it once the `model` is routed and tuned.
 
-    def __init__(self, model: PreTrainedModel, identity: ModelIdentity, asked: CachePlan) -> None:
+    `identity` is the model's `sketch` from before that, and `originals` are the weights that an export has replaced.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        spec: ModelSpec,
+        identity: ModelIdentity,
+        originals: Mapping[str, Tensor],
+        asked: CachePlan,
+    ) -> None:
         decoder = model.get_decoder()
         self.model = model
         self.open = True
         self.rope_limit = rope_limit_of(decoder)
+        self._spec = spec
         self._identity = identity
+        self._originals = originals
         self._asked = asked
         # The decoder's own, before `attach` sends its calls through a cache.
         self._decode = decoder.forward
         self._devices = layer_devices(model)
-        self._attention = layer_attention(decoder, self._devices)
+        self._attention = layer_attention(decoder, spec, self._devices)
         self.plan = self._bound(asked)
 
-    def now(self, plan: BoundPlan) -> BoundPlan:
+    def with_current_adapter(self, plan: BoundPlan) -> BoundPlan:
         """Return `plan` with the adapter that is on at this moment: it may be switched inside the block."""
+        if not plan.model.adapters:
+            return plan
         return plan._replace(model=plan.model.model_copy(update={"adapters": adapters_in_use(self.model)}))
 
+    def exact_identity(self, plan: BoundPlan) -> ModelIdentity:
+        """Return the identity of the plan's model with a checksum of every weight, which only stored work needs."""
+        return plan.model.model_copy(update={"checksum": self._checksum})
+
     def plan_for(self, saved: SavedCache) -> BoundPlan:
-        """Return the plan that goes on from a file. If none does, the block's own, which the file will refuse."""
-        smoothing = None if saved.is_empty else saved.smoothing(self._devices)
+        """Return the plan that goes on from a file. If none does, the nearest, which the file will refuse."""
         stated = CacheConfig(**saved.settings())
         if self._asked.loaded.allocation_given:
             stated = replace(stated, allocation=None)
         config = self._asked.config.or_else(stated)
-        placement = placement_of(self.model)
-        current = self.plan
+        smoothing = None if saved.is_empty else saved.smoothing(self._devices)
+        plan = self.plan
         with suppress(KvpopError):
-            current = self._bound(resolve(self._asked.loaded, config, placement), smoothing)
-        if saved.has_policy_of(current) or self._asked.source is None:
-            return current
+            plan = self._bound(resolve(self._asked.loaded, config, placement_of(self.model)), smoothing)
+        if saved.has_policy_of(plan):
+            return plan
         # A file goes on with the policy that filled it, even if its name has since come to mean another.
         with suppress(KvpopError):
-            retired = resolve(self._asked.source, config, placement, retired=True)
-            loaded = replace(retired.loaded, policy=retired.loaded.policy.as_first_released())
-            earlier = self._bound(replace(retired, loaded=loaded), smoothing)
+            earlier = self._bound(self._as_first_released(config), smoothing)
             if saved.has_policy_of(earlier):
                 message = f"{saved.path} goes on with the earlier version of this policy that filled it."
                 warnings.warn(message, stacklevel=3)
                 return earlier
-        return current
+        return plan
 
-    def affords(self, held: Sequences, snapshot: Sequences) -> bool:
+    def affords(self, sequences: Sequences, snapshot: Sequences) -> bool:
         memory = self._asked.config.memory_bytes
-        return memory is None or held.nbytes + snapshot.nbytes <= memory * len(held)
+        return memory is None or sequences.nbytes + snapshot.nbytes <= memory * len(sequences)
 
     def check_length(self, length: int) -> None:
         if self.rope_limit is not None and length > self.rope_limit:
@@ -76,28 +97,55 @@ class Attachment:
                 "rope_parameters whose 'short_factor' is their 'long_factor'."
             )
 
-    def _bound(self, plan: CachePlan, smoothing: Sequence[Smoothing | None] | None = None) -> BoundPlan:
-        """Without a `smoothing` from a file, quantized keys get the one that the model needs."""
-        shape = self._identity.shape
+    def _bound(self, plan: CachePlan, smoothing: LayerSmoothing | None = None) -> BoundPlan:
+        """Bind it to the model. Without a `smoothing` from a file, quantized keys get the one that the model needs."""
         loaded = load_policy(plan.loaded)
-        contents = loaded.contents
-        loaded.policy.bind(shape, plan.budget, plan.seed, self.model.device)
+        loaded.policy.bind(self._spec.shape, plan.budget, plan.seed, self.model.device)
+        attention = self._attention
+        if plan.budget.bits != FULL_PRECISION:
+            layers = zip(attention, smoothing or self._smoothing, strict=True)
+            attention = [layer._replace(smoothing=own) for layer, own in layers]
         origin = {
             "model": self._identity.name,
             "fingerprint": self._identity.fingerprint,
             "dtype": numerics(self.model),
             "policy": loaded.identity,
-            **contents,
-            **{name: str(value) for name, value in plan.budget.arguments().items()},
+            **loaded.policy.contents(),
         }
-        attention = self._attention
-        if plan.budget.bits != FULL_PRECISION:
-            layers = zip(attention, smoothing or self._smoothing, strict=True)
-            attention = [layer._replace(smoothing=own) for layer, own in layers]
         return BoundPlan(
-            shape, loaded.policy, plan.budget, attention, self._devices, self._identity, origin, plan.seed
+            shape=self._spec.shape,
+            policy=loaded.policy,
+            budget=plan.budget,
+            attention=attention,
+            devices=self._devices,
+            model=self._identity,
+            origin=origin,
+            description=loaded.description,
+            seed=plan.seed,
+            observer=plan.observer,
+        )
+
+    def _as_first_released(self, config: CacheConfig) -> CachePlan:
+        folder = bundled.export_for(self._spec.shape, bundled.FOLDER / RETIRED)
+        retired = None if folder is None else str(folder)
+        policy = self._asked.source or self._asked.loaded
+        if isinstance(policy, str):
+            policy = earlier_meaning(policy, retired)
+        if isinstance(config.allocation, str):
+            config = replace(config, allocation=earlier_meaning(config.allocation, retired))
+        return resolve(policy, config, placement_of(self.model))
+
+    @cached_property
+    def _smoothing(self) -> LayerSmoothing:
+        return find_smoothing(
+            self._decode, self.model.get_decoder(), self._spec, self._attention, self._devices[0]
         )
 
     @cached_property
-    def _smoothing(self) -> list[Smoothing | None]:
-        return find_smoothing(self._decode, self.model.get_decoder(), self._attention, self._devices[0])
+    def _checksum(self) -> str:
+        if not self._originals and sketch(self.model).sample != self._identity.sample:
+            raise KvpopError(
+                "The model's weights have changed since it was attached, so no file can name the model that filled "
+                "this cache. Attach again, and read the text anew."
+            )
+        return checksum_of(self.model, self._originals)

@@ -15,7 +15,7 @@ from kvpop.cache.storage import SavedCache, save_sequences
 from kvpop.errors import KvpopError
 from kvpop.hf.linear import CACHE_ARGUMENTS
 from kvpop.hf.routing import real_tokens
-from kvpop.hf.session import Session
+from kvpop.hf.session import Session, State
 from kvpop.kernels import EMPTY
 
 _NOT_ITS_MODEL = "This cache works only with its own model, inside its kvpop.attach block."
@@ -41,7 +41,7 @@ class _PassThrough(CacheLayerMixin):
         pass
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if self.session.whole:
+        if self.session.state is not State.WRITING:
             raise KvpopError(_NOT_ITS_MODEL)
         return key_states, value_states
 
@@ -67,22 +67,22 @@ class FixedCache(Cache):
     @property
     def nbytes(self) -> int:
         """Bytes that its requests take: keys, values, bookkeeping, the scorers' memory, and any snapshot."""
-        return sum(each.nbytes for each in (self._session.held, self._session.snapshot) if each)
+        return sum(each.nbytes for each in (self._session.sequences, self._session.snapshot) if each)
 
     @property
     def peak_slots(self) -> list[int]:
         """For each request, the most tokens that any KV head has held."""
-        return self._session.held.peak_slots().tolist() if self._session.held else []
+        return self._session.sequences.peak_slots().tolist() if self._session.sequences else []
 
     def positions(self, layer: int) -> Tensor:
         """The position of the token in each slot, `[batch, kv_heads, slots]`, in no order; -1 where empty."""
-        held = self._session.held
+        sequences = self._session.sequences
         plan = self._session.plan
-        if not held:
+        if not sequences:
             return torch.full((0, plan.shape.kv_heads, plan.budget.rules(plan.shape)[layer].capacity), EMPTY)
-        heads = [head.T for head in held.heads("positions", range(len(self))[layer])]
+        heads = [head.T for head in sequences.heads("positions", range(len(self))[layer])]
         positions = pad_sequence(heads, padding_value=EMPTY).permute(2, 1, 0).long().contiguous()
-        ages = held.rows.lengths.to(positions.device)[:, None, None] - positions
+        ages = sequences.rows.lengths.to(positions.device)[:, None, None] - positions
         return positions.where(ages <= (plan.shape.sliding_windows[layer] or torch.inf), EMPTY)
 
     def reset(self) -> None:
@@ -91,13 +91,7 @@ class FixedCache(Cache):
 
     def fork(self) -> "FixedCache":
         """A second cache that has seen the same tokens, and goes on independently of this one."""
-        session = self._session
-        twin = Session(self._attachment)
-        with session.alone():
-            session.check_whole()
-            twin.plan = session.plan
-            twin.replace(session.held.select() if session.held else None)
-        return FixedCache(twin)
+        return FixedCache(self._session.fork())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FixedCache":
         return self.fork()
@@ -131,9 +125,13 @@ class FixedCache(Cache):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that it holds to one safetensors file."""
-        with self._session.alone():
-            self._session.check_whole()
-            save_sequences(self._session.held, Path(path).expanduser(), self._session.plan)
+        session = self._session
+        with session.alone():
+            session.check_whole()
+            plan = session.sequences.plan if session.sequences else session.plan
+            save_sequences(
+                session.sequences, Path(path).expanduser(), plan, self._attachment.exact_identity(plan)
+            )
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote with the same model and policy.
@@ -142,9 +140,8 @@ class FixedCache(Cache):
         """
         saved = SavedCache(Path(path).expanduser())
         with self._session.alone():
-            plan = self._attachment.plan_for(saved)
-            self._session.replace(saved.sequences(self._attachment.now(plan)))
-            self._session.plan = plan
+            plan = self._attachment.with_current_adapter(self._attachment.plan_for(saved))
+            self._session.replace(saved.sequences(plan, self._attachment.exact_identity(plan)), plan)
 
     def as_argument(self) -> dict[str, "FixedCache"]:
         """This cache as a keyword argument, under the name that the installed transformers prefers."""
@@ -161,19 +158,13 @@ class FixedCache(Cache):
         return 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        with self._session.alone():
-            if (held := self._session.held) and len(held) == len(beam_idx):
-                held.reorder(beam_idx)
-            elif held:
-                held = self._session.held = held.select(beam_idx)
-                if (snapshot := self._session.snapshot) and not self._attachment.affords(held, snapshot):
-                    self._session.snapshot = None
+        self._session.reorder(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.reorder_cache(torch.arange(len(self._session.held or ()))[torch.as_tensor(indices).cpu()])
+        self.reorder_cache(torch.arange(len(self._session.sequences or ()))[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(len(self._session.held or ())).repeat_interleave(repeats))
+        self.reorder_cache(torch.arange(len(self._session.sequences or ())).repeat_interleave(repeats))
 
     def crop(self, *_: Any) -> None:
         raise KvpopError(NO_ROLLBACK)

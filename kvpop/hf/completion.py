@@ -41,6 +41,15 @@ class Sampling:
         if not (self.temperature or 0) >= 0 or not 0 <= (self.top_p or 0) <= 1 or (self.top_k or 0) < 0:
             raise KvpopError("temperature and top_k must be 0 or more, and top_p between 0 and 1.")
 
+    def describe(self) -> dict[str, Any]:
+        """Return it as `digest` takes it."""
+        return {
+            "max_new_tokens": self.max_new_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+        }
+
     def or_else(self, own: Any) -> "Sampling":
         """With the settings of `own`, the model's generation config, in place of those that are None."""
         temperature = (own.temperature or 1.0) if own.do_sample else 0.0

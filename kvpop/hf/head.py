@@ -8,29 +8,29 @@ from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
 from kvpop.hf.layers import weight_of
-from kvpop.hf.traits import traits_of
+from kvpop.hf.spec import model_spec
 from kvpop.kernels import soft_capped
 
 TOKENS_AT_ONCE = 256
 
 
-class Head(NamedTuple):
+class OutputHead(NamedTuple):
     weight: Tensor
     softcap: float | None
     scale: float = 1.0
     bias: Tensor | None = None
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "Head":
+    def of(cls, model: PreTrainedModel) -> "OutputHead":
         layer = model.get_output_embeddings()
-        traits = traits_of(model.config)
+        spec = model_spec(model.config)
         if not isinstance(layer, nn.Linear):
             raise KvpopError(
                 "This model has an adapter on its output layer. Merge it first, with merge_and_unload()."
             )
         # A model that also reads images may leave out its text model's cap.
-        softcap = traits.logit_softcap and getattr(model.config, "final_logit_softcapping", None)
-        return cls(weight_of(layer, "weight"), softcap, traits.logit_scale, layer.bias)
+        softcap = spec.logit_softcap and getattr(model.config, "final_logit_softcapping", None)
+        return cls(weight_of(layer, "weight"), softcap, spec.logit_scale, layer.bias)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """`[n, hidden_size]` to fp32 `[n, vocab]`."""

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy
@@ -14,7 +14,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from kvpop.hf.configs import shape_of
 from kvpop.hf.layers import weight_of
 from kvpop.policy import ModelIdentity
-from kvpop.policy.identity import SAMPLED, contents_digest
+from kvpop.policy.identity import SAMPLED
 
 _SIGNS = 4096
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -26,11 +26,22 @@ _BOOKKEEPING = (
 
 
 def describe(model: PreTrainedModel) -> ModelIdentity:
-    layers = model.get_decoder().layers
-    embeddings = weight_of(model.get_input_embeddings(), "weight")
+    """Return its whole identity, for something that will be stored. It reads every weight."""
+    return sketch(model).model_copy(update={"checksum": checksum_of(model, {})})
+
+
+def checksum_of(model: PreTrainedModel, originals: Mapping[str, Tensor]) -> str:
+    """Return `ModelIdentity.checksum`. `originals` stand in for the weights of their names."""
     checksum = hashlib.sha256()
     for name in sorted(dict(model.named_parameters())):
-        checksum.update(_all_bits_of(weight_of(model, name)))
+        checksum.update(_all_bits_of(originals[name] if name in originals else weight_of(model, name)))
+    return checksum.hexdigest()[:16]
+
+
+def sketch(model: PreTrainedModel) -> ModelIdentity:
+    """Return its identity without the checksum. That is enough to tell whether scorers suit it."""
+    layers = model.get_decoder().layers
+    embeddings = weight_of(model.get_input_embeddings(), "weight")
     return ModelIdentity(
         name=model.config.name_or_path or f"an unnamed {model.config.model_type} model",
         fingerprint=fingerprint(
@@ -42,7 +53,6 @@ def describe(model: PreTrainedModel) -> ModelIdentity:
         sample=joined(values_of(_plain(layers, name, model.dtype)) for name in sampled_tensors(model)),
         settings=settings_of(model.config),
         adapters=adapters_in_use(model),
-        checksum=checksum.hexdigest()[:16],
     )
 
 
@@ -60,10 +70,10 @@ def adapters_in_use(model: PreTrainedModel) -> str:
     return hashlib.sha256(repr(states).encode()).hexdigest()[:12] if states else ""
 
 
-def generation_digest(model: PreTrainedModel) -> str:
-    """Of how it samples and where it stops, unless told otherwise."""
+def generation_settings(model: PreTrainedModel) -> dict[str, Any]:
+    """Return how it samples and where it stops, unless told otherwise."""
     given = model.generation_config.to_diff_dict()
-    return contents_digest({name: x for name, x in given.items() if not name.startswith(_BOOKKEEPING)})
+    return {name: value for name, value in given.items() if not name.startswith(_BOOKKEEPING)}
 
 
 def settings_of(config: PretrainedConfig) -> dict[str, Any]:

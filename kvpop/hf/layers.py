@@ -1,6 +1,5 @@
 """A loaded model's layers: which of them attend, where they compute, and how."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,8 +9,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvpop.cache_config import Placement
-from kvpop.hf.configs import LINEAR, layer_kinds, rope_period, shape_of
-from kvpop.hf.traits import LayerTraits, frequencies_of, traits_of
+from kvpop.hf.configs import LINEAR, layer_kinds, shape_of
+from kvpop.hf.miniature import frequencies_of
+from kvpop.hf.spec import ModelSpec
 from kvpop.kernels import Attention, Rope
 
 
@@ -62,32 +62,30 @@ def rope_limit_of(decoder: PreTrainedModel) -> int | None:
     return None if torch.equal(short, long.to(short)) else limit
 
 
-def layer_frequencies(decoder: PreTrainedModel, traits: Sequence[LayerTraits] = ()) -> list[Tensor]:
-    """The model's own, which a cast of the model rounds. A layer without positions rotates by 0."""
-    kinds = [kind for kind in layer_kinds(decoder.config) if kind != LINEAR]
-    return [
-        frequencies_of(decoder, kind).float() * layer.uses_rope
-        for kind, layer in zip(kinds, traits or traits_of(decoder.config).layers, strict=True)
-    ]
+def layer_frequencies(decoder: PreTrainedModel, spec: ModelSpec) -> list[Tensor]:
+    """Return the model's own, which a cast of the model rounds. A layer without positions rotates by 0."""
+    return [frequencies_of(decoder, layer.kind).float() * layer.uses_rope for layer in spec.layers]
 
 
 def layer_attention(
-    decoder: PreTrainedModel, devices: list[torch.device], traits: Sequence[LayerTraits] = ()
+    decoder: PreTrainedModel, spec: ModelSpec, devices: list[torch.device]
 ) -> list[Attention]:
-    """`traits` are for a caller that knows them, and cannot run a miniature."""
-    config = decoder.config
+    """Return how each layer attends: its `spec`, with the numbers that only the loaded model has."""
+    period = None if rope_limit_of(decoder) else spec.rope_period
     found = []
-    period = None if rope_limit_of(decoder) else rope_period(config)
-    traits = traits or traits_of(config).layers
-    layers = (
-        attending(decoder),
-        traits,
-        shape_of(config).sliding_windows,
-        layer_frequencies(decoder, traits),
-        devices,
-    )
-    for layer, own, sliding_window, frequencies, device in zip(*layers, strict=True):
-        rope = None if period is None else Rope(frequencies.to(device), period)
-        sinks = weight_of(layer.self_attn, own.sinks).detach().float().to(device) if own.sinks else None
-        found.append(Attention(layer.self_attn.scaling, sliding_window, own.softcap, sinks, rope))
+    for layer, frequencies, device in zip(
+        spec.layers, layer_frequencies(decoder, spec), devices, strict=True
+    ):
+        module = decoder.layers[layer.index].self_attn
+        sink_logits = None
+        if layer.learned_sinks:
+            sink_logits = weight_of(module, layer.learned_sinks).detach().float().to(device)
+        attention = Attention(
+            scale=module.scaling,
+            sliding_window=layer.sliding_window,
+            softcap=layer.softcap,
+            sink_logits=sink_logits,
+            rope=None if period is None else Rope(frequencies.to(device), period),
+        )
+        found.append(attention)
     return found

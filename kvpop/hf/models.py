@@ -15,7 +15,7 @@ from transformers import (
 from kvpop.errors import KvpopError, headline
 from kvpop.hf import shapes, tiny
 from kvpop.hf.configs import exact_attention
-from kvpop.hf.traits import traits_of
+from kvpop.hf.spec import model_spec
 from kvpop.transfers import transferring
 
 
@@ -61,7 +61,7 @@ def load_config(name: str) -> PretrainedConfig:
     if name.startswith(tiny.PREFIX):
         return tiny.tiny_config(name.removeprefix(tiny.PREFIX))
     config = shapes.random_config(name) if name.startswith(shapes.PREFIX) else _load(AutoConfig, name)
-    traits_of(config)
+    model_spec(config)
     return config
 
 

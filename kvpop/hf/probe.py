@@ -12,10 +12,9 @@ from numpy.random import RandomState
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpop.hf.configs import trained_length
 from kvpop.hf.layers import layer_attention, layer_devices, layer_frequencies
 from kvpop.hf.routing import routed, routing_arguments
-from kvpop.hf.traits import LayerTraits
+from kvpop.hf.spec import ModelSpec, model_spec
 from kvpop.kernels import Attention, Rope, Smoothing
 from kvpop.kernels.paged.arguments import NO_PERIOD
 
@@ -36,23 +35,25 @@ def needs_smoothing(model: PreTrainedModel) -> bool:
     """Say whether any head of a model that is not attached has its keys smoothed."""
     decoder = model.get_decoder()
     devices = layer_devices(model)
+    spec = model_spec(model.config)
+    attention = layer_attention(decoder, spec, devices)
     with routed(model):
-        return any(find_smoothing(decoder.forward, decoder, layer_attention(decoder, devices), devices[0]))
+        return any(find_smoothing(decoder.forward, decoder, spec, attention, devices[0]))
 
 
 @torch.no_grad()
 def find_smoothing(
     decode: Callable[..., Any],
     decoder: PreTrainedModel,
+    spec: ModelSpec,
     attention: Sequence[Attention],
     device: torch.device,
-    traits: Sequence[LayerTraits] = (),
 ) -> list[Smoothing | None]:
     """Return each layer's smoothing, or None if it needs none. `decode` runs the `decoder`, which must be routed."""
     found: list[Smoothing | None] = [None] * len(attention)
-    length = min(_TOKENS, trained_length(decoder.config))
+    length = min(_TOKENS, spec.trained_length)
     positions = torch.arange(length, device=device)
-    frequencies = layer_frequencies(decoder, traits)
+    frequencies = layer_frequencies(decoder, spec)
 
     def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
         found[layer] = fit_smoothing(query[0], keys[0], frequencies[layer])

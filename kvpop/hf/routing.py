@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from kvpop.errors import KvpopError
-from kvpop.hf.configs import LINEAR, layer_kinds
-from kvpop.hf.layers import attending
 from kvpop.hf.linear import Recur, from_the_start, routed_forward
+from kvpop.hf.miniature import deinterleaved
 from kvpop.hf.patches import patched
-from kvpop.hf.traits import deinterleaved, traits_of
+from kvpop.hf.spec import ModelSpec, model_spec
 from kvpop.kernels import Attention
 
 IMPLEMENTATION = "kvpop"
@@ -34,21 +33,26 @@ def routed(model: PreTrainedModel) -> Iterator[None]:
 
 def route(model: PreTrainedModel, undo: ExitStack) -> None:
     """As `routed`, until `undo` is closed."""
-    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionInterface.register(IMPLEMENTATION, routed_attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _padding_mask)
     decoder = model.get_decoder()
-    traits = traits_of(model.config)
+    spec = model_spec(model.config)
     if decoder.config._attn_implementation == IMPLEMENTATION:
         raise KvpopError("kvpop is already attached to this model. Leave that block before you open another.")
     undo.callback(decoder.set_attn_implementation, decoder.config._attn_implementation)
     decoder.set_attn_implementation(IMPLEMENTATION)
-    for number, (layer, own) in enumerate(zip(attending(decoder), traits.layers, strict=True)):
-        hook = partial(pass_layer, number, own.interleaved_dims)
-        undo.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
-    linear = [index for index, kind in enumerate(layer_kinds(decoder.config)) if kind == LINEAR]
-    for number, index in enumerate(linear):
-        layer = decoder.layers[index]
-        undo.enter_context(patched(layer, {"forward": routed_forward(layer.forward, number, index)}))
+    install_hooks(decoder, spec, undo)
+
+
+def install_hooks(decoder: PreTrainedModel, spec: ModelSpec, undo: ExitStack) -> None:
+    """Make each layer tell kvpop which one it is, until `undo` is closed."""
+    for number, layer in enumerate(spec.layers):
+        hook = partial(_pass_layer, number, layer.interleaved_dims)
+        module = decoder.layers[layer.index].self_attn
+        undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+    for number, index in enumerate(spec.linear_layers):
+        module = decoder.layers[index]
+        undo.enter_context(patched(module, {"forward": routed_forward(module.forward, number, index)}))
 
 
 def routing_arguments(attend: Attend, position_ids: Tensor, recur: Recur = from_the_start) -> dict[str, Any]:
@@ -90,19 +94,20 @@ def pass_input_ids(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return args, {**kwargs, "kvpop_input_ids": args[0] if args else kwargs.get("input_ids")}
 
 
-def pass_layer(
+def _pass_layer(
     number: int, interleaved_dims: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Tells the attention function its layer's number and input, and its `LayerTraits.interleaved_dims`."""
+    """Tells the attention function its layer's number and input, and its `LayerSpec.interleaved_dims`."""
     return args, {
         **kwargs,
         "kvpop_layer": (number, args[0] if args else kwargs["hidden_states"], interleaved_dims),
     }
 
 
-def _attention(
+def routed_attention(
     module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, scaling: float, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    """Be transformers' attention function, and call the `Attend` that came with the call."""
     if "kvpop_attend" not in kwargs:
         raise KvpopError(
             "This model shares its config with one that kvpop is attached to. Give it a copy of the config, "

@@ -9,7 +9,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from kvpop.errors import KvpopError
 from kvpop.hf.models import load_config, load_model, load_tokenizer, usual_dtype
-from kvpop.hf.traits import traits_of
+from kvpop.hf.spec import model_spec
 from kvpop.hf.wrappers import unwrapped
 
 ModelLike: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -25,7 +25,7 @@ class ModelSource:
 
     def check(self) -> None:
         """Refuse a model that is not supported, before its weights load."""
-        traits_of(self.config)
+        model_spec(self.config)
 
     def check_repeatable(self) -> None:
         if self.loaded and any(module.training for module in self.loaded.modules()):

@@ -17,13 +17,15 @@ _UP = ".lora_B.default.weight"
 
 
 @contextmanager
-def tuned(model: PreTrainedModel, export: Export | None) -> Iterator[None]:
+def tuned(model: PreTrainedModel, export: Export | None) -> Iterator[dict[str, Tensor]]:
+    """Apply it inside the block. Yields the weights that it has replaced, by name."""
+    originals: dict[str, Tensor] = {}
     with ExitStack() as undo:
         if export is not None and export.config.tuning == "lora":
             _add_adapter(model, export, undo)
         elif export is not None and export.config.tuning == "full":
-            _swap_weights(model, export.weights, undo)
-        yield
+            originals = _swap_weights(model, export.weights, undo)
+        yield originals
 
 
 def adapters(export: Export) -> dict[str, tuple[Tensor, Tensor]]:
@@ -51,8 +53,10 @@ def _low_rank_update(down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tenso
     )
 
 
-def _swap_weights(model: PreTrainedModel, weights: dict[str, Tensor], undo: ExitStack) -> None:
+def _swap_weights(model: PreTrainedModel, weights: dict[str, Tensor], undo: ExitStack) -> dict[str, Tensor]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    # By parameter, since tied weights have several names.
+    originals: dict[nn.Parameter, Tensor] = {}
     for name in weights:
         parameter = parameters.get(name)
         if parameter is None or parameter.is_meta or weights[name].shape != parameter.shape:
@@ -61,8 +65,10 @@ def _swap_weights(model: PreTrainedModel, weights: dict[str, Tensor], undo: Exit
                 "offloaded."
             )
         # The originals wait on the host, so that the device holds one model.
-        undo.callback(_set_data, parameter, parameter.data.cpu())
+        original = originals.setdefault(parameter, parameter.data.cpu())
+        undo.callback(_set_data, parameter, original)
         _set_data(parameter, weights[name])
+    return {name: originals[parameter] for name, parameter in parameters.items() if parameter in originals}
 
 
 def _set_data(parameter: nn.Parameter, data: Tensor) -> None:

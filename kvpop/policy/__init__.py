@@ -1,8 +1,9 @@
 """What every policy shares: a budget, and the rule that turns priorities into lifetimes."""
 
 from kvpop.policy.allocation import EVEN, Allocation, Shares
-from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
+from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
+from kvpop.policy.evictor import Eviction, Evictor, PolicyState
 from kvpop.policy.identity import ModelIdentity
 from kvpop.policy.rounds import Held, RoundPolicy
 from kvpop.policy.rule import LayerRule
@@ -14,6 +15,7 @@ __all__ = [
     "Allocation",
     "Budget",
     "Eviction",
+    "Evictor",
     "Held",
     "LayerRule",
     "LinearState",

@@ -1,6 +1,6 @@
 """How many tokens a KV head may hold, and which of them are safe from eviction."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -56,20 +56,21 @@ class Budget:
         self.protected(0)
 
     def arguments(self) -> dict[str, Any]:
-        """These settings as `kvpop.attach` names them."""
+        """Return these settings as `kvpop.attach` names them."""
+        others = {name: value for name, value in vars(self).items() if name != "slots"}
+        return {"budget": self.slots, **others, "allocation": self.allocation or EVEN}
+
+    def describe(self) -> dict[str, Any]:
+        """Return all that decides which tokens stay, and how, as `digest` takes it."""
+        allocation = self.allocation
         return {
-            "budget": self.slots,
+            "slots": self.slots,
             "sinks": self.sinks,
             "window": self.window,
             "protect_prompt": self.protect_prompt,
-            "allocation": self.allocation or EVEN,
+            "allocation": allocation and {"shares": allocation.shares, "by_budget": allocation.by_budget},
             "bits": self.bits,
         }
-
-    def record(self) -> dict[str, Any]:
-        """As plain data, for a digest. Settings that came later count only if used, so stored digests stay valid."""
-        later = ("bits", FULL_PRECISION), ("by_budget", ())
-        return asdict(self, dict_factory=lambda fields: dict(each for each in fields if each not in later))
 
     def rules(self, shape: ModelShape, protected: int = 0) -> list[LayerRule]:
         """One for each layer. Every head has room for `protected` leading tokens and the window."""

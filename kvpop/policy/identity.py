@@ -1,4 +1,4 @@
-"""What "the same model" and "the same policy" mean, for everything that kvpop stores.
+"""What "the same model" means, for everything that kvpop stores.
 
 What was *computed* by a model (a cache, a result, a trace) holds only for that very model. What was *learned* about
 one (scorers, a calibration) also holds for a copy in another dtype, or quantized. A part that a file of an earlier
@@ -6,19 +6,12 @@ release does not record is not compared.
 """
 
 import base64
-import hashlib
-import json
-from collections.abc import Mapping
-from dataclasses import is_dataclass
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
-import torch
 from pydantic import BaseModel
-from torch import Tensor, nn
 
+from kvpop.digests import digest
 from kvpop.policy.shape import ModelShape
 
 SAMPLED = 8
@@ -72,9 +65,9 @@ class ModelIdentity(BaseModel):
 
     @property
     def digest(self) -> str:
-        """Equal for two models only if neither `exact_mismatch` from the other."""
-        parts = [self.checksum, self.adapters, self.settings]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+        """Is equal for two models only if they have no `exact_mismatch`."""
+        description = {"checksum": self.checksum, "adapters": self.adapters, "settings": self.settings}
+        return digest("model", 1, description)
 
     def _has_values_of(self, other: "ModelIdentity") -> bool:
         if not (self.sample and other.sample):
@@ -104,43 +97,3 @@ class ModelIdentity(BaseModel):
         return (
             f"{self.name} (quantized)" if self.quantized else f"{self.name} (fingerprint {self.fingerprint})"
         )
-
-
-def contents_digest(value: object) -> str:
-    """Of all the data that `value` holds, such as the arguments and weights of a user's policy."""
-    return hashlib.sha256(repr(_contents(value, ())).encode()).hexdigest()[:12]
-
-
-def _contents(value: Any, inside: tuple[int, ...]) -> object:
-    if id(value) in inside:
-        return "a cycle"
-    of = partial(_contents, inside=(*inside, id(value)))
-    match value:
-        case Tensor():
-            return value.shape, of(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
-        case nn.Module():
-            return repr(value), of(value.state_dict())
-        case numpy.ndarray():
-            return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-        case Mapping():
-            return sorted(repr((of(key), of(item))) for key, item in value.items())
-        case set() | frozenset():
-            return sorted(repr(of(item)) for item in value)
-        case list() | tuple():
-            return list(map(of, value))
-        case type() | ModuleType():
-            return value.__name__
-        case partial():
-            return of((value.func, value.args, value.keywords))
-        case MethodType():
-            return of((value.__func__, value.__self__))
-        case FunctionType():
-            captured = [cell.cell_contents for cell in value.__closure__ or ()]
-            return of((value.__code__, value.__defaults__, captured))
-        case CodeType():
-            return of((value.co_code, value.co_consts, value.co_names))
-    # One that describes itself, such as a logger, may also hold the whole program.
-    if hasattr(value, "__dict__") and (is_dataclass(value) or type(value).__repr__ is object.__repr__):
-        return type(value).__name__, of(vars(value))
-    # An address says nothing about what an object holds.
-    return repr(value).partition(" at 0x")[0]

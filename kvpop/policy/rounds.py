@@ -1,14 +1,15 @@
 """Policies that score everything they hold, each time the cache is full."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels import EMPTY, Attention
-from kvpop.policy.base import Eviction, Policy, PolicyState
 from kvpop.policy.budget import Budget
+from kvpop.policy.evictor import Eviction, Evictor, PolicyState
 from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import ModelShape
 
@@ -71,7 +72,7 @@ class Held:
         return scores.masked_fill(self.positions <= self.now - self.rule.sliding_window, -torch.inf)
 
 
-class RoundPolicy(Policy):
+class RoundPolicy(Evictor):
     """Frees `interval` slots a round: by default an eighth of the budget, up to 64."""
 
     eviction = Eviction.ROUNDS
@@ -89,9 +90,8 @@ class RoundPolicy(Policy):
         """Scores `[b, H, n]`, of which the lowest go."""
         raise NotImplementedError
 
-    @property
-    def identity(self) -> str:
-        return f"{type(self).__name__}(interval={self.freed})"
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"interval": self.freed}
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         self.shape = shape

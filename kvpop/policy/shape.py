@@ -1,6 +1,6 @@
 """The sizes of a model that matter to a cache."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 from typing import Annotated
 
@@ -21,20 +21,25 @@ class LinearState:
 class ModelShape:
     """`sliding_windows` has one entry for each layer that attends: its sliding window, or None for full attention."""
 
-    query_heads: int = field(repr=False)
+    query_heads: int
     kv_heads: int
     head_dim: int
     hidden_size: int
     # Stored files call it by this alias.
     sliding_windows: Annotated[tuple[int | None, ...], Field(alias="horizons")]
-    linear: LinearState | None = field(default=None, repr=False)
+    linear: LinearState | None = None
 
     @property
     def layers(self) -> int:
         return len(self.sliding_windows)
 
+    def fits_scorers_of(self, other: "ModelShape") -> bool:
+        """Say whether scorers for a model of the `other` shape have weights of the sizes that this one needs."""
+        sizes = ("layers", "hidden_size", "kv_heads", "head_dim")
+        return all(getattr(self, name) == getattr(other, name) for name in sizes)
+
     def linear_bytes(self, itemsize: int) -> int:
-        """Of one sequence, with or without eviction."""
+        """Return what one sequence's linear state takes, with or without eviction."""
         state = self.linear
         return state.layers * (prod(state.recent) * itemsize + prod(state.memory) * 4) if state else 0
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +25,29 @@ class ScorerConfig:
     decay_step: int = 1
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
-    memory_keys: bool = field(default=True, repr=False)
+    memory_keys: bool = True
     """Whether the mLSTM reads keys as well as values. The shapes of its weights show it too."""
-    own: str = field(default="", repr=False)
+    own: str = ""
     """For the kind `own`, the name of the user's class."""
-    decay_budget: int | None = field(default=None, repr=False, compare=False)
+    decay_budget: int | None = field(default=None, compare=False)
     """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force.
 
-    Exports of version 1 lack it, and must keep their ageing, their identity (from the repr) and their use as
-    `init_from` (by equality). So it is stored, not taken from the export's budget.
+    It is not compared, since scorers of any budget may be the start of another run.
     """
+
+    def describe(self) -> dict[str, Any]:
+        """Return what decides the scores, beside the weights, as `digest` takes it."""
+        return {
+            "kind": self.kind,
+            "width": self.width,
+            "memory_width": self.memory_width,
+            "delay": self.delay,
+            "decay": self.decay,
+            "decay_step": self.decay_step,
+            "decay_unit": self.decay_unit,
+            "hidden_state": self.hidden_state,
+            "decay_budget": self.decay_budget,
+        }
 
     def __post_init__(self) -> None:
         if min(self.width, self.memory_width, self.decay_step, self.delay + 1) < 1 or not 0 < self.decay < 1:

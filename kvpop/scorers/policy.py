@@ -1,18 +1,18 @@
 """Trained scorers as a policy for the cache."""
 
 import copy
-import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
-from kvpop.policy import Budget, ModelShape, Policy, PolicyState, Tokens
+from kvpop.policy import Budget, Evictor, ModelShape, PolicyState, Tokens
 from kvpop.scorers.base import Scorer, ScorerInputs
 
 
-class ScorerPolicy(Policy):
+class ScorerPolicy(Evictor):
     """Runs `scorer` over all the layers it is given at once. `defaults` is the budget it was trained at."""
 
     def __init__(self, scorer: Scorer, defaults: Budget) -> None:
@@ -25,13 +25,14 @@ class ScorerPolicy(Policy):
         self.protect_prompt = defaults.protect_prompt
         self.allocation = defaults.allocation
 
-    @property
-    def identity(self) -> str:
-        digest = hashlib.sha256(f"{self.scorer.config!r}{self.scorer.config.decay_budget or ''}".encode())
-        digest.update(self.scorer.code.encode())
-        for weight in self.scorer.state_dict().values():
-            digest.update(weight.cpu().numpy().tobytes())
-        return f"{self.scorer.config.own or self.scorer.config.kind} scorers {digest.hexdigest()[:12]}"
+    def describe(self) -> dict[str, Any]:
+        config = self.scorer.config
+        return {
+            "name": f"{config.own or config.kind} scorers",
+            "config": config.describe(),
+            "code": self.scorer.code,
+            "weights": self.scorer.state_dict(),
+        }
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         if budget.window <= self.delay:

@@ -1,6 +1,7 @@
 """The model that vLLM runs: its Transformers backend, with each layer's attention sent to the pages."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from kvpop.hf.configs import rope_period
 from kvpop.hf.layers import layer_attention
 from kvpop.hf.probe import find_smoothing
-from kvpop.hf.routing import Attend, pass_layer
-from kvpop.hf.traits import LayerTraits
+from kvpop.hf.routing import install_hooks, routed_attention
 from kvpop.kernels import FULL_PRECISION, Attention
 from kvpop.serving.pages import LAYER, Pages
 from kvpop.serving.settings import Service
@@ -40,23 +39,17 @@ class KvpopForCausalLM(TransformersForCausalLM):
             service = Service.of(model, device)
             checkpoint = Checkpoint(service)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        attention = [layer.self_attn for layer in self.model.layers]
-        with set_default_torch_dtype(torch.float32):
-            # vLLM has changed the model's class by now, so no miniature of it would run. Its families are all plain.
-            plain = [LayerTraits(uses_rope=True, interleaved_dims=0, softcap=None, sinks=None)] * len(
-                attention
-            )
-            self.pages = Pages(
-                vllm_config, service, layer_attention(self.model, [device] * len(plain), plain)
-            )
+        self._spec = service.spec
         self._checkpoint = checkpoint
         self._device = device
-        self._traits = plain
+        with set_default_torch_dtype(torch.float32):
+            attention = layer_attention(self.model, self._spec, [device] * self._spec.shape.layers)
+            self.pages = Pages(vllm_config, service, attention)
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         self.text_config._attn_implementation = _IMPLEMENTATION
-        for number, module in enumerate(attention):
-            module.register_forward_pre_hook(partial(pass_layer, number, 0), with_kwargs=True)
-        if period := rope_period(model.hf_config):
+        # For as long as the model lives.
+        install_hooks(self.model, self._spec, ExitStack())
+        if period := self._spec.rope_period:
             self.model.rotary_emb.register_forward_pre_hook(
                 partial(_wrap_positions, period), with_kwargs=True
             )
@@ -79,9 +72,7 @@ class KvpopForCausalLM(TransformersForCausalLM):
             return
         with set_default_torch_dtype(torch.float32):
             # `forward` goes round vLLM's compiler.
-            found = find_smoothing(
-                self.model.forward, self.model, layout.attention, self._device, self._traits
-            )
+            found = find_smoothing(self.model.forward, self.model, self._spec, layout.attention, self._device)
         layout.attention = [
             each._replace(smoothing=own) for each, own in zip(layout.attention, found, strict=True)
         ]
@@ -101,26 +92,22 @@ def _wrap_positions(
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    *_: Any,
-    kvpop_layer: tuple[int, Tensor, int],
-    kvpop_attend: Attend | None = None,
-    **__: Any,
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    """Be transformers' attention function. Only the pass that finds the smoothing brings an `Attend` of its own."""
+    kwargs = {"kvpop_attend": _attend_in_pages, "scaling": module.scaling, **kwargs}
+    return routed_attention(module, query, keys, values, **kwargs)
+
+
+def _attend_in_pages(
+    layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, _: Attention
+) -> Tensor:
     """The vectors are `[1, heads, T, D]`, with all requests' tokens in one row."""
-    if kvpop_attend is not None:
-        # The pass that finds the smoothing.
-        layer, hidden, _neighbours = kvpop_layer
-        output = kvpop_attend(layer, query, keys, values, hidden, Attention(module.scaling))
-        return output.transpose(1, 2).contiguous(), None
     query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
     out = query.new_empty(query.shape)
-    layer, hidden, _neighbours = kvpop_layer
-    (_serve_operator if torch.compiler.is_compiling() else _serve)(layer, query, keys, values, hidden[0], out)
-    return out[None], None
+    serve = _serve_operator if torch.compiler.is_compiling() else _serve
+    serve(layer, query, keys, values, hidden[0], out)
+    return out.transpose(0, 1)[None]
 
 
 def _serve(layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, out: Tensor) -> None:

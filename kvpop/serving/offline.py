@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from kvpop.errors import KvpopError, headline
 from kvpop.hf.completion import Completion, Sampling, decode
 from kvpop.serving import check_plugin, opt_out_of_usage_stats
-from kvpop.serving.settings import Settings
+from kvpop.serving.settings import ServerConfig
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def plain_refusals() -> Iterator[None]:
 
 
 @contextmanager
-def running_vllm(model: str, settings: Settings | None, arguments: dict[str, Any]) -> Iterator[Any]:
+def running_vllm(model: str, settings: ServerConfig | None, arguments: dict[str, Any]) -> Iterator[Any]:
     """A `vllm.LLM` with `arguments`, under kvpop or else dense. Its processes end with the block."""
     opt_out_of_usage_stats()
     check_plugin()

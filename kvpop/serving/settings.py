@@ -1,18 +1,16 @@
 """What a user asks a server for, and the pages that follow from it. This file needs no vLLM."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool, StrictInt, ValidationError
 from transformers import PretrainedConfig
 
 from kvpop.cache import Layout, Store
 from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.errors import KvpopError
-from kvpop.export.bundled import BundledScorers
-from kvpop.hf.configs import shape_of
+from kvpop.hf.spec import model_spec
 from kvpop.kernels import Attention
 from kvpop.loading import open_policy
 from kvpop.serving import ARCHITECTURE, NAME
@@ -21,41 +19,44 @@ from kvpop.serving import ARCHITECTURE, NAME
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text")
 
 
-class Settings(BaseModel):
-    """As the arguments of `kvpop.attach`. With `protect_prompt`, every head makes room for `longest_prompt` tokens."""
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(CacheConfig):
+    """What a server is asked for.
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    Args:
+        policy: What decides which tokens stay: pretrained, a folder or Hub id of scorers, a baseline, or FILE.py:CLASS.
+        longest_prompt: Where heads differ in slots: give each room for a protected prompt this long.
+    """
 
     policy: str
-    budget: StrictInt | None = None
-    memory: StrictInt | str | None = None
-    bits: StrictInt | None = None
-    sinks: StrictInt | None = None
-    window: StrictInt | None = None
-    protect_prompt: StrictBool | StrictInt | None = None
-    longest_prompt: PositiveInt | None = None
-    seed: int = 0
-    allow_other_weights: bool = False
+    longest_prompt: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.policy, str):
+            raise KvpopError(f"policy must be a name, such as pretrained; got {self.policy!r}.")
+        if self.longest_prompt is not None and not (
+            type(self.longest_prompt) is int and self.longest_prompt > 0
+        ):
+            raise KvpopError(f"longest_prompt must be a count of tokens; got {self.longest_prompt!r}.")
 
     @classmethod
-    def of(cls, overrides: Any) -> "Settings":
-        """From the user's own `hf_overrides`. A model's config is never read: a policy's name can run code."""
-        try:
-            return cls.model_validate(overrides.get(NAME, {}) if isinstance(overrides, dict) else {})
-        except ValidationError as error:
-            problem = error.errors()[0]
+    def of_overrides(cls, overrides: Any) -> "ServerConfig":
+        """Read the user's own `hf_overrides`. A model's config is never read: a policy's name can run code."""
+        given = overrides.get(NAME) if isinstance(overrides, dict) else None
+        if not isinstance(given, dict) or "policy" not in given:
             raise KvpopError(
                 f'In hf_overrides, "{NAME}" must be such as {{"policy": "pretrained", "budget": 256}}, with keys '
-                f"from {', '.join(cls.model_fields)}. {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-            ) from None
+                f"from {', '.join(cls.__dataclass_fields__)}."
+            )
+        return cls.of(given)
 
     def overrides(self) -> dict[str, Any]:
+        own = {"policy": self.policy} | (
+            {"longest_prompt": self.longest_prompt} if self.longest_prompt else {}
+        )
         # Without the last, vLLM would refuse a --max-model-len above the trained length.
-        return {
-            "architectures": [ARCHITECTURE],
-            NAME: self.model_dump(exclude_defaults=True),
-            "model_max_length": 2**30,
-        }
+        return {"architectures": [ARCHITECTURE], NAME: own | self.given(), "model_max_length": 2**30}
 
 
 class Service:
@@ -63,7 +64,7 @@ class Service:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ServerConfig,
         config: PretrainedConfig,
         dtype: torch.dtype,
         device: str | torch.device = "cpu",
@@ -79,11 +80,12 @@ class Service:
             )
         self.settings = settings
         self.config = config
-        self.shape = shape_of(config)
-        loaded = open_policy(settings.policy, BundledScorers(self.shape))
+        self.spec = model_spec(config)
+        self.shape = self.spec.shape
+        loaded = open_policy(settings.policy, self.shape)
         if not loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, and a server's pages do. Run it with kvpop.attach.")
-        plan = resolve(loaded, CacheConfig.taken_from(settings.model_dump()), Placement(self.shape, dtype))
+        plan = resolve(loaded, settings, Placement(self.shape, dtype))
         self.loaded = plan.loaded
         self.policy = plan.loaded.policy
         self.budget = plan.budget
@@ -95,12 +97,12 @@ class Service:
             )
         self.rules = self.budget.rules(self.shape, self.budget.protected(settings.longest_prompt or 0))
         self.longest_prompt = min(rule.fewest for rule in self.rules) - self.budget.window
-        self.policy.bind(self.shape, self.budget, settings.seed, torch.device(device))
+        self.policy.bind(self.shape, self.budget, plan.seed, torch.device(device))
 
     @classmethod
     def of(cls, model: Any, device: str | torch.device = "cpu") -> "Service":
         """From vLLM's `ModelConfig`."""
-        return cls(Settings.of(model.hf_overrides), model.hf_config, model.dtype, device)
+        return cls(ServerConfig.of_overrides(model.hf_overrides), model.hf_config, model.dtype, device)
 
     def check_prompt(self, length: int) -> None:
         if self.protects_prompts and length > self.longest_prompt:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather
 
-from kvpop.policy import Policy, PolicyState, Tokens
+from kvpop.policy import Evictor, PolicyState, Tokens
 from kvpop.serving.settings import Service
 
 
-class OwnHeads(Policy):
+class OwnHeads(Evictor):
     """Shows the policy the new tokens of all heads and keeps this rank's scores, so that any policy shards."""
 
     def __init__(self, service: Service, rank: int, ranks: int) -> None:

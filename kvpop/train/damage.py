@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from kvpop.data import Batch
-from kvpop.hf.head import TOKENS_AT_ONCE, Head
+from kvpop.hf.head import TOKENS_AT_ONCE, OutputHead
 from kvpop.kernels import Attention
 from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
@@ -106,7 +106,7 @@ class _Measured(torch.autograd.Function):
         return None, ctx.measure(gradient, *ctx.saved_tensors), gradient, None, None, None
 
 
-def sampled_log_likelihood(hidden: Tensor, head: Head, seed: int) -> Tensor:
+def sampled_log_likelihood(hidden: Tensor, head: OutputHead, seed: int) -> Tensor:
     """Of one token drawn at each of the hidden states `[n, C]`, summed."""
     draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed)).to(hidden.device)
 

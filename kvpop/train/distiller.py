@@ -8,8 +8,7 @@ from transformers import PreTrainedModel
 
 from kvpop.data import Batch
 from kvpop.errors import KvpopError
-from kvpop.export.bundled import BundledScorers
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.loading import load_policy
 from kvpop.scorers import build_scorer
 from kvpop.train.damage import DamagePass, sampled_log_likelihood
@@ -44,7 +43,7 @@ class Distiller(nn.Module):
             )
 
     def start_from(self, name: str) -> None:
-        loaded = load_policy(name, BundledScorers(self.identity.shape))
+        loaded = load_policy(name, self.identity.shape)
         if loaded.export is None:
             raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
         if loaded.export.weights:
@@ -78,5 +77,7 @@ class Distiller(nn.Module):
         """Of a batch of one document: `[layers, H, rungs, lengths]`."""
         attend = DamagePass(batch, self.method.rules, self.scorer, self.recipe.limits(), rungs)
         hidden = hidden_states(self.models.student, batch, attend)[0, self.recipe.budget :]
-        likelihood = sampled_log_likelihood(hidden, Head.of(self.models.student), int(batch.input_ids.sum()))
+        likelihood = sampled_log_likelihood(
+            hidden, OutputHead.of(self.models.student), int(batch.input_ids.sum())
+        )
         return torch.autograd.grad(likelihood, attend.probe)[0]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from kvpop.hf.head import TOKENS_AT_ONCE, Head
+from kvpop.hf.head import TOKENS_AT_ONCE, OutputHead
 from kvpop.kernels import TopK
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import band_queries
@@ -64,7 +64,7 @@ def topk_recall(ends: Tensor, ideal_ends: Tensor, rule: LayerRule, protected: in
 
 
 def distillation_loss(
-    teacher: Tensor, teacher_head: Head, student: Tensor, student_head: Head, top_k: int
+    teacher: Tensor, teacher_head: OutputHead, student: Tensor, student_head: OutputHead, top_k: int
 ) -> Tensor:
     """KL(teacher ‖ student) `[n]` over the teacher's `top_k` tokens and one bucket for the rest.
 
@@ -84,7 +84,7 @@ def distillation_loss(
     return torch.cat(losses).sum(-1)
 
 
-def _log_probs_of(head: Head, hidden: Tensor, tokens: Tensor) -> Tensor:
+def _log_probs_of(head: OutputHead, hidden: Tensor, tokens: Tensor) -> Tensor:
     return head.log_probs(hidden).gather(-1, tokens)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvpop.data import Batch, Span
 from kvpop.eval.divergence import divergence
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.hf.routing import Attend
 from kvpop.policy import Allocation
 from kvpop.scorers import Scorer
@@ -61,17 +61,17 @@ class Method:
         attend = self.hard_pass(batch)
         student = hidden_states(model, batch, attend)
         start = self.recipe.budget
-        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(model))
+        kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], OutputHead.of(model))
         return {"kl": kl.mean(), "top1": top1.mean(), **self.measures(batch, attend)}
 
-    def teach(self, batch: Batch) -> tuple[Tensor, Head]:
+    def teach(self, batch: Batch) -> tuple[Tensor, OutputHead]:
         with self.models.teacher() as teacher:
-            return hidden_states(teacher, batch, DensePass(batch.spans, self.rules)), Head.of(teacher)
+            return hidden_states(teacher, batch, DensePass(batch.spans, self.rules)), OutputHead.of(teacher)
 
     def kl_loss(self, batch: Batch, attend: Attend, skip: int) -> Tensor:
         teacher, teacher_head = self.teach(batch)
         student = hidden_states(self.models.student, batch, attend)
-        head = Head.of(self.models.student)
+        head = OutputHead.of(self.models.student)
 
         def mean_kl(_: int, span: Span) -> Tensor:
             tokens = span.row, slice(span.start + skip, span.stop)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_names
 from kvpop.eval.arms import PolicySet
-from kvpop.eval.grid import Grid
+from kvpop.eval.grid import EvaluatedModel, Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
 from kvpop.eval.results import Results
@@ -22,9 +22,8 @@ from kvpop.eval.served import ServedWorker
 from kvpop.eval.settings import GROUPS, Cases, PolicyArgs, Runtime
 from kvpop.eval.shards import run_sharded
 from kvpop.eval.worker import Worker
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import rope_period, shape_of
-from kvpop.hf.identity import describe, generation_digest, numerics
+from kvpop.hf.identity import describe, generation_settings, numerics
 from kvpop.hf.probe import needs_smoothing
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
@@ -67,27 +66,25 @@ class Evaluation:
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         names, self._made = _policies(settings.get("policy"))
-        rivals, cases, runtime = _grouped({**settings, "policy": names})
-        self.rivals = rivals
+        compared, cases, runtime = _grouped({**settings, "policy": names})
+        self.compared = compared
         self.runtime = runtime
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
-        source = ModelSource(model or rivals.model, tokenizer) if model or rivals.model else None
-        self.policy_set = PolicySet(
-            names, BundledScorers(shape_of(source.config) if source else None), self._made
-        )
+        source = ModelSource(model or compared.model, tokenizer) if model or compared.model else None
+        self.policy_set = PolicySet(names, shape_of(source.config) if source else None, self._made)
         self.source = source = source or ModelSource(
             model_name("", list(self.policy_set.loaded.values())), tokenizer
         )
         self._check_placement()
         self.devices, self.precision = placement(runtime.device, runtime.dtype)
         placed = placement_for(source, runtime.device, runtime.dtype)
-        self.arms = self.policy_set.arms(rivals, placed)
-        self._in_memory = self.policy_set.sizes(rivals, placed)[0].memory is not None
+        self.arms = self.policy_set.arms(compared, placed)
+        self._in_memory = self.policy_set.sizes(compared, placed)[0].memory is not None
         trained_length = self.policy_set.leader.default_length
-        if cases.length is None and trained_length and not (rivals.budget or rivals.memory):
+        if cases.length is None and trained_length and not (compared.budget or compared.memory):
             # The usual length would fit that default size.
             cases = replace(cases, length=trained_length // 2)
-        self.against = [self.policy_set.row_named(name, self.arms) for name in rivals.against]
+        self.against = [self.policy_set.row_named(name, self.arms) for name in compared.against]
         self.results = Results(Path(runtime.output) if runtime.output else None)
         source.check()
         largest = max(arm.budget or 0 for arm in self.arms)
@@ -107,25 +104,30 @@ class Evaluation:
             return self._run(command)
 
     def _run(self, command: str) -> Report:
-        rivals = self.rivals
+        compared = self.compared
         devices = self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
         identity = describe(network)
-        charged = rivals.charge_state and not self._in_memory
+        charged = compared.charge_state and not self._in_memory
         rounds = any(arm.limits and arm.limits.bits != FULL_PRECISION for arm in self.arms)
         smoothed = rounds and needs_smoothing(network)
         self.arms = [
-            self.policy_set.bound(arm, identity, network.dtype, rivals.allow_other_weights, charged, smoothed)
+            self.policy_set.bound(
+                arm, identity, network.dtype, compared.allow_other_weights, charged, smoothed
+            )
             for arm in self.arms
         ]
         self._check_arms()
         settings = {"fingerprint": identity.fingerprint, "dtype": numerics(network)}
-        settings |= self.served.row_settings if self.served else {}
-        name = self.source.name or identity.name
-        period = rope_period(self.source.config)
-        exact = {"identity": identity.digest, "generation": generation_digest(network)}
-        grid = Grid(self.sections, self.policy_set, self.arms, name, settings, exact, period)
+        model = EvaluatedModel(
+            name=self.source.name or identity.name,
+            identity=identity,
+            generation=generation_settings(network),
+            numerics=settings | (self.served.row_settings if self.served else {}),
+            rope_period=rope_period(self.source.config),
+        )
+        grid = Grid(self.sections, self.policy_set, self.arms, model)
         self.results.rows |= grid.adopted(self.results.rows)
         jobs = [
             job._replace(compile=self.runtime.compile)
@@ -213,7 +215,7 @@ def _grouped(settings: dict[str, Any]) -> tuple[PolicyArgs, Cases, Runtime]:
     for name, value in settings.items():
         if get_origin(known[name].type) is Sequence and not isinstance(value, list | tuple | range):
             settings[name] = [] if value is None else [value]
-    rivals, cases, runtime = (
+    compared, cases, runtime = (
         {f.name: settings[f.name] for f in fields(group) if f.name in settings} for group in GROUPS
     )
-    return PolicyArgs(**rivals), Cases(**cases), Runtime(**runtime)
+    return PolicyArgs(**compared), Cases(**cases), Runtime(**runtime)

@@ -1,6 +1,5 @@
 """Generating text for a prompt, a conversation or a file of prompts."""
 
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from kvpop.cache_config import CacheConfig, resolve
 from kvpop.data import Prompt, read_prompts, read_text
+from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import Precision
 from kvpop.files import check_writable
@@ -21,12 +21,12 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode
 from kvpop.hf.configs import shape_of
-from kvpop.hf.identity import generation_digest
+from kvpop.hf.identity import generation_settings
 from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
-from kvpop.policy.identity import contents_digest
-from kvpop.workflows.models import bundled_for, model_name, open_model, placement_for
+from kvpop.migrations.records import released_replies_run
+from kvpop.workflows.models import model_name, open_model, placement_for, shape_if_named
 from kvpop.workflows.replies import Reply, as_line, write_replies
 
 # Takes the text as it comes, with its line ends.
@@ -88,7 +88,7 @@ def generate(
         compile: On a GPU, compile the model's step first. By default only if max_new_tokens is 2048 or more.
     """
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
-    loaded = open_policy(policy, bundled_for(model))
+    loaded = open_policy(policy, shape_if_named(model))
     text = "\n\n".join(part for part in (read_text(file) if file else "", prompt) if part)
     if bool(batch) == bool(text or chat):
         raise KvpopError("Give either --prompt, --file or --chat, or else --batch.")
@@ -107,23 +107,23 @@ def generate(
     plan.budget.protected(max(map(len, encoded), default=0))
     network = open_model(name, device, dtype)
     with attach_plan(network, plan) as fixed_cache:
-        session = _Session(network, tokenizer, fixed_cache, sampling, plan.seed, _show, compile)
+        generator = _Generator(network, tokenizer, fixed_cache, sampling, plan.seed, _show, compile)
         if batch:
             replies_after = partial(
-                session.batches, prompts, encoded, 1 if plan.budget.sized_by_prompt else batch_size
+                generator.batches, prompts, encoded, 1 if plan.budget.sized_by_prompt else batch_size
             )
             if output:
-                write_replies(Path(output), session.digest([prompts, encoded]), replies_after)
+                write_replies(Path(output), generator.run_names([prompts, encoded]), replies_after)
             else:
                 for reply in replies_after(0):
                     _show(as_line(reply))
         elif raw or not (chat or system or tokenizer.chat_template):
-            session.stream(encode(tokenizer, Prompt("", None, text)))
+            generator.stream(encode(tokenizer, Prompt("", None, text)))
         else:
             conversation = Conversation(tokenizer, system)
             for turn in chain([text] if text else [], _turns if chat else []):
-                conversation.hear(session.stream(conversation.ask(turn)))
-    return session.totals
+                conversation.hear(generator.stream(conversation.ask(turn)))
+    return generator.totals
 
 
 class _Streamer(TextStreamer):
@@ -136,7 +136,7 @@ class _Streamer(TextStreamer):
 
 
 @dataclass
-class _Session:
+class _Generator:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     cache: FixedCache
@@ -146,13 +146,28 @@ class _Session:
     compile: bool | None
     totals: Totals = field(default_factory=Totals)
 
-    def digest(self, prompts: object) -> str:
-        """Of all that decides the replies to `prompts`."""
-        plan = self.cache._attachment.plan
-        origin = plan.origin | {"model": plan.model.digest, "generation": generation_digest(self.model)}
+    def run_names(self, prompts: object) -> list[str]:
+        """Return the digest of all that decides the replies to `prompts`, and then its earlier forms."""
+        attachment = self.cache._attachment
+        plan = attachment.plan
+        model = attachment.exact_identity(plan)
+        generation = generation_settings(self.model)
+        description = {
+            "model": model.digest,
+            "numerics": plan.origin["dtype"],
+            "generation": generation,
+            "policy": plan.description,
+            "contents": plan.policy.contents(),
+            "budget": plan.budget.describe(),
+            "smoothed": plan.smoothed or None,
+            "sampling": self.sampling.describe(),
+            "seed": self.seed,
+            "prompts": prompts,
+        }
+        current = digest("replies", 1, description)
         if plan.smoothed:
-            origin["keys"] = "smoothed"
-        return contents_digest([origin, self.sampling, self.seed, json.dumps(prompts)])
+            return [current]
+        return [current, released_replies_run(description, plan.origin, plan.budget.arguments(), model)]
 
     def stream(self, prompt: list[int]) -> Completion:
         return self._run([prompt], self.totals.replies, streamer=_Streamer(self.tokenizer, self.show))[0]

@@ -24,7 +24,7 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy, leader, open_policy
 from kvpop.policy import Budget
-from kvpop.workflows.models import bundled_for, model_name, open_model, placement_for
+from kvpop.workflows.models import model_name, open_model, placement_for, shape_if_named
 
 # In characters, on average over a text.
 _LONGEST_TOKEN = 16
@@ -70,7 +70,7 @@ def inspect(
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
     check_writable(Path(output), inputs=[file])
-    policies = {name: open_policy(name, bundled_for(model)) for name in [*policy, RANDOM_BASELINE]}
+    policies = {name: open_policy(name, shape_if_named(model)) for name in [*policy, RANDOM_BASELINE]}
     name = model_name(model, list(policies.values()))
     placement = placement_for(ModelSource(name), [device], dtype)
     plans = _same_size(policies, cache, placement)

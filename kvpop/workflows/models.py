@@ -9,12 +9,12 @@ import transformers
 from kvpop.cache_config import Placement
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import shape_of
 from kvpop.hf.layers import placement_of
 from kvpop.hf.models import load_config, load_model, usual_dtype
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy
+from kvpop.policy import ModelShape
 
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
@@ -25,9 +25,9 @@ def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
     return given or names[0]
 
 
-def bundled_for(model: str) -> BundledScorers:
-    """`model` is the one asked for, or empty."""
-    return BundledScorers(shape_of(load_config(model)) if model else None)
+def shape_if_named(model: str) -> ModelShape | None:
+    """Return the shape of the `model` that was asked for, or None if that is empty."""
+    return shape_of(load_config(model)) if model else None
 
 
 def placement_for(source: ModelSource, devices: Sequence[str], dtype: Precision) -> Placement:

@@ -11,13 +11,12 @@ import torch
 from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
-from kvpop.cache_config import CacheConfig, resolve
+from kvpop.cache_config import CacheConfig, CommonSettings, resolve
 from kvpop.data import load_corpus
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError, check_choices, check_names
 from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
 from kvpop.eval.settings import Precision
-from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
@@ -38,7 +37,7 @@ _RISE = 2**0.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class Question(CommonSettings):
     """Say how much memory a request takes; with text and --max_kl, find the least that is good enough.
 
     Args:
@@ -51,7 +50,6 @@ class Question:
         max_kl: How far the next-token probabilities may be from the dense model's, over the last quarter of a
             document. Try 0.02.
         limit: How many documents to use, from the start.
-        allow_other_weights: Accept scorers that were trained for other weights of the same shape.
         device: Where to measure: cpu, cuda or cuda:N.
         dtype: auto is bfloat16, except that a measurement on the CPU takes float32.
     """
@@ -64,7 +62,6 @@ class Question:
     data: Sequence[str] = ()
     max_kl: float | None = None
     limit: int = 8
-    allow_other_weights: bool = False
     device: str = "auto"
     dtype: Precision = "auto"
 
@@ -152,7 +149,7 @@ class _Planner:
         self.asked = asked
         self.shape = shape_of(source.config)
         opened = open_policy if isinstance(asked.policy, str) else load_policy
-        self.loaded = opened(asked.policy or "streaming", BundledScorers(self.shape))
+        self.loaded = opened(asked.policy or "streaming", self.shape)
         if not self.loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
         self.loaded.check_shape(self.shape)
@@ -174,8 +171,9 @@ class _Planner:
         gpu = parse_bytes(asked.gpu, "gpu")
         room = max(0, int(gpu * _USABLE) - weights)
         sizes = [Size(None, 8 * self.dtype.itemsize, self.dense, room // self.dense)]
-        policy = self.loaded.policy
-        for slots in asked.budget or [each for each in _BUDGETS if each > policy.sinks + policy.window]:
+        unbounded = self._resolved(CacheConfig(budget=MOST_SLOTS)).plan.budget
+        usual = [each for each in _BUDGETS if each > unbounded.sinks + unbounded.window]
+        for slots in asked.budget or usual:
             for bits in reversed(self.widths):
                 nbytes = self._resolved(CacheConfig(budget=slots, bits=bits)).nbytes
                 sizes.append(Size(slots, bits, nbytes, room // nbytes))
@@ -224,13 +222,13 @@ class _Planner:
             if isinstance(asked.policy, str | os.PathLike)
             else "policy"
         )
-        line = f"with kvpop.attach(model, {policy}, budget={limits.slots}, bits={limits.bits}) as cache:"
+        settings = {"budget": limits.slots, "bits": limits.bits} | asked.common().given()
+        keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        line = f"with kvpop.attach(model, {policy}, {keywords}) as cache:"
         return replace(listed, budget=limits.slots, bits=limits.bits, nbytes=nbytes, kl=found.kl, line=line)
 
     def _resolved(self, config: CacheConfig) -> Candidate:
-        plan = resolve(
-            self.loaded, replace(config, allow_other_weights=self.asked.allow_other_weights), self.placement
-        )
+        plan = resolve(self.loaded, config.or_else(self.asked.common()), self.placement)
         return Candidate(plan.nbytes(self.placement), plan)
 
     def _default(self) -> str:

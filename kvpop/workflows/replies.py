@@ -1,7 +1,7 @@
 """The replies to a file of prompts, kept on disk as they are finished."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,21 @@ def as_line(reply: Reply) -> str:
     return json.dumps(reply, ensure_ascii=False) + "\n"
 
 
-def write_replies(output: Path, run: str, replies_after: Callable[[int], Iterable[Reply]]) -> None:
-    """They gather in `OUTPUT.partial`, from which the same `run` goes on. `output` is replaced only at the end."""
+def write_replies(
+    output: Path, run_names: Sequence[str], replies_after: Callable[[int], Iterable[Reply]]
+) -> None:
+    """Gather them in `OUTPUT.partial`, from which the same run goes on. `output` is replaced only at the end."""
     journal = Journal(output.with_name(f"{output.name}.partial"), FORMAT, FORMAT_VERSION)
     with exclusive(output):
         replies = list(journal.read())
-        if any(reply.pop("run", None) != run for reply in replies):
+        if any(reply.pop("run", None) not in run_names for reply in replies):
             raise KvpopError(
                 f"{journal.path} has the replies of a stopped run with other prompts, model or settings. "
                 "Run that again to finish it, or delete the file, or give another --output."
             )
         try:
             for reply in replies_after(len(replies)):
-                journal.append([reply | {"run": run}])
+                journal.append([reply | {"run": run_names[0]}])
                 replies.append(reply)
         except KeyboardInterrupt as stop:
             stop.add_note(

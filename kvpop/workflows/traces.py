@@ -1,7 +1,6 @@
 """Letting a model write its own training text."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,13 +8,15 @@ from tqdm import tqdm
 
 from kvpop.data import Prompt, read_prompts
 from kvpop.data.reasoning import opening_at_end
+from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
 from kvpop.files import exclusive
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode, sample_seed
-from kvpop.hf.identity import describe, generation_digest
+from kvpop.hf.identity import describe, generation_settings
 from kvpop.hf.models import load_tokenizer
 from kvpop.journal import Journal
+from kvpop.migrations.records import trace_is_of
 from kvpop.serving.offline import complete_all, running_vllm
 from kvpop.workflows.models import check_engine, open_model, placement
 
@@ -70,7 +71,7 @@ def traces(
     check_engine(engine, engine_args, [device])
     asked = {prompt.id: prompt for prompt in read_prompts(prompts)}
     wanted = {f"{name}/{sample}": prompt for name, prompt in asked.items() for sample in range(samples)}
-    settings = {"model": model, "seed": seed, **asdict(sampling)}
+    settings = {"model": model, "seed": seed, **sampling.describe()}
     journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
     tokenizer = load_tokenizer(model)
     with exclusive(journal.path):
@@ -80,8 +81,7 @@ def traces(
         seeds = [sample_seed(seed, name) for name in todo]
         precision = placement([device], dtype)[1]
         network = open_model(model, "cpu" if engine == "vllm" else device, precision)
-        identity = f"{describe(network).digest}-{generation_digest(network)}"
-        _check_model(journal, written.values(), model, identity)
+        identity = _checked_model(journal, written.values(), model, network)
         if engine == "vllm":
             replies = _from_vllm(model, encoded, sampling, seeds, {"dtype": precision} | (engine_args or {}))
         else:
@@ -130,14 +130,18 @@ def _written(
     return written
 
 
-def _check_model(journal: Journal, written: Iterable[dict[str, Any]], name: str, identity: str) -> None:
+def _checked_model(journal: Journal, written: Iterable[dict[str, Any]], name: str, network: Any) -> str:
+    """Return the digest that its traces record, once it is clear that this model wrote those in the file."""
+    model = describe(network)
+    generation = generation_settings(network)
+    identity = digest("writer of traces", 1, {"model": model.digest, "generation": generation})
     for settings in written:
-        # The first release recorded only the name.
-        if (settings["identity"] != identity) if "identity" in settings else (settings.get("model") != name):
+        if settings.get("identity") != identity and not trace_is_of(settings, name, model, generation):
             raise KvpopError(
                 f"{journal.path} was written by another model ({settings.get('model')}, as it was then), or in another "
                 "dtype. Use the same, or another --output."
             )
+    return identity
 
 
 def _answers(record: dict[str, Any], prompt: Prompt) -> bool:

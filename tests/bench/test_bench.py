@@ -103,7 +103,7 @@ def test_floors_count_the_pairs_and_the_bytes_that_a_cache_really_has():
     assert floors.pairs(9, 4) == torch.ones(9, 9).tril().triu(-3).sum()
     with attached(model, SCORERS, workload) as cache:
         cache.prefill(random_tokens(model, 200))
-    held = 2 * cache._session.held.engines[0].pool.view("keys").nbytes
+    held = 2 * cache._session.sequences.engines[0].pool.view("keys").nbytes
     one, two = (floors.step_cost(model, batch, 200, cache._attachment.plan.budget) for batch in (1, 2))
     assert two.nbytes - one.nbytes == held
 

@@ -74,7 +74,7 @@ def test_an_export_loads_by_its_hub_id(folder, tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    assert load_policy("someone/scorers").policy.identity == load_policy(folder).policy.identity
+    assert load_policy("someone/scorers").identity == load_policy(folder).identity
     with pytest.raises(KvpopError, match="'someone/else' is not a folder here"):
         load_policy("someone/else")
 

@@ -6,9 +6,10 @@ from support import assert_close, budget_of, feed, tokens, untrained_export
 
 import kvpop
 from kvpop.export import bundled, read_export
-from kvpop.export.bundled import BundledScorers
+from kvpop.export.bundled import FOLDER, bundled_export, export_for
 from kvpop.hf.tiny import tiny_model
 from kvpop.loading import load_policy
+from kvpop.migrations.identities import released_policy
 from kvpop.policy import Allocation
 from kvpop.train.recipe import Recipe
 
@@ -22,7 +23,7 @@ def test_each_model_finds_the_scorers_that_its_config_trained(path):
     assert Recipe(**config.training["config"]["model"]) == (
         Recipe(**yaml.safe_load(path.read_text())["model"])
     )
-    assert BundledScorers(config.backbone.shape).folder() == ROOT / path.stem
+    assert bundled_export(config.backbone.shape) == ROOT / path.stem
 
 
 def test_they_leave_the_wheel_under_30_megabytes():
@@ -30,7 +31,10 @@ def test_they_leave_the_wheel_under_30_megabytes():
 
 
 def test_the_released_scorers_stay_for_the_caches_that_they_filled():
-    assert load_policy("pretrained", BundledScorers(retired=True)).identity == "mlp scorers e69a4db248f6"
+    assert (
+        released_policy(load_policy(export_for(None, FOLDER / "retired")).description)
+        == "mlp scorers e69a4db248f6"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*earlier pretrained")

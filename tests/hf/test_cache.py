@@ -97,7 +97,7 @@ def test_the_budget_is_what_is_held(model, policy):
 
 
 def owned_tensors(cache):
-    held = cache._session.held
+    held = cache._session.sequences
     return [*held.rows, *(engine.pool.memory for engine in held.engines)]
 
 
@@ -168,8 +168,8 @@ def test_half_precision(policy, dtype, device):
     with attach(model, policy) as cache:
         logits = feed(model, cache, torch.full((1, 90), 7, device=device), [70, *[1] * 20])
     assert logits.isfinite().all()
-    assert cache._session.held.heads("keys", 0)[0].dtype == dtype
-    assert cache._session.held.heads("priorities", 0)[0].dtype == torch.float64
+    assert cache._session.sequences.heads("keys", 0)[0].dtype == dtype
+    assert cache._session.sequences.heads("priorities", 0)[0].dtype == torch.float64
 
 
 @pytest.mark.parametrize("score", [0.0, torch.inf, -torch.inf, torch.nan])
@@ -190,9 +190,9 @@ def test_position_one_million(model, policy):
         with attach(model, policy) as cache:
             feed(model, cache, tokens(40), 40)
             # A multiple of the window, so that each of its tokens stays in its slot of the ring.
-            positions = cache._session.held.engines[0].pool.view("positions")
+            positions = cache._session.sequences.engines[0].pool.view("positions")
             positions.add_(999_960 * (positions >= 4))
-            cache._session.held.rows.lengths.fill_(1_000_000)
+            cache._session.sequences.rows.lengths.fill_(1_000_000)
             assert feed(model, cache, tokens(60), sizes).isfinite().all()
             results.append(held(cache))
     assert results[0] == results[1]

@@ -99,11 +99,11 @@ def test_a_loaded_cache_draws_with_the_seed_of_its_file(model, tmp_path):
 
 def test_reset_reuses_the_pages_and_leaves_nothing_in_them(model, policy):
     def addresses(cache):
-        return [tensor.data_ptr() for tensor in cache._session.held._tensors]
+        return [tensor.data_ptr() for tensor in cache._session.sequences._tensors]
 
     with kvpop.attach(model, policy, 32, window=WINDOW, protect_prompt=False) as cache:
         expected = greedy(model, cache, tokens(5, seed=1))[1], cache.positions(0)
-        held = cache._session.held
+        held = cache._session.sequences
         before = addresses(cache)
         cache.reset()
         greedy(model, cache, tokens(70))
@@ -111,7 +111,7 @@ def test_reset_reuses_the_pages_and_leaves_nothing_in_them(model, policy):
         assert cache.nbytes == 0
         found = greedy(model, cache, tokens(5, seed=1))[1], cache.positions(0)
         assert all(map(torch.equal, found, expected))
-        assert cache._session.held is held and addresses(cache) == before
+        assert cache._session.sequences is held and addresses(cache) == before
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_billion_tokens_in_the_logits_are_those_of_the_third_period():
     for skipped in (0, 1_000_000_000):
         with attach(model, "streaming", bits=4) as cache:
             cache.prefill(text[:, : 2 * PERIOD])
-            sequences = cache._session.held
+            sequences = cache._session.sequences
             sequences.rows.lengths.add_(skipped)
             positions = sequences.engines[0].pool.view("positions")
             positions += skipped * (positions >= 4)

@@ -7,7 +7,7 @@ from transformers import CompileConfig
 
 from kvpop.data import Document, collate
 from kvpop.export import Export, ExportConfig, read_export, write_export
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.scorers import ScorerPolicy
 from kvpop.train.distiller import Distiller
@@ -49,7 +49,9 @@ def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_p
     assert_close(head.log_probs(teacher[0]), dense[0].log_softmax(-1))
     with attach(model, tmp_path) as cache:
         logits = feed(model, cache, batch.input_ids, 60)
-    expected = Head.of(student).log_probs(hidden_states(student, batch, network.method.sparse_pass(batch)))
+    expected = OutputHead.of(student).log_probs(
+        hidden_states(student, batch, network.method.sparse_pass(batch))
+    )
     assert_close(logits.log_softmax(-1), expected)
     assert not torch.allclose(logits[:, :BUDGET], dense[:, :BUDGET], atol=0.01)
     assert torch.equal(model(batch.input_ids).logits, dense)

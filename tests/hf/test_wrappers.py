@@ -6,7 +6,7 @@ from support import assert_close, attach, feed, greedy, tokens, untrained_export
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from kvpop import KvpopError
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.hf.identity import describe
 from kvpop.hf.tiny import tiny_config, tiny_model
 
@@ -31,7 +31,7 @@ def test_an_unlisted_family_is_accepted_for_what_it_does(family):
     model = unlisted(family)
     assert_dense_when_roomy(model)
     hidden = model.get_decoder()(tokens(9)).last_hidden_state
-    assert_close(Head.of(model).log_probs(hidden), model(tokens(9)).logits.log_softmax(-1))
+    assert_close(OutputHead.of(model).log_probs(hidden), model(tokens(9)).logits.log_softmax(-1))
 
 
 def test_one_that_norms_its_keys_after_turning_them_is_refused():

@@ -9,7 +9,7 @@ import kvpop
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
 from kvpop.loading import open_policy
 from kvpop.serving.offline import running_vllm
-from kvpop.serving.settings import Settings
+from kvpop.serving.settings import ServerConfig
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM: make test-vllm")
 SMALL = {
@@ -33,7 +33,7 @@ def saved_model(family, folder, **overrides):
 
 
 def engine(folder, settings, **arguments):
-    return running_vllm(folder, settings and Settings(**settings), SMALL | arguments)
+    return running_vllm(folder, settings and ServerConfig(**settings), SMALL | arguments)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from kvpop import KvpopError
 from kvpop.hf.shapes import random_config
 from kvpop.serving.capacity import Demand, weight_bytes
 from kvpop.serving.offline import plain_refusals
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import ServerConfig, Service
 
 CARD = 80 * 2**30
 QWEN3_4B = random_config("random:qwen3-4b")
@@ -41,7 +41,7 @@ def configure(tmp_path, monkeypatch):
     def configure(settings, card="H100", memory=CARD, entrance="OPENAI_API_SERVER", **arguments):
         monkeypatch.setattr(platform, "get_device_name", classmethod(lambda *_: f"NVIDIA {card}"))
         monkeypatch.setattr(platform, "get_device_total_memory", classmethod(lambda *_: memory))
-        overrides = Settings(policy="streaming", **settings).overrides()
+        overrides = ServerConfig(policy="streaming", **settings).overrides()
         engine = EngineArgs(
             str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, hf_overrides=overrides, **arguments
         )
@@ -85,7 +85,7 @@ def test_weights_are_counted_from_the_configuration():
 
 
 def test_ranks_share_a_page_and_prefix_caching_takes_two():
-    service = Service(Settings(policy="streaming", budget=256), QWEN3_4B, torch.bfloat16)
+    service = Service(ServerConfig(policy="streaming", budget=256), QWEN3_4B, torch.bfloat16)
     alone = Demand.of(service, ranks=1, prefix_caching=False)
     memory = 11 * alone.page
     assert alone.requests_in(memory) == 10

@@ -12,7 +12,7 @@ from support import tokens, untrained_export
 from kvpop import KvpopError
 from kvpop.export import Export, read_export, write_export
 from kvpop.hf.tiny import tiny_model
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import ServerConfig, Service
 from kvpop.serving.weights import Checkpoint, check_tuning
 
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
@@ -48,7 +48,7 @@ def quantized_weights(model, method):
 
 def service_for(model, method, export, **settings):
     model.config.quantization_config = {"quant_method": method}
-    return Service(Settings(policy=str(export), **settings), model.config, torch.float16)
+    return Service(ServerConfig(policy=str(export), **settings), model.config, torch.float16)
 
 
 def load(model, method, export, **settings):

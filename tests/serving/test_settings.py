@@ -14,7 +14,7 @@ from kvpop.cli.main import main
 from kvpop.hf.tiny import tiny_config, tiny_model
 from kvpop.policy import Allocation
 from kvpop.serving import TESTED_VLLM
-from kvpop.serving.settings import Service, Settings
+from kvpop.serving.settings import ServerConfig, Service
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_the_extra_installs_the_tested_release():
 
 
 def test_a_page_is_what_attach_holds_and_ranks_share_its_slots(uneven):
-    model, service = tiny_model(), Service(Settings(policy=uneven), tiny_config("llama"), torch.float32)
+    model, service = tiny_model(), Service(ServerConfig(policy=uneven), tiny_config("llama"), torch.float32)
     with attach(model, uneven) as cache:
         cache.prefill(tokens(5))
     whole = service.layout()
@@ -41,19 +41,21 @@ def test_a_page_is_what_attach_holds_and_ranks_share_its_slots(uneven):
 def test_all_ranks_score_a_layer_if_one_must(tmp_path):
     model = tiny_model("mistral", sliding_window=BUDGET + 4)
     export = untrained_export(model, "mlp", tmp_path, Allocation.of(UNEVEN))
-    service = Service(Settings(policy=str(export)), model.config, torch.float32)
+    service = Service(ServerConfig(policy=str(export)), model.config, torch.float32)
     layouts = [service.layout((), rank, 2) for rank in range(2)]
     assert not all(rule.is_scored for layout in layouts for rule in layout.rules)
     assert [layout.is_scored for layout in layouts] == [[True, True]] * 2
 
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
-    service = Service(Settings(policy=uneven, protect_prompt=True), tiny_config("llama"), torch.float32)
+    service = Service(ServerConfig(policy=uneven, protect_prompt=True), tiny_config("llama"), torch.float32)
     service.check_prompt(12)
     with pytest.raises(KvpopError, match=r"room for 12 .* has 13.*--longest_prompt"):
         service.check_prompt(13)
     Service(
-        Settings(policy=uneven, protect_prompt=True, longest_prompt=22), tiny_config("llama"), torch.float32
+        ServerConfig(policy=uneven, protect_prompt=True, longest_prompt=22),
+        tiny_config("llama"),
+        torch.float32,
     ).check_prompt(22)
 
 
@@ -73,7 +75,7 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
 )
 def test_bad_settings_are_refused(given, cause):
     with pytest.raises(KvpopError, match=cause):
-        Service(Settings.of({"kvpop": given} if given else {}), tiny_config("llama"), torch.float32)
+        Service(ServerConfig.of({"kvpop": given} if given else {}), tiny_config("llama"), torch.float32)
 
 
 @pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")

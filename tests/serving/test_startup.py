@@ -7,7 +7,7 @@ from serving.harness import engine, needs_vllm
 
 from kvpop import KvpopError
 from kvpop.cli.main import main
-from kvpop.serving.settings import Settings
+from kvpop.serving.settings import ServerConfig
 
 pytestmark = needs_vllm
 STREAMING = {"policy": "streaming", "budget": 256}
@@ -73,6 +73,6 @@ def test_breakable_graphs_are_refused(llama, monkeypatch):
 def test_a_cache_in_the_models_own_dtype_is_no_conflict(llama):
     from vllm.engine.arg_utils import EngineArgs
 
-    overrides = Settings(**STREAMING).overrides()
+    overrides = ServerConfig(**STREAMING).overrides()
     arguments = EngineArgs(llama[1], dtype="bfloat16", kv_cache_dtype="bfloat16", hf_overrides=overrides)
     assert arguments.create_engine_config().cache_config.cache_dtype == "auto"

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import softplus
 
 from kvpop.eval.divergence import divergence
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.policy import LayerRule
 from kvpop.train.losses import boundary_loss, distillation_loss, listwise_loss, topk_recall
 from kvpop.train.schedule import warmup_cosine
@@ -54,7 +54,7 @@ def test_listwise_loss_against_loops():
 
 def test_the_bucketed_kl_is_the_exact_one_on_a_coarser_vocabulary():
     torch.manual_seed(0)
-    head, (teacher, student) = Head(torch.randn(40, 8), None), torch.randn(2, 300, 8)
+    head, (teacher, student) = OutputHead(torch.randn(40, 8), None), torch.randn(2, 300, 8)
     p, q = head.log_probs(teacher).exp(), head.log_probs(student).exp()
     exact, agreement = divergence(teacher, head, student, head)
     torch.testing.assert_close(exact, (p * (p / q).log()).sum(-1))

@@ -5,7 +5,7 @@ import torch
 from support import BUDGET, WINDOW, assert_close, attach, feed, held, masked_logits, tokens, visibility
 
 from kvpop.data import Document, collate
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.hf.tiny import FAMILIES, tiny_model
 from kvpop.policy import Allocation
 from kvpop.scorers import ScorerPolicy
@@ -48,7 +48,9 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.method.sparse_pass(batch)
-    trained = Head.of(network.models.student).log_probs(hidden_states(network.models.student, batch, hard))
+    trained = OutputHead.of(network.models.student).log_probs(
+        hidden_states(network.models.student, batch, hard)
+    )
 
     model, policy = tiny_model(family).to(device), ScorerPolicy(network.scorer, network.method.budget)
     decoded, seen = visibility(model, policy, batch.input_ids, protect_prompt=protect_prompt)

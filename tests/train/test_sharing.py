@@ -6,7 +6,7 @@ from support import BUDGET, WINDOW, tokens
 
 from kvpop.data import Document, collate
 from kvpop.eval.divergence import divergence
-from kvpop.hf.head import Head
+from kvpop.hf.head import OutputHead
 from kvpop.policy import Budget, ModelShape
 from kvpop.train.allocate import share_slots
 from kvpop.train.damage import ladder
@@ -50,7 +50,9 @@ def test_damage_estimates_the_kl_of_evicting_in_one_head_alone():
             dense = hidden_states(model, batch, DensePass(batch.spans, network.method.rules))[0]
             for layer, head in torch.ones(2, 2).nonzero().tolist():
                 sparse = hidden_states(model, batch, OneHeadEvicts(network, batch, layer, head))[0]
-                actual[layer, head] += divergence(dense, Head.of(model), sparse, Head.of(model))[0].sum()
+                actual[layer, head] += divergence(dense, OutputHead.of(model), sparse, OutputHead.of(model))[
+                    0
+                ].sum()
     torch.testing.assert_close(estimated, actual, rtol=0.3, atol=0)
     assert all(weight.grad is None for weight in network.parameters())
 

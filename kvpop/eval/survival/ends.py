@@ -9,13 +9,11 @@ from transformers import PreTrainedModel
 from kvpop.cache_config import CachePlan
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.configs import shape_of
-from kvpop.loading import load_policy
 
 
 @torch.no_grad()
 def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Tensor:
     """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`."""
-    loaded = load_policy(plan.loaded)
     shape = shape_of(model.config)
     length = len(input_ids)
     # One more column, for the slots that held no token.
@@ -32,7 +30,6 @@ def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Te
             1, positions[0].long().cpu() % (length + 1), evicted_at[0].long().cpu(), "amin"
         )
 
-    loaded.policy.observer = note
-    with attach_plan(model, replace(plan, loaded=loaded)) as cache:
+    with attach_plan(model, replace(plan, observer=note)) as cache:
         model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
     return ends[..., :length].int()

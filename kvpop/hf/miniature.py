@@ -33,24 +33,23 @@ _SMALL = {
 }
 
 
-class LayerTraits(NamedTuple):
+class ObservedLayer(NamedTuple):
+    """These are fields of `LayerSpec`."""
+
     uses_rope: bool
-    """Whether RoPE rotates its queries and keys at all."""
     interleaved_dims: int
-    """In so many leading dimensions RoPE pairs each with its neighbour, and not as `Rope` does."""
     softcap: float | None
-    sinks: str | None
-    """The name of its attention's learned sinks."""
+    learned_sinks: str | None
 
 
-class Traits(NamedTuple):
-    layers: list[LayerTraits]
-    """Of the layers that attend."""
+class Observed(NamedTuple):
+    layers: list[ObservedLayer]
+    """Those that attend."""
     logit_scale: float
     logit_softcap: float | None
 
 
-class _Call(NamedTuple):
+class _AttentionCall(NamedTuple):
     module: Any
     query: Tensor
     keys: Tensor
@@ -58,10 +57,10 @@ class _Call(NamedTuple):
     attention: Attention
 
 
-_KNOWN: dict[tuple[type, str], Traits] = {}
+_KNOWN: dict[tuple[type, str], Observed] = {}
 
 
-def traits_of(config: PretrainedConfig) -> Traits:
+def observe(config: PretrainedConfig) -> Observed:
     small = _small_config(config)
     key = type(small), small.to_json_string(use_diff=False)
     if key not in _KNOWN:
@@ -131,7 +130,7 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def _examine(model: PreTrainedModel) -> Traits:
+def _examine(model: PreTrainedModel) -> Observed:
     config = model.config
     decoder = model.get_decoder()
     tokens = torch.arange(1, _TOKENS + 1)[None]
@@ -140,8 +139,8 @@ def _examine(model: PreTrainedModel) -> Traits:
     AttentionInterface.register(_IMPLEMENTATION, _plain_attention)
     model.set_attn_implementation(_IMPLEMENTATION)
 
-    def run(input_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[_Call]]:
-        calls: list[_Call] = []
+    def run(input_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[_AttentionCall]]:
+        calls: list[_AttentionCall] = []
         mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)
         options = {
             "position_ids": positions,
@@ -170,7 +169,7 @@ def _examine(model: PreTrainedModel) -> Traits:
     # Alone, a token has the same hidden states at any position.
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
     layers = [
-        _layer_traits(config, call, frequencies_of(decoder, kind))
+        _observe_layer(config, call, frequencies_of(decoder, kind))
         for call, kind in zip(pairs, layer_kinds(config), strict=True)
     ]
     raw = model.get_output_embeddings()(hidden)
@@ -178,10 +177,10 @@ def _examine(model: PreTrainedModel) -> Traits:
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
-    return Traits(layers, scale, softcap)
+    return Observed(layers, scale, softcap)
 
 
-def _layer_traits(config: PretrainedConfig, call: _Call, frequencies: Tensor) -> LayerTraits:
+def _observe_layer(config: PretrainedConfig, call: _AttentionCall, frequencies: Tensor) -> ObservedLayer:
     """`call` has one token at position 0 and, in a second row, at `_TOKENS`."""
     first, later = torch.cat([call.query, call.keys], 1)
     names = call.module.named_parameters()
@@ -190,7 +189,7 @@ def _layer_traits(config: PretrainedConfig, call: _Call, frequencies: Tensor) ->
         start = deinterleaved(first, interleaved_dims)
         end = deinterleaved(later, interleaved_dims)
         if _alike(Rope(frequencies * uses_rope, 0).rotated(start, torch.tensor(_TOKENS)), end):
-            return LayerTraits(uses_rope, interleaved_dims, call.attention.softcap, sinks)
+            return ObservedLayer(uses_rope, interleaved_dims, call.attention.softcap, sinks)
     raise unsupported(config, "positions reach its queries and keys in a way that kvpop does not know")
 
 
@@ -202,7 +201,7 @@ def _plain_attention(
         raise unsupported(module.config, "its layers do not pass keyword arguments on to their attention")
     calls, sliding_windows = kwargs["kvpop_notes"]
     attention = Attention(scaling, sliding_windows[len(calls)], kwargs.get("softcap"), kwargs.get("s_aux"))
-    calls.append(_Call(module, query, keys, values, attention))
+    calls.append(_AttentionCall(module, query, keys, values, attention))
     ages = torch.arange(query.shape[2])[:, None] - torch.arange(keys.shape[2])
     weights = attention.weights(query @ keys.mT, (ages >= 0) & (ages < (attention.sliding_window or _TOKENS)))
     return (weights @ values).transpose(1, 2).contiguous(), None

@@ -1,0 +1,70 @@
+"""What a model is, layer by layer. It is worked out from the configuration, and both runtimes go by it."""
+
+from dataclasses import dataclass
+
+from transformers import PretrainedConfig
+
+from kvpop.hf.configs import LINEAR, layer_kinds, rope_limit, rope_period, shape_of, trained_length
+from kvpop.hf.miniature import observe
+from kvpop.policy import ModelShape
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer that keeps keys and values."""
+
+    index: int
+    """Among all of the decoder's layers. Everywhere else in kvpop, a layer's number counts only those that attend."""
+    kind: str
+    """transformers' name for the way it attends."""
+    sliding_window: int | None
+    uses_rope: bool
+    interleaved_dims: int
+    """In so many leading dimensions RoPE pairs each with its neighbour, and not as `Rope` does."""
+    softcap: float | None
+    learned_sinks: str | None
+    """The name of that parameter of its attention."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    shape: ModelShape
+    """Its heads, their size, and the state of its linear layers."""
+    layers: tuple[LayerSpec, ...]
+    linear_layers: tuple[int, ...]
+    """The indices of a hybrid's layers that keep a state in place of tokens."""
+    trained_length: int
+    rope_period: int | None
+    rope_limit: int | None
+    logit_scale: float
+    logit_softcap: float | None
+
+
+def model_spec(config: PretrainedConfig) -> ModelSpec:
+    """Describe a model without its weights, or refuse one that kvpop could not reproduce."""
+    shape = shape_of(config)
+    observed = observe(config)
+    kinds = layer_kinds(config)
+    attending = [index for index, kind in enumerate(kinds) if kind != LINEAR]
+    layers = (
+        LayerSpec(
+            index=index,
+            kind=kinds[index],
+            sliding_window=sliding_window,
+            uses_rope=seen.uses_rope,
+            interleaved_dims=seen.interleaved_dims,
+            softcap=seen.softcap,
+            learned_sinks=seen.learned_sinks,
+        )
+        for index, sliding_window, seen in zip(attending, shape.sliding_windows, observed.layers, strict=True)
+    )
+    return ModelSpec(
+        shape=shape,
+        layers=tuple(layers),
+        linear_layers=tuple(index for index, kind in enumerate(kinds) if kind == LINEAR),
+        trained_length=trained_length(config),
+        rope_period=rope_period(config),
+        rope_limit=rope_limit(config),
+        logit_scale=observed.logit_scale,
+        logit_softcap=observed.logit_softcap,
+    )
