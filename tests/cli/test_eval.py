@@ -15,7 +15,7 @@ from kvpop.eval.worker import Worker
 from kvpop.hf.layers import placement_of
 from kvpop.hf.tiny import tiny_model
 from kvpop.named_configs import SUITES
-from kvpop.policy import Allocation, Budget
+from kvpop.policy import Budget
 
 SMALL = (
     "eval",
@@ -279,10 +279,3 @@ def test_sizes_that_cannot_be_met_are_refused(refused):
     assert "Give one of them" in refused(*SMALL, "--policy", "streaming", "--memory", "20kB", "--budget", 40)
     assert "work only at 16" in refused(*SMALL, "--policy", "tova", "--budget", 40, "--bits", 4)
     assert "Raise memory" in refused(*SMALL, "--policy", "streaming", "--memory", 900)
-
-
-def test_the_keys_of_stored_rows_do_not_change_with_settings_that_came_later():
-    budget = Budget(40, allocation=Allocation.of([1, 2]))
-    released = {"slots": 40, "sinks": 4, "window": 32, "protect_prompt": False}
-    assert budget.record() == released | {"allocation": {"shares": ((1.0,), (2.0,))}}
-    assert Budget(40, bits=4).record() == released | {"allocation": None, "bits": 4}

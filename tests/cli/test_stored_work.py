@@ -182,3 +182,30 @@ def test_what_the_first_release_stored_is_still_used(kvpop, monkeypatch):
     other = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 77.0})
     with attach(other, policy) as cache, pytest.raises(KvpopError, match="other RoPE"):
         cache.prefill(tokens(50))
+
+
+def test_what_the_second_release_stored_is_still_used(kvpop, monkeypatch):
+    folder = RELEASED.with_name("release-8382917")
+    writer = runpy.run_path(str(folder / "write.py"))
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    monkeypatch.delattr(Worker, "_teacher_forced")
+    assert "scorers, 4 bits" in kvpop(*writer["EVAL"]).out
+    assert "2 of them new" in kvpop(*writer["TRACES"], "--samples", 2).out
+    stopped = Path("replies.jsonl.partial")
+    first = json.loads(stopped.read_text()) | {"text": "from before"}
+    stopped.write_text(json.dumps(first) + "\n")
+    kvpop(*writer["GENERATE"])
+    replies = [json.loads(line)["text"] for line in Path("replies.jsonl").read_text().splitlines()]
+    assert len(replies) == 2 and replies[0] == "from before"
+
+
+@pytest.mark.parametrize("stored_by", ["the first release", "this one"])
+def test_a_new_version_number_loses_no_row(kvpop, monkeypatch, stored_by):
+    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+    if stored_by == "this one":
+        shutil.rmtree("results")
+        kvpop(*WRITER["EVAL"])
+    monkeypatch.setattr("kvpop.__version__", "7.0.0")
+    monkeypatch.setattr("kvpop.eval.grid.__version__", "7.0.0")
+    monkeypatch.delattr(Worker, "_generated")
+    assert "streaming" in kvpop(*WRITER["EVAL"]).out

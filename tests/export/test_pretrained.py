@@ -41,7 +41,7 @@ def test_the_released_scorers_stay_for_the_caches_that_they_filled():
 @pytest.mark.parametrize("policy", ["pretrained", "random@pretrained"])
 def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(policy, tmp_path, monkeypatch):
     model, text, root = tiny_model(), tokens(120), tmp_path / "bundled"
-    monkeypatch.setattr(bundled, "_FOLDER", root)
+    monkeypatch.setattr(bundled, "FOLDER", root)
     untrained_export(model, "mlstm", root / "tiny", Allocation.of([[1, 4], [3, 2]]))
     with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
         cache.prefill(text[:, :80])

@@ -19,9 +19,9 @@ from support import (
     visibility,
 )
 
-from kvpop.baselines.planted import Planted
 from kvpop.cache_config import CacheConfig, resolve
 from kvpop.errors import KvpopError
+from kvpop.eval.controls import Planted
 from kvpop.eval.query_statistics import measure_queries
 from kvpop.eval.survival import ends as survival
 from kvpop.hf.layers import placement_of
@@ -218,13 +218,12 @@ def test_a_calibration_is_tied_to_its_model(calibration, tmp_path):
 
 
 def test_a_planted_fact_lives_only_in_its_heads(model):
-    policy = Planted(heads=1)
-    policy.fact = (10, 14)
+    policy = Planted(heads=1).knowing((10, 14))
     ends = token_ends(model, policy, tokens(LENGTH)[0], budget=BUDGET, window=WINDOW)[..., 10:14]
     assert (ends[:, 0] == LENGTH).all() and (ends[:, 1] < BUDGET + 4).all()
 
 
 @pytest.mark.parametrize("policy", ["oracle", "planted"])
-def test_controls_refuse_to_run_uninformed(model, policy):
-    with pytest.raises(KvpopError, match="only in `kvpop eval"), attach(model, policy):
+def test_controls_are_unknown_outside_an_evaluation(model, policy):
+    with pytest.raises(KvpopError, match="Unknown policy"), attach(model, policy):
         pass

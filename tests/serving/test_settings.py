@@ -75,7 +75,9 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
 )
 def test_bad_settings_are_refused(given, cause):
     with pytest.raises(KvpopError, match=cause):
-        Service(ServerConfig.of({"kvpop": given} if given else {}), tiny_config("llama"), torch.float32)
+        Service(
+            ServerConfig.of_overrides({"kvpop": given} if given else {}), tiny_config("llama"), torch.float32
+        )
 
 
 @pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")
