@@ -62,12 +62,12 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        (None, "policy: Field required"),
-        ({"policy": "streaming", "buget": 64}, "buget: Extra"),
-        ({"policy": "streaming", "budget": True}, "budget: Input should be a valid integer"),
+        (None, "must be such as"),
+        ({"policy": "streaming", "buget": 64}, "no setting .buget"),
+        ({"policy": "streaming", "budget": True}, "budget must be a whole number"),
         ({"policy": "streaming"}, "no budget"),
         ({"policy": "pretrained"}, "has scorers for HuggingFaceTB"),
-        ({"policy": "oracle", "budget": 64}, "reads the future"),
+        ({"policy": "oracle", "budget": 64}, "Unknown policy"),
         ({"policy": str(Path(__file__).parents[1] / "fixtures/cache-v1/dms")}, "no fixed size"),
         ({"policy": "streaming", "budget": 64, "longest_prompt": 9}, "protect_prompt"),
         ({"policy": "random", "budget": 64, "longest_prompt": 33}, "does not fit"),
