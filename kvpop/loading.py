@@ -141,7 +141,8 @@ def load_policy(policy: PolicyLike, shipped: Shipped = ANY_MODEL) -> LoadedPolic
     export = read_export(folder)
     loaded = LoadedPolicy(ScorerPolicy(export.scorer, export.config.budget), export)
     if isinstance(policy, str) and policy.lower() == PRETRAINED:
-        loaded.default_length = export.config.training["config"]["data"]["length"]
+        data = export.config.training.get("config", {}).get("data", {})
+        loaded.default_length = data.get("length")
     return loaded
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import untrained_export
+from support import attach, tokens, untrained_export
 
 from kvpop.cli.eval import parse_settings
 from kvpop.eval.arms import Arm, Entrants
@@ -68,7 +68,7 @@ def problems(kvpop):
     )
 
 
-def test_every_policy_gets_the_same_slots_protection_and_seeds(kvpop):
+def test_every_policy_gets_the_same_slots_and_seeds_and_its_own_protection(kvpop):
     kvpop(
         "calibrate", "--model", "tiny:llama", "--data", "builtin:docs", "--length", 64, "--output", "queries"
     )
@@ -90,7 +90,8 @@ def test_every_policy_gets_the_same_slots_protection_and_seeds(kvpop):
     table = reported("out")
     assert len(table) == 10 * 2 * 2 * 3
     assert all(row["peak_slots"] == row["budget"] and float(row["score"]) > 0 for row in table)
-    assert len({(row["protect_prompt"], row["window"], row["sinks"]) for row in table}) == 1
+    assert len({(row["window"], row["sinks"]) for row in table}) == 1
+    assert {row["policy"] for row in table if row["protect_prompt"] == "True"} == {"random", "recency"}
     # Only random and vase depend on the seed, and recency is streaming once protection is equal.
     assert len(rows("out")) == (7 + 2 * 2) * 2 * 3
     mean = {
@@ -113,7 +114,9 @@ def test_the_batch_size_and_a_kill_change_no_row(kvpop, problems, monkeypatch):
     Path("killed").mkdir()
     Path("killed/rows.jsonl").write_text("".join(lines[:7]) + lines[7][:90])
     computed, generated = [], Worker._generated
-    monkeypatch.setattr(Worker, "_generated", lambda *args: (computed.extend(args[1]), generated(*args))[1])
+    monkeypatch.setattr(
+        Worker, "_generated", lambda *args: (computed.extend(args[1].items), generated(*args))[1]
+    )
     for _ in range(2):
         kvpop(*problems, "--batch_size", 1, "--output", "killed")
         assert rows("killed") == rows("whole") and len(computed) == 18 - 7
@@ -272,7 +275,28 @@ def test_policies_in_equal_memory_get_the_slots_that_fit(kvpop):
 
 def test_the_oracle_is_sized_like_any_policy(kvpop):
     kvpop(*SMALL, "--policy", "oracle", "--memory", "20kB", "--output", "out")
-    assert {(row["policy"], row["peak_slots"]) for row in rows("out")} == {("oracle", 35), ("random", 35)}
+    sizes = {(row["policy"], row["peak_slots"]) for row in rows("out")}
+    assert sizes == {("oracle, 4 bits", 96), ("random, 4 bits", 96), ("random", 35)}
+
+
+def test_in_a_memory_each_policy_has_the_bits_that_attach_gives_it(kvpop):
+    kvpop(
+        *SMALL,
+        "--policy",
+        "streaming",
+        "tova",
+        "--memory",
+        "16kB",
+        "--against",
+        "streaming",
+        "--output",
+        "out",
+    )
+    taken = {row["policy"]: row["nbytes"] for row in rows("out")}
+    for policy, label in (("streaming", "streaming, 4 bits"), ("tova", "tova")):
+        with attach(tiny_model(), policy, None, memory="16kB") as cache:
+            cache.prefill(tokens(5))
+            assert taken[label] == cache.nbytes
 
 
 def test_sizes_that_cannot_be_met_are_refused(refused):

@@ -171,7 +171,7 @@ def test_a_label_cannot_drive_the_terminal(refused):
 def test_what_the_first_release_stored_is_still_used(kvpop, monkeypatch):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     monkeypatch.delattr(Worker, "_generated")
-    assert "streaming" in kvpop(*WRITER["EVAL"]).out
+    assert "streaming" in kvpop(*WRITER["EVAL"], "--protect_prompt", "true").out
     assert "1 of them new" in kvpop(*WRITER["TRACES"], "--samples", 2).out
     with attach(tiny_model(), WRITER["Aged"](), 14) as cache:
         cache.load("aged.safetensors")

@@ -94,7 +94,7 @@ def test_only_the_greedy_continuation_is_flagged(model):
         row = model.generate(torch.tensor([context]), max_new_tokens=5, **cache.as_argument())
     greedy = row[0, len(context) :].tolist()
     options = [greedy, greedy[:1], [*greedy[:-1], greedy[-1] ^ 1], [greedy[0] ^ 1, *greedy[1:]]]
-    with lm._attached(lm._limits):
+    with lm._attached(lm._plan):
         answers = lm._loglikelihood_tokens([(None, context, option) for option in options])
     assert [flag for _, flag in answers] == [True, True, False, False]
 

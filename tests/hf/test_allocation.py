@@ -102,7 +102,10 @@ def test_every_head_makes_room_for_a_protected_prompt_and_a_saved_cache_remember
         cache.reset()
         cache.load(tmp_path / "cache")
         assert torch.equal(feed(model, cache, text[:, 100:], 1), expected)
-    with attach(model, "random", protect_prompt=True) as cache, pytest.raises(KvpopError, match="allocation"):
+    with (
+        attach(model, "random@even", protect_prompt=True) as cache,
+        pytest.raises(KvpopError, match="allocation"),
+    ):
         cache.load(tmp_path / "cache")
 
 

@@ -246,10 +246,10 @@ def test_a_saved_cache_is_tied_to_model_and_policy(model, trained, tmp_path):
                 cache.load(path)
             assert cache.get_seq_length() == 5
     with safe_open(path, "pt") as file:
-        save_file(load_file(path), tmp_path / "newer", {**file.metadata(), "format_version": "4"})
+        save_file(load_file(path), tmp_path / "newer", {**file.metadata(), "format_version": "99"})
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
     with attach(model, "random") as cache:
-        for name, cause in [("newer", "version 4"), ("cut", "truncated"), ("absent", "missing")]:
+        for name, cause in [("newer", "version 99"), ("cut", "truncated"), ("absent", "missing")]:
             with pytest.raises(KvpopError, match=f"{name}.*{cause}"):
                 cache.load(tmp_path / name)
 

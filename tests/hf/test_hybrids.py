@@ -42,7 +42,7 @@ def test_the_state_is_forked_saved_and_reordered(model, tmp_path):
 
 
 def test_memory_counts_the_state(model):
-    with kvpop.attach(model, "streaming", memory=60_000) as cache:
+    with kvpop.attach(model, "streaming", memory=60_000, bits=16) as cache:
         cache.prefill(tokens(5))
         slot = 2 * 2 * (2 * 16 * 4 + 12)
         assert 60_000 - 2 * slot <= cache.nbytes <= 60_000
