@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from kvpop.errors import KvpopError
 from kvpop.eval.tasks import Case, Task, load_task
 from kvpop.eval.tasks.benchmarks import BENCHMARKS
-from kvpop.eval.tasks.entries import read_entries
-from kvpop.eval.tasks.problem import text_field
+from kvpop.eval.tasks.entries import read_entries, text_field
 from kvpop.hf.tiny import tiny_tokenizer
 
 # The field with the reference solution, and the least share of them that must be accepted.

@@ -22,10 +22,10 @@ from kvpop.cli.options import run
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import Precision
 from kvpop.eval.statistics import estimate
-from kvpop.eval.tasks.filler import read_filler
 from kvpop.eval.tasks.probes import PROBES
 from kvpop.eval.tasks.probes.builder import Builder
 from kvpop.eval.tasks.probes.facts import FACTS
+from kvpop.eval.tasks.probes.filler import read_filler
 from kvpop.eval.tasks.probes.probe import Probe, Script
 from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.cache import cache_argument

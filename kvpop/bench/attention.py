@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from transformers import PreTrainedModel
 
 from kvpop.bench.floors import dtype_name, pairs
-from kvpop.bench.results import Cost, Figure, Ratio, Result, Target
+from kvpop.bench.results import Cost, Figure, Ratio, RatioTarget, Result
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.kernels import Attention, new_output, paged_step, running_topk, sparse_attention
@@ -65,7 +65,7 @@ def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
     times = _timed({_DENSE: partial(_dense, *heads[:3]), "sparse": sparse}, costs, model.device, workload)
     return Result(
         f"Sparse attention with its lifetimes, {length:,} tokens, {budget.slots:,} slots",
-        [Ratio.of(times[_DENSE], times["sparse"], Target("at least", 3, "cpu"))],
+        [Ratio.of(times[_DENSE], times["sparse"], RatioTarget("at least", 3, "cpu"))],
     )
 
 
@@ -97,7 +97,7 @@ def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(
         f"Sparse attention, forward and backward, {length:,} tokens, {budget.slots:,} slots",
         [
-            Ratio.of(time, ours, None if name == _DENSE else Target("at least", 2.5, "cuda"))
+            Ratio.of(time, ours, None if name == _DENSE else RatioTarget("at least", 2.5, "cuda"))
             for name, time in times.items()
         ],
     )
@@ -131,7 +131,7 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
     most = 0.7 if model.device.type == "cuda" else 0.8
     return Result(
         f"The target pass, {length:,} tokens",
-        [Ratio.of(times["target"], times[_DENSE], Target("at most", most))],
+        [Ratio.of(times["target"], times[_DENSE], RatioTarget("at most", most))],
     )
 
 

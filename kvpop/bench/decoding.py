@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.floors import step_cost
-from kvpop.bench.results import Figure, Ratio, Result, Target
+from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
 from kvpop.bench.rivals import (
     NO_ATTENTION,
     SCORERS,
@@ -60,8 +60,8 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
         first = f"{policy} at {early:,}"
         last = f"{policy} at {late:,}"
         result.ratios += [
-            Ratio(f"{policy}, time", times[last], times[first], Target("at most", 1.1)),
-            Ratio(f"{policy}, cache", sizes[last], sizes[first], Target("exactly", 1)),
+            Ratio(f"{policy}, time", times[last], times[first], RatioTarget("at most", 1.1)),
+            Ratio(f"{policy}, cache", sizes[last], sizes[first], RatioTarget("exactly", 1)),
         ]
     return result
 
@@ -77,7 +77,7 @@ def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
             blocks, model, "streaming", replace(workload, slots=position), BATCH
         )
         times = _time_steps(decoders, model, workload)
-    ratios = [Ratio.of(times["dense"], times[name], Target("at least", 3)) for name in policies]
+    ratios = [Ratio.of(times["dense"], times[name], RatioTarget("at least", 3)) for name in policies]
     return Result(
         f"A step against transformers' dense cache, position {position:,}, batch {BATCH}",
         [*ratios, Ratio.of(times[_ALL_SLOTS], times[SCORERS])],
@@ -104,7 +104,7 @@ def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
             rivals, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
         )
     ratios = [
-        Ratio.of(times[name], times[_LEAST], Target("at most", 1.3) if name == SCORERS else None)
+        Ratio.of(times[name], times[_LEAST], RatioTarget("at most", 1.3) if name == SCORERS else None)
         for name in policies
     ]
     return Result(
@@ -134,7 +134,7 @@ def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(
         f"A step with packed slots against as many plain ones, full cache, batch {BATCH}",
         [
-            Ratio.of(times["4 bits"], times["16 bits"], Target("at most", 1)),
+            Ratio.of(times["4 bits"], times["16 bits"], RatioTarget("at most", 1)),
             Ratio.of(times["8 bits"], times["16 bits"]),
         ],
     )
@@ -155,15 +155,15 @@ def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
         f"Time a token at equal memory, position {position:,}: {rows} rows of {workload.budget.slots:,} slots "
         f"against {dense_rows} dense",
         [
-            Ratio.of(times["dense"], times[SCORERS], Target("at least", 10, "cuda")),
-            Ratio.of(times[SCORERS], times["random"], Target("at most", 1.05, "cuda")),
+            Ratio.of(times["dense"], times[SCORERS], RatioTarget("at least", 10, "cuda")),
+            Ratio.of(times[SCORERS], times["random"], RatioTarget("at most", 1.05, "cuda")),
         ],
     )
 
 
 def by_policy(model: PreTrainedModel, workload: Workload) -> Result:
     """The gates of `dms` are open, and it starts from as many tokens as the others hold."""
-    targets = {"mlp": Target("at most", 1.1), "mlstm": Target("at most", 1.3)}
+    targets = {"mlp": RatioTarget("at most", 1.1), "mlstm": RatioTarget("at most", 1.3)}
     rivals = (*targets, SCORERS, "random", "dms")
     with ExitStack() as blocks:
         decoders = {

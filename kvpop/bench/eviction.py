@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.attention import KV_HEADS, LENGTH
-from kvpop.bench.results import Cost, Ratio, Result, Target
+from kvpop.bench.results import Cost, Ratio, RatioTarget, Result
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
 from kvpop.kernels import running_topk
@@ -47,7 +47,9 @@ def lifetimes(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(
         f"Lifetimes of {length:,} tokens in {slots:,} slots; torch.topk is scaled up from {len(sample)} queries",
         [
-            Ratio.of(sampled.scaled((length - slots) / len(sample)), ours, Target("at least", 100, "cpu")),
-            Ratio.of(longer, ours, Target("at most", 15, "cpu")),
+            Ratio.of(
+                sampled.scaled((length - slots) / len(sample)), ours, RatioTarget("at least", 100, "cpu")
+            ),
+            Ratio.of(longer, ours, RatioTarget("at most", 15, "cpu")),
         ],
     )

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.results import Ratio, Result, Target
+from kvpop.bench.results import Ratio, RatioTarget, Result
 from kvpop.bench.rivals import NO_ATTENTION, SCORERS, decoder_without_attention, full_decoder
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
@@ -59,7 +59,7 @@ def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
         )
     own = times.pop(SCORERS)
     least = times.pop(NO_ATTENTION)
-    ratios = [Ratio.of(time, own, Target("at least", 2, "cpu")) for time in times.values()]
+    ratios = [Ratio.of(time, own, RatioTarget("at least", 2, "cpu")) for time in times.values()]
     # No cache at all could lead by more than this.
     ratios.append(Ratio.of(times[f"kvpress, interval {interval}"], least))
     return Result(

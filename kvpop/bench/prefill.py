@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from kvpop.bench.floors import forward_cost
 from kvpop.bench.memory import peak_bytes
-from kvpop.bench.results import Figure, Ratio, Result, Target
+from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
 from kvpop.bench.rivals import (
     NO_ATTENTION,
     SCORERS,
@@ -41,7 +41,7 @@ _TINY_MODEL = "tiny:llama"
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
     times = _time_prefills({name: (model, name) for name in ("dense", SCORERS, NO_ATTENTION)}, workload)
-    lead = Ratio.of(times["dense"], times[SCORERS], Target("at least", 2.5, "cpu"))
+    lead = Ratio.of(times["dense"], times[SCORERS], RatioTarget("at least", 2.5, "cpu"))
     return Result(
         f"Prefill of {workload.length(LENGTH):,} tokens against transformers' dense one",
         [lead, Ratio.of(times["dense"], times[NO_ATTENTION])],
@@ -88,7 +88,7 @@ def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
         for name in ("dense", "mlp")
     )
     # A GPU's chunk is far longer than the shortest prompt.
-    growth = Ratio.of(ours[-1], ours[0], Target("at most", 1.3, "cpu"))
+    growth = Ratio.of(ours[-1], ours[0], RatioTarget("at most", 1.3, "cpu"))
     return Result("Prefill's peak memory above the weights", [*map(Ratio.of, dense, ours), growth])
 
 
@@ -101,7 +101,7 @@ def time_by_length(model: PreTrainedModel, workload: Workload) -> Result:
             f"{length:,} tokens": partial(prefill, random_tokens(tiny, length)) for length in (short, long)
         }
         first, last = interleaved(rivals, tiny.device, rounds=workload.repeats, calls=1, warm_up=0).values()
-    return Result(f"Prefill's time on {_TINY_MODEL}", [Ratio.of(last, first, Target("at most", 12))])
+    return Result(f"Prefill's time on {_TINY_MODEL}", [Ratio.of(last, first, RatioTarget("at most", 12))])
 
 
 @contextmanager

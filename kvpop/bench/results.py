@@ -34,7 +34,7 @@ class Figure:
         return replace(self, samples=[sample * factor for sample in self.samples], cost=cost)
 
 
-class Target(NamedTuple):
+class RatioTarget(NamedTuple):
     relation: Literal["at most", "at least", "exactly"]
     bound: float
     device: Literal["cpu", "cuda"] | None = None
@@ -50,10 +50,10 @@ class Ratio:
     name: str
     numerator: Figure
     denominator: Figure
-    target: Target | None = None
+    target: RatioTarget | None = None
 
     @classmethod
-    def of(cls, numerator: Figure, denominator: Figure, target: Target | None = None) -> "Ratio":
+    def of(cls, numerator: Figure, denominator: Figure, target: RatioTarget | None = None) -> "Ratio":
         return cls(f"{numerator.name} / {denominator.name}", numerator, denominator, target)
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from kvpop.bench.floors import step_cost
-from kvpop.bench.results import Cost, Figure, Ratio, Target
+from kvpop.bench.results import Cost, Figure, Ratio, RatioTarget
 from kvpop.bench.workload import Workload
 from kvpop.export.bundled import BundledScorers
 from kvpop.hf.attach import attach
@@ -51,7 +51,7 @@ def dtype_ratios(times: dict[str, Figure]) -> list[Ratio]:
     """The second is the model's own, which depends on whether the processor has bf16 instructions."""
     own = (times[f"{name}, {NO_ATTENTION}"] for name in ("bfloat16", "float32"))
     return [
-        Ratio.of(times["bfloat16"], times["float32"], Target("at most", 1)),
+        Ratio.of(times["bfloat16"], times["float32"], RatioTarget("at most", 1)),
         Ratio.of(next(own), next(own)),
     ]
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.results import Figure, Ratio, Result, Target
+from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
 from kvpop.bench.rivals import SCORERS, budget_of, policy_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
@@ -46,7 +46,7 @@ class Load(NamedTuple):
     deadline: float = math.inf
 
 
-class Run(NamedTuple):
+class ServingRun(NamedTuple):
     seconds: float
     tokens: int
     first_tokens: list[float]
@@ -72,7 +72,7 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
         arguments = {"dtype": model.dtype, "max_model_len": length, "max_num_seqs": load.requests}
         arguments |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
 
-        def run(settings: Settings | None, nbytes: int, load: Load) -> Run:
+        def run(settings: Settings | None, nbytes: int, load: Load) -> ServingRun:
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 options = arguments | {"kv_cache_memory_bytes": nbytes}
                 return process.submit(_serve, folder, settings, options, load).result()
@@ -85,15 +85,17 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
     return Result(f"{title} and {workload.budget.slots} slots", _ratios(runs))
 
 
-def _ratios(runs: dict[str, Run]) -> list[Ratio]:
+def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
     token, first, full, mean = (
         {name: Figure(f"{name}, {words}", unit, samples(run)) for name, run in runs.items()}
         for words, unit, samples in _FIGURES
     )
     return [
-        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], Target("at least", _LEAD)),
+        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", _LEAD)),
         Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
-        Ratio("in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], Target("at least", 12)),
+        Ratio(
+            "in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], RatioTarget("at least", 12)
+        ),
         Ratio("in flight on average, kvpop / dense", mean[_OURS], mean[_DENSE]),
         Ratio("first token, kvpop / dense", first[_OURS], first[_DENSE]),
         Ratio("first token, kvpop / ample", first[_OURS], first[_AMPLE]),
@@ -121,7 +123,7 @@ def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Setti
     )
 
 
-def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], load: Load) -> Run:
+def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], load: Load) -> ServingRun:
     """In a process of its own, which also holds vLLM's scheduler and worker, so that each step can be counted."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     with running_vllm(model, settings, arguments) as llm:
@@ -132,7 +134,7 @@ def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], loa
     return run
 
 
-def _drive(llm: Any, load: Load) -> Run:
+def _drive(llm: Any, load: Load) -> ServingRun:
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -165,7 +167,7 @@ def _drive(llm: Any, load: Load) -> Run:
         in_flight += [len(outputs)] if outputs else []
         if not at_full_length and any(output.finished for output in outputs):
             at_full_length = len(outputs)
-    return Run(perf_counter() - start, tokens, list(first.values()), in_flight, at_full_length)
+    return ServingRun(perf_counter() - start, tokens, list(first.values()), in_flight, at_full_length)
 
 
 def _has_evicted(model: Any) -> bool:

@@ -8,11 +8,11 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.floors import forward_cost, pairs
-from kvpop.bench.results import Ratio, Result, Target
+from kvpop.bench.results import Ratio, RatioTarget, Result
 from kvpop.bench.rivals import dense_twin, random_tokens
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import Workload
-from kvpop.data import Batch
+from kvpop.data import TrainingBatch
 from kvpop.hf.configs import shape_of
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
@@ -34,18 +34,18 @@ def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
     target = 2 * shape.layers * shape.query_heads * shape.head_dim * pairs(length - workload.budget.window)
     for lse in ("dense", "sparse"):
         forward = forward_cost(model, length, workload.budget if lse == "sparse" else None)
-        rivals[f"step, {lse} LSE"] = _step(model, workload, Batch.of(tokens[0]), lse)
+        rivals[f"step, {lse} LSE"] = _step(model, workload, TrainingBatch.of(tokens[0]), lse)
         costs[f"step, {lse} LSE"] = forward._replace(operations=forward.operations + target)
     times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=1, costs=costs)
     dense = times.pop(_DENSE)
     return Result(
         f"A training step with kl_weight 0 and no kept features, {length:,} tokens",
-        [Ratio.of(time, dense, Target("at most", 1.4, "cpu")) for time in times.values()],
+        [Ratio.of(time, dense, RatioTarget("at most", 1.4, "cpu")) for time in times.values()],
     )
 
 
 def _step(
-    model: PreTrainedModel, workload: Workload, batch: Batch, lse: Literal["dense", "sparse"]
+    model: PreTrainedModel, workload: Workload, batch: TrainingBatch, lse: Literal["dense", "sparse"]
 ) -> Callable[[], None]:
     budget = workload.budget
     device = model.device

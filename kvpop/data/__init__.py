@@ -1,6 +1,6 @@
 """Text and conversations as tokens: reading, chat templates, cutting, splitting and batching."""
 
-from kvpop.data.batches import Batch, Batches, Span, collate
+from kvpop.data.batches import Batches, Span, TrainingBatch, collate
 from kvpop.data.chat import render_chat
 from kvpop.data.corpus import Corpus, Document
 from kvpop.data.facts import with_facts
@@ -10,12 +10,12 @@ from kvpop.data.readers import read_text
 from kvpop.data.tables import read_records
 
 __all__ = [
-    "Batch",
     "Batches",
     "Corpus",
     "Document",
     "Prompt",
     "Span",
+    "TrainingBatch",
     "collate",
     "load_corpus",
     "read_prompts",

@@ -1,5 +1,6 @@
 """Batches as a function of (seed, index, rank), so that resuming needs no loader state."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 
 from kvpop.data.corpus import Corpus, Document, seeded_order
-from kvpop.data.packing import pack
 from kvpop.errors import KvpopError
 
 
@@ -21,7 +21,7 @@ class Span(NamedTuple):
     prompt_length: int | None  # counted from `start`
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """Rows of documents. Whatever lies outside the spans is padding: token 0 at position 0."""
 
     input_ids: torch.Tensor  # [batch, S]
@@ -29,13 +29,13 @@ class Batch(NamedTuple):
     spans: list[Span]
 
     @classmethod
-    def of(cls, tokens: torch.Tensor) -> "Batch":
+    def of(cls, tokens: torch.Tensor) -> "TrainingBatch":
         """One text `[S]` with no prompt."""
         positions = torch.arange(len(tokens), device=tokens.device)
         return cls(tokens[None], positions[None], [Span(0, 0, len(tokens), None)])
 
 
-def collate(rows: Sequence[Sequence[Document]]) -> Batch:
+def collate(rows: Sequence[Sequence[Document]]) -> TrainingBatch:
     """Lay each row's documents end to end, and pad on the right to the longest row."""
     width = max((sum(len(document.tokens) for document in row) for row in rows), default=0)
     input_ids = torch.zeros(len(rows), width, dtype=torch.long)
@@ -49,7 +49,7 @@ def collate(rows: Sequence[Sequence[Document]]) -> Batch:
             position_ids[row, start:stop] = torch.arange(stop - start)
             spans.append(Span(row, start, stop, document.prompt_length))
             start = stop
-    return Batch(input_ids, position_ids, spans)
+    return TrainingBatch(input_ids, position_ids, spans)
 
 
 class Batches:
@@ -76,7 +76,7 @@ class Batches:
         """The number of rows in an epoch."""
         return len(self._corpus if self._packed is None else self._packed)
 
-    def get(self, index: int, rank: int = 0, world_size: int = 1, skip: int = 0) -> Batch:
+    def get(self, index: int, rank: int = 0, world_size: int = 1, skip: int = 0) -> TrainingBatch:
         """One rank's batch number `index` after `skip` rows. Together, ranks see what one with a larger batch would."""
         if index < 0 or not 0 <= rank < world_size:
             raise KvpopError(f"There is no batch {index} for rank {rank} of {world_size}: both count from 0.")
@@ -92,3 +92,29 @@ class Batches:
 @lru_cache(maxsize=4)
 def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return seeded_order(rows, seed, epoch)
+
+
+def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """Rows of indices into `lengths`, each summing to at most `capacity`, by best-fit decreasing."""
+    rows: list[list[int]] = []
+    # Rows are filed under their free space, so a search covers at most `capacity` values.
+    rows_with_space: dict[int, list[list[int]]] = {}
+    spaces: list[int] = []
+    order = np.argsort(-lengths, kind="stable")
+    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        tightest = bisect_left(spaces, length)
+        if tightest < len(spaces):
+            space = spaces[tightest]
+            row = rows_with_space[space].pop()
+            if not rows_with_space[space]:
+                del rows_with_space[space], spaces[tightest]
+        else:
+            space = capacity
+            row = []
+            rows.append(row)
+        row.append(index)
+        left = space - length
+        if left not in rows_with_space:
+            insort(spaces, left)
+        rows_with_space.setdefault(left, []).append(row)
+    return rows

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpop.eval.divergence import divergence
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.configs import shape_of
+from kvpop.hf.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.kernels import Attention

@@ -19,7 +19,7 @@ _Array = NDArray[numpy.float64]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class IntervalEstimate:
     """A value with its 95% interval, whose ends are None when the cases cannot give one."""
 
     value: float
@@ -32,9 +32,9 @@ class Comparison:
     """A policy against another, on the cases that both ran."""
 
     cases: int
-    difference: Estimate
+    difference: IntervalEstimate
     """This policy's score minus the other's."""
-    ratio: Estimate | None
+    ratio: IntervalEstimate | None
     """This policy's mean divergence over the other's; None for accuracy."""
     wins: int
     losses: int
@@ -43,7 +43,7 @@ class Comparison:
     verdict: Verdict
 
 
-def estimate(scores: Scores, *, accuracy: bool) -> Estimate:
+def estimate(scores: Scores, *, accuracy: bool) -> IntervalEstimate:
     """The mean over cases. An accuracy lies between 0 and 1; any other score is a divergence."""
     return _mean(numpy.sort(list(scores.values())), (0.0, 1.0) if accuracy else None)
 
@@ -71,21 +71,21 @@ def compare(scores: Scores, others: Scores, *, accuracy: bool) -> Comparison | N
     return Comparison(len(cases), difference, ratio, wins, losses, p, verdict)
 
 
-def _mean(values: _Array, bounds: tuple[float, float] | None) -> Estimate:
+def _mean(values: _Array, bounds: tuple[float, float] | None) -> IntervalEstimate:
     mean = float(values.mean())
     if bounds is not None and numpy.ptp(values) < _TIE:
         # Resampling equal values claims certainty. Instead, bound the share of cases that could differ
         # (Clopper-Pearson for none out of n), and let all of those take the most extreme score.
         unseen = 1 - (LEVEL / 2) ** (1 / len(values))
-        return Estimate(mean, *(mean + unseen * (bound - mean) for bound in bounds))
-    return Estimate(mean, *_bootstrap(numpy.mean, values))
+        return IntervalEstimate(mean, *(mean + unseen * (bound - mean) for bound in bounds))
+    return IntervalEstimate(mean, *_bootstrap(numpy.mean, values))
 
 
-def _ratio(ours: _Array, theirs: _Array) -> Estimate | None:
+def _ratio(ours: _Array, theirs: _Array) -> IntervalEstimate | None:
     if not theirs.mean() > 0:
         return None
     ends = _bootstrap(lambda a, b, axis: a.mean(axis) / b.mean(axis), ours, theirs) if theirs.all() else ()
-    return Estimate(float(ours.mean() / theirs.mean()), *ends)
+    return IntervalEstimate(float(ours.mean() / theirs.mean()), *ends)
 
 
 def _bootstrap(statistic: Callable[..., Any], *samples: _Array) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kvpop.data import Batch
+from kvpop.data import TrainingBatch
 from kvpop.hf.head import TOKENS_AT_ONCE, Head
 from kvpop.kernels import Attention
 from kvpop.policy import Budget, LayerRule
@@ -45,7 +45,7 @@ class DamagePass(DensePass):
     """
 
     def __init__(
-        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
+        self, batch: TrainingBatch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
     ) -> None:
         super().__init__(batch.spans, rules)
         self.scorer = scorer

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
-from kvpop.data import Batch, Batches, Corpus, collate, load_corpus, with_facts
+from kvpop.data import Batches, Corpus, TrainingBatch, collate, load_corpus, with_facts
 from kvpop.data.sources import named
 from kvpop.errors import KvpopError
 from kvpop.train.recipe import Recipe
@@ -134,7 +134,7 @@ class _TrainingBatches:
     def __len__(self) -> int:
         return self.trainer.max_steps * self.trainer.accumulate_grad_batches
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[TrainingBatch]:
         seen = self.data.state_dict()["rows"]
         for index in count():
             yield self.data.batches.get(index, self.trainer.global_rank, self.trainer.world_size, seen)
@@ -150,7 +150,7 @@ class OneByOne:
     def __len__(self) -> int:
         return -(-len(self.corpus) // self.trainer.world_size)
 
-    def __iter__(self) -> Iterator[tuple[Batch, float]]:
+    def __iter__(self) -> Iterator[tuple[TrainingBatch, float]]:
         ranks = self.trainer.world_size
         for index in range(self.trainer.global_rank, len(self) * ranks, ranks):
             yield collate([[self.corpus[index % len(self.corpus)]]]), float(index < len(self.corpus))

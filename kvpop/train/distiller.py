@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvpop.data import Batch
+from kvpop.data import TrainingBatch
 from kvpop.errors import KvpopError
 from kvpop.export.bundled import BundledScorers
 from kvpop.hf.head import Head
@@ -60,7 +60,7 @@ class Distiller(nn.Module):
             )
         self.scorer.load_state_dict(loaded.export.scorer.state_dict())
 
-    def forward(self, batch: Batch, step: int = 0, job: Job = "joint") -> Measures:
+    def forward(self, batch: TrainingBatch, step: int = 0, job: Job = "joint") -> Measures:
         """Every job comes through here, since this is where FSDP gathers the weights."""
         if job == "validate":
             return self.method.validate(batch)
@@ -74,7 +74,7 @@ class Distiller(nn.Module):
         return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
 
     @torch.enable_grad()
-    def _damage(self, batch: Batch, rungs: list[int]) -> Tensor:
+    def _damage(self, batch: TrainingBatch, rungs: list[int]) -> Tensor:
         """Of a batch of one document: `[layers, H, rungs, lengths]`."""
         attend = DamagePass(batch, self.method.rules, self.scorer, self.recipe.limits(), rungs)
         hidden = hidden_states(self.models.student, batch, attend)[0, self.recipe.budget :]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kvpop.data import Batch, Span
+from kvpop.data import Span, TrainingBatch
 from kvpop.kernels import Gates, random_streams, uniform_draws
 from kvpop.policy import Budget, LayerRule
 from kvpop.scorers import Scorer
@@ -23,7 +23,7 @@ class GatedPass(DensePass):
     """
 
     def __init__(
-        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, step: int | None
+        self, batch: TrainingBatch, rules: list[LayerRule], scorer: Scorer, budget: Budget, step: int | None
     ) -> None:
         super().__init__(batch.spans, rules)
         self.batch = batch
@@ -75,7 +75,7 @@ class GatedMethod(Method):
         progress = min(1.0, step / self._ramp_steps) if self._ramp_steps else 1.0
         return 1 - 1 / (1 + progress * (length / self.recipe.budget - 1))
 
-    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+    def losses(self, batch: TrainingBatch, step: int, stage: Stage) -> Measures:
         attend = GatedPass(batch, self.rules, self.scorer, self.budget, step)
         kl = self.kl_loss(batch, attend, 0)
 
@@ -88,8 +88,8 @@ class GatedMethod(Method):
         shares = {"score_loss": shortfall, "evicted": evicted}
         return {"kl": kl, **{name: mean_over_rows(batch, 0, share) for name, share in shares.items()}}
 
-    def hard_pass(self, batch: Batch) -> GatedPass:
+    def hard_pass(self, batch: TrainingBatch) -> GatedPass:
         return GatedPass(batch, self.rules, self.scorer, self.budget, None)
 
-    def measures(self, batch: Batch, finished: GatedPass) -> Measures:
+    def measures(self, batch: TrainingBatch, finished: GatedPass) -> Measures:
         return {"evicted": torch.stack(list(finished.evicted.values())).mean()}

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpop.data import Batch, Span
-from kvpop.eval.divergence import divergence
+from kvpop.data import Span, TrainingBatch
+from kvpop.hf.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.hf.routing import Attend
 from kvpop.policy import Allocation
@@ -34,15 +34,15 @@ class Method:
         self.budget = recipe.limits()
         self.rules = recipe.limits().rules(scorer.shape)
 
-    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+    def losses(self, batch: TrainingBatch, step: int, stage: Stage) -> Measures:
         """`kl`, `score_loss` or both, and anything else worth logging."""
         raise NotImplementedError
 
-    def hard_pass(self, batch: Batch) -> Any:
+    def hard_pass(self, batch: TrainingBatch) -> Any:
         """An `Attend` that equals decoding."""
         raise NotImplementedError
 
-    def measures(self, batch: Batch, finished: Any) -> Measures:
+    def measures(self, batch: TrainingBatch, finished: Any) -> Measures:
         """What else a `finished` hard pass tells."""
         return {}
 
@@ -54,7 +54,7 @@ class Method:
         self.budget = replace(self.budget, allocation=allocation)
 
     @torch.no_grad()
-    def validate(self, batch: Batch) -> Measures:
+    def validate(self, batch: TrainingBatch) -> Measures:
         """The hard pass on a batch of one document."""
         teacher, teacher_head = self.teach(batch)
         model = self.models.student
@@ -64,11 +64,11 @@ class Method:
         kl, top1 = divergence(teacher[0, start:], teacher_head, student[0, start:], Head.of(model))
         return {"kl": kl.mean(), "top1": top1.mean(), **self.measures(batch, attend)}
 
-    def teach(self, batch: Batch) -> tuple[Tensor, Head]:
+    def teach(self, batch: TrainingBatch) -> tuple[Tensor, Head]:
         with self.models.teacher() as teacher:
             return hidden_states(teacher, batch, DensePass(batch.spans, self.rules)), Head.of(teacher)
 
-    def kl_loss(self, batch: Batch, attend: Attend, skip: int) -> Tensor:
+    def kl_loss(self, batch: TrainingBatch, attend: Attend, skip: int) -> Tensor:
         teacher, teacher_head = self.teach(batch)
         student = hidden_states(self.models.student, batch, attend)
         head = Head.of(self.models.student)
@@ -85,14 +85,14 @@ class Method:
 class StreamingMethod(Method):
     """StreamingLLM+: the model learns to do with the sinks and the newest tokens."""
 
-    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+    def losses(self, batch: TrainingBatch, step: int, stage: Stage) -> Measures:
         return {"kl": self.kl_loss(batch, self.hard_pass(batch), 0)}
 
-    def hard_pass(self, batch: Batch) -> SparsePass:
+    def hard_pass(self, batch: TrainingBatch) -> SparsePass:
         return SparsePass(batch.spans, self.budget, self.scorer, self.recipe, soft=False, targets=False)
 
 
-def mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
+def mean_over_rows(batch: TrainingBatch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
     """Rows count equally, so that the split of a batch over ranks changes nothing; within a row, tokens do."""
     row_tokens: Counter[int] = Counter()
     for span in batch.spans:

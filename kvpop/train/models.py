@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from kvpop.data import Batch
+from kvpop.data import TrainingBatch
 from kvpop.errors import KvpopError
 from kvpop.export import Tuning
 from kvpop.hf.identity import describe
@@ -59,7 +59,7 @@ class Models(nn.Module):
             yield self.student if self.frozen_copy is None else self.frozen_copy
 
 
-def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
+def hidden_states(model: PreTrainedModel, batch: TrainingBatch, attend: Attend) -> Tensor:
     """The last layer's output, `[b, S, C]`."""
 
     def each_document(_: int, run: Run, hidden: Tensor) -> Tensor:

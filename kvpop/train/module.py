@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpop.data import Batch
+from kvpop.data import TrainingBatch
 from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
 from kvpop.hf.models import usual_dtype
@@ -196,7 +196,7 @@ class ScorerTraining(LightningModule):
         self._unshared = self.distiller.method.budget.allocation is None
         self._share_if_due(self.global_step, fresh=not self.resumes)
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_start(self, batch: TrainingBatch, batch_idx: int) -> None:
         # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
         rates = self.schedule.rates(self.global_step)
         stage = self.schedule.stage(self.global_step)
@@ -247,7 +247,7 @@ class ScorerTraining(LightningModule):
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.reshard()
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: TrainingBatch, batch_idx: int) -> Tensor:
         measures = self.distiller(batch, self.global_step, self.schedule.stage(self.global_step))
         for name, value in measures.items():
             self.log(f"train/{name}", value, prog_bar=name != "loss", sync_dist=True, batch_size=1)
@@ -255,14 +255,14 @@ class ScorerTraining(LightningModule):
             raise KvpopError(_NOT_FINITE.format("loss", self.global_step))
         return measures["loss"]
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: TrainingBatch, batch_idx: int) -> None:
         tokens = sum(span.stop - span.start for span in batch.spans)
         speed = tokens / (time.perf_counter() - self._started)
         self.log("tokens_per_second", speed, prog_bar=True, sync_dist=True, reduce_fx="sum", batch_size=1)
         # Lightning validates before a stop that was asked for, but not on reaching max_steps.
         self.trainer.should_stop |= self.global_step == self.trainer.max_steps
 
-    def validation_step(self, weighted: tuple[Batch, float], batch_idx: int) -> None:
+    def validation_step(self, weighted: tuple[TrainingBatch, float], batch_idx: int) -> None:
         batch, weight = weighted
         self._validated.append((weight, self.distiller(batch, job="validate")))
 

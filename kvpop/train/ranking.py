@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from kvpop.data import Batch, Span
+from kvpop.data import Span, TrainingBatch
 from kvpop.policy import LayerRule
 from kvpop.scorers import Scorer
 from kvpop.train.features import FeatureStore
@@ -31,7 +31,7 @@ class RankingMethod(Method):
     def prepare(self, documents: Iterable[Tensor], steps: int) -> str:
         return self.store.plan(documents) if self.store else ""
 
-    def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
+    def losses(self, batch: TrainingBatch, step: int, stage: Stage) -> Measures:
         recipe = self.recipe
         if stage == "score" or not recipe.kl_weight:
             return {"score_loss": self._score_loss(batch, self._features(batch))}
@@ -43,16 +43,16 @@ class RankingMethod(Method):
             measures["score_loss"] = self._score_loss(batch, attend.features)
         return measures
 
-    def hard_pass(self, batch: Batch) -> SparsePass:
+    def hard_pass(self, batch: TrainingBatch) -> SparsePass:
         return self.sparse_pass(batch, targets=True)
 
-    def measures(self, batch: Batch, finished: SparsePass) -> Measures:
+    def measures(self, batch: TrainingBatch, finished: SparsePass) -> Measures:
         return {"recall": self._recall(finished), "score_loss": self._score_loss(batch, finished.features)}
 
-    def sparse_pass(self, batch: Batch, *, soft: bool = False, targets: bool = False) -> SparsePass:
+    def sparse_pass(self, batch: TrainingBatch, *, soft: bool = False, targets: bool = False) -> SparsePass:
         return SparsePass(batch.spans, self.budget, self.scorer, self.recipe, soft=soft, targets=targets)
 
-    def _score_loss(self, batch: Batch, features: dict[tuple[int, int], Features]) -> Tensor:
+    def _score_loss(self, batch: TrainingBatch, features: dict[tuple[int, int], Features]) -> Tensor:
         # Outside the backbone's layers, so that recomputing one cannot count its loss twice.
         layer_loss: Callable[..., Tensor] = self._layer_loss
         if self.recipe.activation_checkpointing:
@@ -78,19 +78,21 @@ class RankingMethod(Method):
             priorities, features.target, ideal, rule, protected, recipe.loss_temperature, recipe.margin_weight
         )
 
-    def _features(self, batch: Batch) -> dict[tuple[int, int], Features]:
+    def _features(self, batch: TrainingBatch) -> dict[tuple[int, int], Features]:
         """By document and layer, with no gradient through the backbone."""
         if self.store is None:
             return self._computed_features(batch)
         features: dict[tuple[int, int], Features] = {}
         for index, span in enumerate(batch.spans):
             tokens = batch.input_ids[span.row, span.start : span.stop]
-            layers = self.store.get(tokens, lambda alone: self._computed_features(Batch.of(alone)).values())
+            layers = self.store.get(
+                tokens, lambda alone: self._computed_features(TrainingBatch.of(alone)).values()
+            )
             features |= {(index, layer): kept for layer, kept in enumerate(layers)}
         return features
 
     @torch.no_grad()
-    def _computed_features(self, batch: Batch) -> dict[tuple[int, int], Features]:
+    def _computed_features(self, batch: TrainingBatch) -> dict[tuple[int, int], Features]:
         attend = (
             FeaturePass(batch.spans, self.rules, self.recipe)
             if self.recipe.lse == "dense"

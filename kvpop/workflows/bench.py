@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kvpop.bench.checks import check_kernels
 from kvpop.bench.plot import write_plot
-from kvpop.bench.report import Report
+from kvpop.bench.results_file import ResultsFile
 from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
@@ -20,8 +20,8 @@ from kvpop.files import check_writable
 from kvpop.workflows.models import open_model
 
 
-class Measured(NamedTuple):
-    report: Report
+class BenchOutcome(NamedTuple):
+    report: ResultsFile
     taken: list[str]
     left: list[str]
 
@@ -41,7 +41,7 @@ def bench(
     device: str = "auto",
     dtype: Precision = "auto",
     output: str = "runs/bench",
-) -> Measured:
+) -> BenchOutcome:
     """Check the kernels, then measure speed and memory as ratios between rivals in one run.
 
     Args:
@@ -72,7 +72,7 @@ def bench(
     check_writable(Path(output, "results.json"))
     network = open_model(model, device, dtype)
     check_model(network, chosen, workload)
-    report = Report(Path(output), network, workload)
+    report = ResultsFile(Path(output), network, workload)
     report.data["errors"] = check_kernels(network.device)
     taken: list[str] = []
     for name, measurement in chosen.items():
@@ -85,4 +85,4 @@ def bench(
         # The next one needs the memory of this one's caches.
         gc.collect()
     write_plot(report.data, report.path.with_suffix(".png"))
-    return Measured(report, taken, [name for name in only or MEASUREMENTS if name not in taken])
+    return BenchOutcome(report, taken, [name for name in only or MEASUREMENTS if name not in taken])

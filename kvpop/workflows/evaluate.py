@@ -15,8 +15,7 @@ from kvpop.eval.arms import PolicySet
 from kvpop.eval.grid import Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
-from kvpop.eval.results import Results
-from kvpop.eval.rows import RANDOM_BASELINE
+from kvpop.eval.rows import RANDOM_BASELINE, Results
 from kvpop.eval.sections import load_section
 from kvpop.eval.served import ServedWorker
 from kvpop.eval.settings import GROUPS, Cases, PolicyArgs, Runtime

@@ -9,10 +9,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from kvpop import KvpopError, kernels
 from kvpop.bench import floors
 from kvpop.bench.attention import Heads, flex_mask
-from kvpop.bench.environment import environment
 from kvpop.bench.memory import peak_bytes
-from kvpop.bench.report import Report
-from kvpop.bench.results import Figure, Ratio, Result, Target
+from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
+from kvpop.bench.results_file import ResultsFile, environment
 from kvpop.bench.rivals import SCORERS, attached, random_tokens
 from kvpop.bench.suite import MEASUREMENTS, check_model, select
 from kvpop.bench.tables import print_report
@@ -124,12 +123,17 @@ def test_the_peak_counts_freed_memory_but_no_earlier_peak(device):
 
 def test_targets_are_judged_at_the_reference_sizes_and_on_their_device_only(tmp_path, capsys):
     slow, fast = Figure("slow", "seconds", [2, 3, 9]), Figure("fast", "seconds", [1])
-    targets = [Target("at most", 3), Target("at most", 2), Target("at least", 2, "cpu"), Target("exactly", 1)]
+    targets = [
+        RatioTarget("at most", 3),
+        RatioTarget("at most", 2),
+        RatioTarget("at least", 2, "cpu"),
+        RatioTarget("exactly", 1),
+    ]
     result = Result(
-        "", [Ratio.of(slow, fast, target) for target in (*targets, Target("at most", 1, "cuda"), None)]
+        "", [Ratio.of(slow, fast, target) for target in (*targets, RatioTarget("at most", 1, "cuda"), None)]
     )
     for budget, verdicts in [(256, [None] * 6), (512, [True, False, True, False, None, None])]:
-        report = Report(tmp_path, tiny_model(), Workload(budget, 1, 1, 1, 1))
+        report = ResultsFile(tmp_path, tiny_model(), Workload(budget, 1, 1, 1, 1))
         report.add("made up", result)
         assert [ratio["met"] for ratio in report.data["measurements"]["made up"]["ratios"]] == verdicts
     assert len(list(tmp_path.iterdir())) == 2

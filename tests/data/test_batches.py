@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from kvpop.data import Batches, Document, Span, collate, load_corpus
-from kvpop.data.packing import pack
+from kvpop.data.batches import pack
 from kvpop.errors import KvpopError
 
 LENGTH = 16

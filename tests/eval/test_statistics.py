@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kvpop.eval.statistics import Estimate, compare, estimate
+from kvpop.eval.statistics import IntervalEstimate, compare, estimate
 
 
 def cases(*scores):
@@ -11,20 +11,24 @@ def cases(*scores):
 
 def test_the_interval_is_the_percentile_bootstrap():
     # A resample of 5 right in 10 is Binomial(10, 1/2) / 10: P(<= 1) = 1.1% and P(<= 2) = 5.5%.
-    assert estimate(cases(*[0, 1] * 5), accuracy=True) == Estimate(0.5, 0.2, 0.8)
+    assert estimate(cases(*[0, 1] * 5), accuracy=True) == IntervalEstimate(0.5, 0.2, 0.8)
 
 
 def test_equal_accuracies_do_not_claim_certainty():
     # 1 - 0.025 ** (1 / 50)
-    assert estimate(cases(*[0] * 50), accuracy=True) == Estimate(0, 0, pytest.approx(0.07112, abs=1e-5))
-    assert estimate(cases(*[1] * 50), accuracy=True) == Estimate(1, pytest.approx(0.92888, abs=1e-5), 1)
+    assert estimate(cases(*[0] * 50), accuracy=True) == IntervalEstimate(
+        0, 0, pytest.approx(0.07112, abs=1e-5)
+    )
+    assert estimate(cases(*[1] * 50), accuracy=True) == IntervalEstimate(
+        1, pytest.approx(0.92888, abs=1e-5), 1
+    )
     tie = compare(cases(*[0] * 50), cases(*[0] * 50), accuracy=True)
     assert (tie.difference.low, tie.difference.high) == pytest.approx((-0.07112, 0.07112), abs=1e-5)
     assert (tie.p, tie.verdict) == (1, "not distinguishable")
 
 
 def test_one_divergence_has_no_interval():
-    assert estimate(cases(0.3), accuracy=False) == Estimate(0.3, None, None)
+    assert estimate(cases(0.3), accuracy=False) == IntervalEstimate(0.3, None, None)
 
 
 def test_the_sign_test_is_exact_and_drops_ties():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from kvpop.eval.divergence import divergence
+from kvpop.hf.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.policy import LayerRule
 from kvpop.train.losses import boundary_loss, distillation_loss, listwise_loss, topk_recall

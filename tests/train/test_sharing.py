@@ -5,7 +5,7 @@ import torch
 from support import BUDGET, WINDOW, tokens
 
 from kvpop.data import Document, collate
-from kvpop.eval.divergence import divergence
+from kvpop.hf.divergence import divergence
 from kvpop.hf.head import Head
 from kvpop.policy import Budget, ModelShape
 from kvpop.train.allocate import share_slots

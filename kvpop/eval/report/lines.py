@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpop.eval.statistics import Comparison, Estimate
+from kvpop.eval.statistics import Comparison, IntervalEstimate
 
 KL = "kl"
 
@@ -17,7 +17,7 @@ class Line:
     cases: int
     seeds: int
     samples: int
-    score: Estimate
+    score: IntervalEstimate
     seed_means: dict[int, float]
     top1: float | None
     generated: float | None

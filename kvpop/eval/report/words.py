@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from kvpop.eval.report.lines import KL, Line
 from kvpop.eval.rows import RANDOM_BASELINE, Row
-from kvpop.eval.statistics import Comparison, Estimate
+from kvpop.eval.statistics import Comparison, IntervalEstimate
 
 
 def number(task: str, value: float, sign: str = "") -> str:
@@ -16,7 +16,7 @@ def number(task: str, value: float, sign: str = "") -> str:
     return f"{value:{sign}#.3g}" if value else "0"
 
 
-def interval(task: str, estimate: Estimate, sign: str = "") -> str:
+def interval(task: str, estimate: IntervalEstimate, sign: str = "") -> str:
     if estimate.low is None or estimate.high is None or estimate.low == estimate.high:
         return ""
     return f"[{number(task, estimate.low, sign)}, {number(task, estimate.high, sign)}]"

@@ -1,17 +1,45 @@
-"""The survival page: one HTML file that needs no other."""
+"""The survival page, one HTML file that needs no other, and the figures and text that it shows."""
 
 import base64
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from kvpop.eval.report.page import render
-from kvpop.eval.survival.prompt import prompt_survival
 from kvpop.policy import Budget
 
 # The page stores lifetimes in 16 bits, and a browser slows down on more tokens than this.
 LONGEST = 32_768
+_LONGEST_CHARACTER = 4
+
+
+@dataclass(frozen=True)
+class PromptSurvival:
+    """Shares of the prompt's tokens that the last query still sees."""
+
+    heads: list[list[float]]
+    """For each layer, in each KV head."""
+    layers: list[float]
+    """For each layer, in at least one of its heads."""
+
+    @property
+    def per_head(self) -> float:
+        return fmean(share for layer in self.heads for share in layer)
+
+    @property
+    def across_heads(self) -> float:
+        return fmean(self.layers)
+
+
+def prompt_survival(ends: Tensor, prompt_tokens: int) -> PromptSurvival:
+    """`ends` is `[layers, kv_heads, tokens]`, as `lifetimes` gives it."""
+    alive = ends[..., :prompt_tokens] >= ends.shape[-1]
+    return PromptSurvival(alive.double().mean(-1).tolist(), alive.any(1).double().mean(-1).tolist())
 
 
 def survival_page(
@@ -52,3 +80,21 @@ def _peak_slots(ends: Tensor) -> int:
     queries = torch.arange(ends.shape[-1]).expand(ends.shape).contiguous()
     evicted = torch.searchsorted(ends.long().sort().values, queries, right=True)
     return int((queries + 1 - evicted).max())
+
+
+def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> list[str]:
+    """One string a token. A character of several tokens goes to the last, and the others are empty."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    texts = []
+    before = 0
+    start = 0
+    for end in range(1, len(tokens) + 1):
+        # Decoded after the piece before it, because some tokenizers drop a leading space.
+        text = decode(tokens[before:end])[len(decode(tokens[before:start])) :]
+        if text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(tokens):
+            texts.append("")
+        else:
+            texts.append(text)
+            before = start
+            start = end
+    return texts

@@ -11,9 +11,8 @@ from kvpop.data.readers import Record, located
 from kvpop.data.sources import Entry
 from kvpop.errors import KvpopError, shown
 from kvpop.eval.tasks import gpqa, humaneval, livecodebench, maths
-from kvpop.eval.tasks.entries import LIVECODEBENCH, read_entries
+from kvpop.eval.tasks.entries import LIVECODEBENCH, Problem, read_entries, text_field
 from kvpop.eval.tasks.execution import Limits
-from kvpop.eval.tasks.problem import Problem, text_field
 from kvpop.eval.tasks.task import Case, Task
 from kvpop.hf.completion import encode
 

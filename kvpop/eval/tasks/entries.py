@@ -1,10 +1,12 @@
-"""A benchmark's records, from the Hub or from files."""
+"""A benchmark's records, from the Hub or from files, and the questions and answers in them."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from kvpop.data.readers import kind_of
+from kvpop.data.readers import Record, kind_of
+from kvpop.data.records import checked_text, first_field
 from kvpop.data.sources import Entry, open_source
 from kvpop.data.tables import READERS
 from kvpop.errors import KvpopError
@@ -13,6 +15,22 @@ from kvpop.transfers import transferring
 LIVECODEBENCH = "livecodebench/code_generation_lite"
 _HUB_PARTS = re.compile(r"(hf:[^:@]*)(:[^@]*)?(@.*)?", re.DOTALL)
 _RELEASE = re.compile(rf"hf:{LIVECODEBENCH}:(?P<all>release_)?v(?P<number>[1-9]\d?)@test")
+
+
+class Problem(NamedTuple):
+    question: str
+    """The whole user turn."""
+    answer: Any
+
+
+def text_field(record: Record, *names: str) -> str:
+    """The first of `names` that the record fills, as text. Tables store some answers as numbers."""
+    name = first_field(record, names)
+    value = record[name]
+    text = checked_text(str(value) if type(value) in (int, float) else value, name)
+    if not text.strip():
+        raise KvpopError(f"`{name}` is empty. Fill it in or remove the record.")
+    return text
 
 
 def read_entries(name: str, usual: str) -> Iterator[Entry]:

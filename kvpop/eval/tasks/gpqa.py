@@ -5,8 +5,8 @@ import unicodedata
 from random import Random
 
 from kvpop.data.readers import Record
-from kvpop.eval.tasks.boxes import boxes
-from kvpop.eval.tasks.problem import Problem, text_field
+from kvpop.eval.tasks.entries import Problem, text_field
+from kvpop.eval.tasks.extraction import boxes
 
 _LETTERS = "ABCD"
 _CHOICES = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")

@@ -1,9 +1,9 @@
 """HumanEval: complete a function so that its asserts hold."""
 
 from kvpop.data.readers import Record
+from kvpop.eval.tasks.entries import Problem, text_field
 from kvpop.eval.tasks.execution import Limits
-from kvpop.eval.tasks.fences import code_blocks, last_defining
-from kvpop.eval.tasks.problem import Problem, text_field
+from kvpop.eval.tasks.extraction import code_blocks, last_defining
 
 _REQUEST = "Complete this Python function. Reply with the whole function in one code block."
 

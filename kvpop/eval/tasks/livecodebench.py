@@ -10,10 +10,10 @@ from typing import Any
 from kvpop.data.readers import Record
 from kvpop.data.records import first_field
 from kvpop.errors import KvpopError
+from kvpop.eval.tasks.entries import Problem, text_field
 from kvpop.eval.tasks.execution import Limits
-from kvpop.eval.tasks.fences import code_blocks, last_defining
+from kvpop.eval.tasks.extraction import code_blocks, last_defining
 from kvpop.eval.tasks.packed_tests import TEST_FIELDS, unpack_tests
-from kvpop.eval.tasks.problem import Problem, text_field
 
 _SCRIPT = "Write a Python program that reads standard input and prints the answer. Put it in one code block."
 _METHOD = "Complete this Python code. Reply with all of it in one code block."

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvpop.eval.tasks.filler import read_filler
 from kvpop.eval.tasks.probes.builder import Builder
 from kvpop.eval.tasks.probes.codes import CODES
 from kvpop.eval.tasks.probes.facts import FACTS
+from kvpop.eval.tasks.probes.filler import read_filler
 from kvpop.eval.tasks.probes.ruler import RULER
 from kvpop.eval.tasks.task import Task
 

@@ -11,14 +11,14 @@ _KEYS = ("red", "blue", "green", "black", "white", "yellow", "brown", "purple")
 _CANDIDATES = 200
 
 
-class _Wording(NamedTuple):
+class _CodeWording(NamedTuple):
     lead_in: str
     """Followed by a number it states the fact; alone it begins the reply."""
     question: str
     facts: int = 1
 
 
-def _script(wording: _Wording, keys: list[str], values: list[str], asked: int) -> Script:
+def _script(wording: _CodeWording, keys: list[str], values: list[str], asked: int) -> Script:
     # After an open quote the next token is a digit; after "is" a small model often goes on in words.
     lead_ins = [f'{wording.lead_in.format(key=key)} "' for key in keys]
     statements = [f'{lead_in}{value}".' for lead_in, value in zip(lead_ins, values, strict=True)]
@@ -26,7 +26,7 @@ def _script(wording: _Wording, keys: list[str], values: list[str], asked: int) -
     return Script(statements, question, lead_ins[asked], values[asked], values, asked)
 
 
-def _write(wording: _Wording, random: Random, filler: Filler) -> Script:
+def _write(wording: _CodeWording, random: Random, filler: Filler) -> Script:
     keys = random.sample(_KEYS, wording.facts)
     asked = keys.index(random.choice(keys))
     written = filler()
@@ -35,13 +35,13 @@ def _write(wording: _Wording, random: Random, filler: Filler) -> Script:
     return _script(wording, keys, sorted(values, key=written.__contains__)[: wording.facts], asked)
 
 
-def _probe(wording: _Wording) -> Probe:
+def _probe(wording: _CodeWording) -> Probe:
     longest = tuple(_script(wording, [key] * wording.facts, ["00000"] * wording.facts, 0) for key in _KEYS)
     return Probe(partial(_write, wording), first_number_is, new_tokens=8, reach=20, longest=longest)
 
 
 CODES = {
-    "passcode": _probe(_Wording("The secret passcode is", "What is the secret passcode?")),
-    "planted-fact": _probe(_Wording("The {key} ship's number is", "What is the {key} ship's number?")),
-    "multi-key": _probe(_Wording("The {key} door's code is", "What is the {key} door's code?", facts=4)),
+    "passcode": _probe(_CodeWording("The secret passcode is", "What is the secret passcode?")),
+    "planted-fact": _probe(_CodeWording("The {key} ship's number is", "What is the {key} ship's number?")),
+    "multi-key": _probe(_CodeWording("The {key} door's code is", "What is the {key} door's code?", facts=4)),
 }

@@ -31,14 +31,14 @@ _BLANKS: dict[str, Callable[[Random], str]] = {
 }
 
 
-class _Subject(NamedTuple):
+class _Topic(NamedTuple):
     passage: str
     questions: dict[str, tuple[str, str]]
     """For each blank, the question and the reply's lead-in."""
 
 
-_SUBJECTS = (
-    _Subject(
+_TOPICS = (
+    _Topic(
         "{it} is a maker of clocks. {person} started the firm in {year}. Its head office is in {place}.",
         {
             "person": ("Who founded {it}?", "The founder of {it} is"),
@@ -46,7 +46,7 @@ _SUBJECTS = (
             "year": ("In what year was {it} established?", "{it} was established in"),
         },
     ),
-    _Subject(
+    _Topic(
         "{it} is a novel by {person}. It came out in {year}. The story takes place in {place}.",
         {
             "person": ("Who wrote {it}?", "The author of {it} is"),
@@ -54,7 +54,7 @@ _SUBJECTS = (
             "year": ("In what year was {it} published?", "{it} was published in"),
         },
     ),
-    _Subject(
+    _Topic(
         "{it} is a mineral. {person} came across it in {year}. It is dug from a quarry near {place}.",
         {
             "person": ("Who discovered {it}?", "{it} was discovered by"),
@@ -62,7 +62,7 @@ _SUBJECTS = (
             "year": ("In what year was {it} discovered?", "{it} was discovered in"),
         },
     ),
-    _Subject(
+    _Topic(
         "{it} is a comic opera with music by {person}. It was first staged in {place}, in {year}.",
         {
             "person": ("Who composed {it}?", "The composer of {it} is"),
@@ -75,16 +75,16 @@ _SUBJECTS = (
 
 def write_qa(random: Random, filler: Filler) -> Script:
     """All passages are of one kind, so only the thing's name tells them apart."""
-    subject = random.choice(_SUBJECTS)
+    topic = random.choice(_TOPICS)
     things = [start + random.choice(_ENDS) for start in random.sample(_STARTS, _PASSAGES)]
     columns = {"it": things} | {blank: _distinct(make, random) for blank, make in _BLANKS.items()}
     rows = [{blank: column[index] for blank, column in columns.items()} for index in range(_PASSAGES)]
     asked = random.randrange(_PASSAGES)
     blank = random.choice(list(_BLANKS))
-    question, lead_in = (text.format(it=things[asked]) for text in subject.questions[blank])
+    question, lead_in = (text.format(it=things[asked]) for text in topic.questions[blank])
     wanted = columns[blank][asked]
     answer = {"wanted": [wanted], "rivals": [value for value in columns[blank] if value != wanted]}
-    passages = [subject.passage.format(**row) for row in rows]
+    passages = [topic.passage.format(**row) for row in rows]
     return Script(passages, question, lead_in, answer, [things[asked], wanted], asked)
 
 

@@ -1,16 +1,19 @@
-"""A device's results file: what the tables and the plot show."""
+"""A device's results file: what was measured, and on what. The tables and the plot show it."""
 
 import json
+import platform
 import re
+from contextlib import suppress
 from datetime import date
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.environment import environment, shown_name
-from kvpop.bench.floors import floor_seconds
+from kvpop import __version__
+from kvpop.bench.floors import dtype_name, floor_seconds
 from kvpop.bench.results import Figure, Ratio, Result
 from kvpop.bench.workload import REFERENCE_BUDGET, Workload
 from kvpop.errors import KvpopError
@@ -18,9 +21,10 @@ from kvpop.files import atomic_path, check_format
 
 FORMAT = "kvpop-bench"
 FORMAT_VERSION = 1
+_LIBRARIES = ("torch", "transformers", "numba", "numpy", "triton", "flash-attn")
 
 
-class Report:
+class ResultsFile:
     """The file in `folder` for this device, model and size. Measurements that a run does not take stay in it."""
 
     def __init__(self, folder: Path, model: PreTrainedModel, workload: Workload) -> None:
@@ -101,3 +105,31 @@ def _ratio(ratio: Ratio, device: torch.device, judged: bool) -> dict[str, Any]:
         "target": target and {"relation": target.relation, "bound": target.bound},
         "met": target.met_by(value) if judged and target is not None and value is not None else None,
     }
+
+
+def environment(model: PreTrainedModel) -> dict[str, Any]:
+    device = model.device
+    versions = {"kvpop": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return {
+        "model": shown_name(model.config.name_or_path),
+        "device": device.type,
+        "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "threads": torch.get_num_threads(),
+        "dtype": dtype_name(model.dtype),
+        "versions": versions,
+    }
+
+
+def shown_name(name: str) -> str:
+    """Results get published, so a folder appears without its path."""
+    return Path(name).resolve().name if name and Path(name).is_dir() else name
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
