@@ -4,7 +4,7 @@ BIN := .venv/bin
 MODEL_FILES := HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
 	config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
 
-.PHONY: quickstart test test-slow test-vllm lint docs
+.PHONY: quickstart model kernels test test-quick test-slow test-vllm test-vllm-short lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/kvpop fit --config quickstart
@@ -13,17 +13,29 @@ quickstart: .venv/.installed
 	$(BIN)/kvpop generate --policy runs/quickstart/scorers --max_new_tokens 200 \
 		--prompt "Explain what a Python generator is, with an example."
 
-test: .venv/.installed-dev
+model: .venv/.installed-dev
 	$(BIN)/hf download --quiet $(MODEL_FILES)
+
+# Before the test workers start, or each of them would compile the same kernels.
+kernels: .venv/.installed-dev
+	$(BIN)/python -m kvpop.kernels.warm
+
+test-quick: kernels
+	$(BIN)/pytest -n 2 --dist worksteal -m quick
+
+test: model kernels
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# In an environment of its own, since vLLM pins many packages.
-test-vllm: .venv-vllm/.installed
+# In an environment of its own, since vLLM pins many packages. Its numba is another release, and the two would
+# overwrite each other's compiled kernels.
+test-vllm test-vllm-short: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba-cache
+test-vllm-short: SELECTION := -m vllm_short
+test-vllm test-vllm-short: .venv-vllm/.installed
 	.venv-vllm/bin/hf download --quiet $(MODEL_FILES)
-	.venv-vllm/bin/pytest tests/serving
+	.venv-vllm/bin/pytest tests/serving $(SELECTION)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
 import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+from tiers import TIERS
+
+TESTS = Path(__file__).parent
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not torch.cuda.is_available():
@@ -40,10 +44,35 @@ def missing_packages():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A bare GPU machine can run the kernels' tests, though it cannot import the rest."""
-    if config.option.markexpr == "gpu" and missing_packages():
-        return True if {collection_path.name, collection_path.parent.name}.isdisjoint({"kernels"}) else None
+    selection = config.option.markexpr
+    if selection == "gpu" and missing_packages():
+        # A bare GPU machine can run the kernels' tests, though it cannot import the rest.
+        if "kernels" not in (collection_path.name, collection_path.parent.name):
+            return True
+    elif selection in TIERS and collection_path.match("test_*.py"):
+        # Importing the other files would cost each worker seconds.
+        files = {TESTS / entry.partition("::")[0] for entry in TIERS[selection]}
+        if collection_path not in files:
+            return True
     return None
+
+
+# First, so that `-m` sees the markers.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the first case of each test that a tier lists."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+            continue
+        test = item.nodeid.removeprefix("tests/").partition("[")[0]
+        if test in seen:
+            continue
+        seen.add(test)
+        file = test.partition("::")[0]
+        for marker, entries in TIERS.items():
+            if test in entries or file in entries:
+                item.add_marker(marker)
 
 
 def pytest_report_header(config):

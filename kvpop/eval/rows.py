@@ -16,7 +16,6 @@ FORMAT = "kvpop-results"
 FORMAT_VERSION = 1
 DENSE = "dense"
 RANDOM_BASELINE = "random"
-_ROW = TypeAdapter(Row)
 
 
 @dataclass(frozen=True)
@@ -58,20 +57,22 @@ class Row:
     """A digest of all that decides this row. A run skips the keys that it finds finished."""
 
 
+_ROW = TypeAdapter(Row)
+
+
 class Results:
-    """Without a folder, rows are only held in memory."""
+    """Finished rows by key, kept in `rows.jsonl` as they arrive. Without a folder, they are only held in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         self._journal = None if folder is None else Journal(folder / "rows.jsonl", FORMAT, FORMAT_VERSION)
         self.rows: dict[str, Row] = {}
         if self._journal is not None:
-            rows = [
-                _checked(record, number, self._journal.path)
-                for number, record in enumerate(self._journal.read(), 1)
-            ]
-            self.rows = {row.key: row for row in rows}
+            for number, record in enumerate(self._journal.read(), 1):
+                row = _checked(record, number, self._journal.path)
+                self.rows[row.key] = row
 
     def exclusive(self) -> AbstractContextManager[None]:
+        """Refuse other runs that would write these rows, until the block ends."""
         return nullcontext() if self._journal is None else exclusive(self._journal.path)
 
     def add(self, row: Row) -> None:
@@ -90,6 +91,8 @@ def _checked(record: dict[str, Any], number: int, path: Path) -> Row:
             f"{path}, row {number}, has a bad {problem['loc'][0]}: {problem['msg']}. {fix}"
         ) from None
     # A KL may fall just below 0 by rounding.
-    if row.score < -1e-3 or (row.text is not None and row.score not in (0, 1)):
+    negative = row.score < -1e-3
+    neither_right_nor_wrong = row.text is not None and row.score not in (0, 1)
+    if negative or neither_right_nor_wrong:
         raise KvpopError(f"{path}, row {number}, has the impossible score {row.score}. {fix}")
     return row

@@ -114,6 +114,15 @@ def test_packed_pages_of_a_given_memory_equal_attach(key_bias, tmp_path):
     assert distance() < distance(bits=8) / 5
 
 
+def test_learned_scorers_at_4_bits_equal_attach(tmp_path):
+    model, folder = saved_model("qwen3", tmp_path / "model")
+    settings = settings_for("mlp", model, tmp_path) | {"budget": 32, "window": 8, "bits": 4}
+    # Few tokens, since now and then a number on the edge between two levels goes the other way.
+    prompts = [tokens(length, seed)[0].tolist() for seed, length in enumerate((1, 70, 33, 9, 50))]
+    with engine(folder, settings) as llm:
+        assert_same(served_replies(llm, prompts, 8)[0], attached_replies(model, settings, prompts, 8))
+
+
 def test_too_few_pages_make_vllm_preempt_and_change_nothing(llama, tmp_path):
     (model, folder), prompts = llama, prompts_up_to(60)
     settings = settings_for("mlp", model, tmp_path)
