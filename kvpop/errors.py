@@ -16,25 +16,26 @@ class WriteError(KvpopError, OSError):
 
 
 def shown(text: str) -> str:
-    """With escapes in place of what a terminal would obey, or a UTF-8 file could not hold."""
+    """Escape whatever in `text` a terminal would obey, or a UTF-8 file could not hold."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def headline(error: Exception) -> str:
-    """The first line of another library's error, to quote in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
 
 
 def check_names(given: Iterable[str], known: Iterable[str]) -> None:
-    """Of keyword arguments that a function takes as `**settings`."""
+    """Refuse unknown names among the keyword arguments that a function takes as `**settings`."""
     known = list(known)
-    for name in (name for name in given if name not in known):
-        choices = get_close_matches(name, known) or known
-        raise KvpopError(f"There is no setting {name!r}. Choose from: {', '.join(choices)}.")
+    for name in given:
+        if name not in known:
+            choices = get_close_matches(name, known) or known
+            raise KvpopError(f"There is no setting {name!r}. Choose from: {', '.join(choices)}.")
 
 
 def check_choices(settings: Any, prefix: str = "") -> None:
-    """Of a dataclass that Python code may fill in, with no parser before it."""
+    """Refuse a value that its `Literal` field does not allow, in a dataclass that no parser has checked."""
     for field in fields(settings):
         value = getattr(settings, field.name)
         choices = get_args(field.type)

@@ -63,7 +63,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def _put_in_place(scratch: Path, target: Path) -> None:
     draft = scratch / target.name
-    (usual := scratch / f"{target.name}.mode").touch()
+    # An empty file shows the permissions that the umask gives.
+    usual = scratch / f"{target.name}.mode"
+    usual.touch()
     for file in [draft, *draft.rglob("*")]:
         if file.is_file():
             # safetensors makes its files private, whatever the umask.
@@ -81,7 +83,8 @@ def check_writable(path: Path, inputs: Iterable[str] = ()) -> None:
     if any(name and Path(name).resolve() == path.resolve() for name in inputs):
         raise KvpopError(f"The output would overwrite the input {path}. Name another file.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    folder_is_writable = folder.is_dir() and os.access(folder, os.W_OK)
+    if path.is_dir() or not folder_is_writable:
         raise KvpopError(f"Cannot write the file {path}. Name a file in a folder that you may write to.")
 
 

@@ -11,7 +11,7 @@ from kvpop.files import check_format, check_writable, writing
 
 
 class Journal:
-    """Every line carries the format's `name` and `version`."""
+    """A file of records, in which every line also carries the format's `name` and `version`."""
 
     def __init__(self, path: Path, name: str, version: int) -> None:
         check_writable(path)
@@ -23,19 +23,20 @@ class Journal:
         self._size = 0
 
     def read(self) -> Iterator[dict[str, Any]]:
-        """The records so far. A last line that a kill cut short is left out, and `append` overwrites it."""
-        whole = 0
+        """Yield the records so far. A last line that a kill cut short is left out, and `append` overwrites it."""
+        whole_bytes = 0
         opening = json.dumps(self._header)[:-1].encode()
         if self.path.exists():
             self._size = self.path.stat().st_size
             with self.path.open("rb") as file:
                 for number, line in enumerate(file, 1):
-                    if not line.endswith(b"\n") and line[: len(opening)] == opening[: len(line)]:
+                    begins_as_ours = line[: len(opening)] == opening[: len(line)]
+                    if begins_as_ours and not line.endswith(b"\n"):
                         break
-                    whole += len(line)
+                    whole_bytes += len(line)
                     if line.strip():
                         yield self._record(number, line)
-        self._whole_bytes = whole
+        self._whole_bytes = whole_bytes
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
         assert self._whole_bytes is not None, "read() comes first: it finds where the whole lines end."
@@ -43,15 +44,16 @@ class Journal:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._append(records, self._whole_bytes)
 
-    def _append(self, records: Iterable[dict[str, Any]], whole: int) -> None:
+    def _append(self, records: Iterable[dict[str, Any]], whole_bytes: int) -> None:
         with self.path.open("ab") as file:
             if file.tell() != self._size:
                 raise KvpopError(
                     f"Another run is writing to {self.path}. Let it end, or give this one its own output."
                 )
-            file.truncate(whole)
+            file.truncate(whole_bytes)
             lines = "".join(json.dumps(self._header | record) + "\n" for record in records)
-            self._size = self._whole_bytes = whole + file.write(lines.encode())
+            self._size = whole_bytes + file.write(lines.encode())
+            self._whole_bytes = self._size
             file.flush()
             os.fsync(file.fileno())
 

@@ -8,16 +8,19 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def noting(note: Callable[[signal.Signals], object], *signals: signal.Signals) -> Iterator[None]:
-    """Inside, each of `signals` only calls `note`. A second Ctrl-C interrupts as usual."""
+    """Make each of `signals` only call `note`, until the block ends. A second Ctrl-C interrupts as usual."""
 
     def handle(number: int, _: object) -> None:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         note(signal.Signals(number))
 
+    # Only the main thread gets signals.
+    handled = signals if threading.current_thread() is threading.main_thread() else ()
     with ExitStack() as undo:
-        # Only the main thread gets signals, and a shell's background job is meant to ignore Ctrl-C.
-        for each in signals if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(each) not in (signal.SIG_IGN, None):
-                undo.callback(signal.signal, each, signal.signal(each, handle))
+        for number in handled:
+            # A shell's background job is meant to ignore Ctrl-C.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous = signal.signal(number, handle)
+                undo.callback(signal.signal, number, previous)
         yield

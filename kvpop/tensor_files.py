@@ -13,7 +13,7 @@ from kvpop.errors import KvpopError
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str] | None = None) -> None:
-    """`path` is a draft from `atomic_path`."""
+    """Write the tensors with their checksum. `path` is a draft from `atomic_path`."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
         save_file(tensors, path, {**(header or {}), "checksum": _checksum(tensors)})
@@ -23,7 +23,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
 
 
 def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the header. `fix` tells the user how to get the file again."""
+    """Read and check the tensors, and return them with the header. `fix` says how to get the file again."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -38,6 +38,8 @@ def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], dict[str, str
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     total = 0
-    for name in sorted(name for name in tensors if tensors[name].numel()):
-        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            raw = tensors[name].flatten().view(torch.uint8).numpy()
+            total = zlib.crc32(raw.data, total)
     return f"{total:08x}"

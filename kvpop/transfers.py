@@ -35,7 +35,7 @@ def _causes(error: BaseException | None) -> Iterator[Exception]:
 
 
 def _is_broken_transfer(error: Exception) -> bool:
-    """As opposed to the Hub's answer that a name or a login is wrong."""
+    """Tell a failure on the way from the Hub's answer that a name or a login is wrong."""
     if isinstance(error, HTTPError):
         response = getattr(error, "response", None)
         return response is None or _is_busy(response.status_code)

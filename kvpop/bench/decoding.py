@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpop.bench.floors import step_cost
-from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
+from kvpop.bench.results import Cost, Figure, Ratio, RatioTarget, Result
 from kvpop.bench.rivals import (
     NO_ATTENTION,
     SCORERS,
@@ -32,21 +32,22 @@ DENSE_POSITION = 4_096
 THROUGHPUT_POSITION = 32_768
 _WARM_UP_STEPS = 2
 _ALL_SLOTS = "a slot for every token"
-_LEAST = f"{NO_ATTENTION} + one read"
+_LOWER_BOUND = f"{NO_ATTENTION} + one read"
 # All rivals are held at once: with Qwen3-4B, three times 19 GB on a GPU.
 _DENSE_ROWS = {"cpu": 1, "cuda": 4}
 
 
 def by_position(model: PreTrainedModel, workload: Workload) -> Result:
+    """Time a step, and size the cache, early and late in a text."""
     early, late = map(workload.length, POSITIONS)
     policies = ("mlp", "mlstm", "random")
     tokens = random_tokens(model, late)
     decoders = {}
     caches = {}
-    with ExitStack() as blocks:
+    with ExitStack() as stack:
         for policy in policies:
             twin = twin_of(model)
-            cache = blocks.enter_context(attached(twin, policy, workload))
+            cache = stack.enter_context(attached(twin, policy, workload))
             for position in (early, late):
                 cache.prefill(tokens[:, cache.get_seq_length() : position])
                 name = f"{policy} at {position:,}"
@@ -67,14 +68,17 @@ def by_position(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
-    """transformers' cache is copied at each step. Ours with a slot for every token shows what eviction alone saves."""
+    """Time a step against transformers' cache, which is copied at each step.
+
+    Ours with a slot for every token shows what eviction alone saves.
+    """
     policies = ("mlp", "mlstm", SCORERS)
     position = workload.length(DENSE_POSITION)
-    with ExitStack() as blocks:
-        decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
+    with ExitStack() as stack:
+        decoders = {policy: full_decoder(stack, model, policy, workload, BATCH) for policy in policies}
         decoders["dense"] = dense_decoder(model, dense_start(workload, DENSE_POSITION), BATCH)
         decoders[_ALL_SLOTS] = full_decoder(
-            blocks, model, "streaming", replace(workload, slots=position), BATCH
+            stack, model, "streaming", replace(workload, slots=position), BATCH
         )
         times = _time_steps(decoders, model, workload)
     ratios = [Ratio.of(times["dense"], times[name], RatioTarget("at least", 3)) for name in policies]
@@ -85,50 +89,48 @@ def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def beside_backbone(model: PreTrainedModel, workload: Workload) -> Result:
-    """What no cache could save: the model's own layers, and one pass over the cache's bytes."""
+    """Time a step against what no cache could save: the model's own layers, and one read of the cache."""
     policies = (SCORERS, "mlstm", "random")
-    with ExitStack() as blocks:
-        decoders = {policy: full_decoder(blocks, model, policy, workload, BATCH) for policy in policies}
-        decoders[NO_ATTENTION] = decoder_without_attention(blocks, model, BATCH)
+    with ExitStack() as stack:
+        decoders = {policy: full_decoder(stack, model, policy, workload, BATCH) for policy in policies}
+        decoders[NO_ATTENTION] = decoder_without_attention(stack, model, BATCH)
         held = torch.ones(BATCH * _row_bytes(model, workload) // 4, device=model.device)
 
         def backbone_and_read() -> None:
             decoders[NO_ATTENTION]()
             held.sum()
 
-        rivals: dict[str, Callable[[], None]] = {**decoders, _LEAST: backbone_and_read}
-        costs = {name: decoder.cost for name, decoder in decoders.items()} | {_LEAST: decoders[SCORERS].cost}
-        rounds = workload.rounds
-        calls = workload.steps
-        times = interleaved(
-            rivals, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
-        )
+        rivals: dict[str, Callable[[], None]] = {**decoders, _LOWER_BOUND: backbone_and_read}
+        costs = {name: decoder.cost for name, decoder in decoders.items()} | {
+            _LOWER_BOUND: decoders[SCORERS].cost
+        }
+        times = _time_calls(rivals, costs, model, workload)
     ratios = [
-        Ratio.of(times[name], times[_LEAST], RatioTarget("at most", 1.3) if name == SCORERS else None)
+        Ratio.of(times[name], times[_LOWER_BOUND], RatioTarget("at most", 1.3) if name == SCORERS else None)
         for name in policies
     ]
     return Result(
         f"A step against the model without attention, full cache, batch {BATCH}",
-        [*ratios, Ratio.of(times[NO_ATTENTION], times[_LEAST])],
+        [*ratios, Ratio.of(times[NO_ATTENTION], times[_LOWER_BOUND])],
     )
 
 
 def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
-    with ExitStack() as blocks:
+    with ExitStack() as stack:
         decoders = {}
         for name, cast in in_both_dtypes(model).items():
-            decoders[name] = full_decoder(blocks, cast, SCORERS, workload, BATCH)
-            decoders[f"{name}, {NO_ATTENTION}"] = decoder_without_attention(blocks, cast, BATCH)
+            decoders[name] = full_decoder(stack, cast, SCORERS, workload, BATCH)
+            decoders[f"{name}, {NO_ATTENTION}"] = decoder_without_attention(stack, cast, BATCH)
         times = _time_steps(decoders, model, workload)
     return Result(f"A step in bfloat16 against float32, full cache, batch {BATCH}", dtype_ratios(times))
 
 
 def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
-    """In bfloat16, against whose slots the quantized ones save the least."""
+    """Time a step at each width of slot, in bfloat16, against whose slots the quantized ones save the least."""
     cast = in_both_dtypes(model)["bfloat16"]
-    with ExitStack() as blocks:
+    with ExitStack() as stack:
         decoders = {
-            f"{bits} bits": full_decoder(blocks, cast, SCORERS, workload, BATCH, bits) for bits in (16, 8, 4)
+            f"{bits} bits": full_decoder(stack, cast, SCORERS, workload, BATCH, bits) for bits in (16, 8, 4)
         }
         times = _time_steps(decoders, model, workload)
     return Result(
@@ -141,16 +143,17 @@ def by_bits(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
-    """Each fixed cache gets as many rows as fit in the bytes of the dense one."""
+    """Time a token when each fixed cache gets as many rows as fit in the bytes of the dense one."""
     position = workload.length(THROUGHPUT_POSITION)
     dense_rows = _DENSE_ROWS[model.device.type]
-    room = dense_rows * shape_of(model.config).dense_bytes(position, model.dtype.itemsize)
-    rows = max(1, room // _row_bytes(model, workload))
-    with ExitStack() as blocks:
-        decoders = {name: full_decoder(blocks, model, name, workload, rows) for name in (SCORERS, "random")}
+    dense_bytes = dense_rows * shape_of(model.config).dense_bytes(position, model.dtype.itemsize)
+    rows = max(1, dense_bytes // _row_bytes(model, workload))
+    with ExitStack() as stack:
+        decoders = {name: full_decoder(stack, model, name, workload, rows) for name in (SCORERS, "random")}
         decoders["dense"] = dense_decoder(model, dense_start(workload, THROUGHPUT_POSITION), dense_rows)
         times = _time_steps(decoders, model, workload)
-    times = {name: time.scaled(1 / (dense_rows if name == "dense" else rows)) for name, time in times.items()}
+    batch_sizes = {SCORERS: rows, "random": rows, "dense": dense_rows}
+    times = {name: time.scaled(1 / batch_sizes[name]) for name, time in times.items()}
     return Result(
         f"Time a token at equal memory, position {position:,}: {rows} rows of {workload.budget.slots:,} slots "
         f"against {dense_rows} dense",
@@ -162,12 +165,12 @@ def at_equal_memory(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def by_policy(model: PreTrainedModel, workload: Workload) -> Result:
-    """The gates of `dms` are open, and it starts from as many tokens as the others hold."""
+    """Time each policy's step. The gates of `dms` are open, and it starts from as many tokens as the others hold."""
     targets = {"mlp": RatioTarget("at most", 1.1), "mlstm": RatioTarget("at most", 1.3)}
     rivals = (*targets, SCORERS, "random", "dms")
-    with ExitStack() as blocks:
+    with ExitStack() as stack:
         decoders = {
-            name: full_decoder(blocks, model, name, workload, BATCH) for name in ("streaming", *rivals)
+            name: full_decoder(stack, model, name, workload, BATCH) for name in ("streaming", *rivals)
         }
         times = _time_steps(decoders, model, workload)
     return Result(
@@ -177,7 +180,7 @@ def by_policy(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def dense_start(workload: Workload, position: int) -> int:
-    """The dense cache grows as it is timed, so it starts early enough to be on its mark at the median step.
+    """Find where the dense cache must start to be at `position` at the median step, since it grows as it is timed.
 
     Cropping it would leave strided tensors, which can cost it more to extend.
     """
@@ -205,8 +208,20 @@ def _time_steps(
     decoders: Mapping[str, Decoder], model: PreTrainedModel, workload: Workload
 ) -> dict[str, Figure]:
     costs = {name: decoder.cost for name, decoder in decoders.items()}
-    rounds = workload.rounds
-    calls = workload.steps
+    return _time_calls(decoders, costs, model, workload)
+
+
+def _time_calls(
+    rivals: Mapping[str, Callable[[], None]],
+    costs: Mapping[str, Cost],
+    model: PreTrainedModel,
+    workload: Workload,
+) -> dict[str, Figure]:
     return interleaved(
-        decoders, model.device, rounds=rounds, calls=calls, warm_up=_WARM_UP_STEPS, costs=costs
+        rivals,
+        model.device,
+        rounds=workload.rounds,
+        calls=workload.steps,
+        warm_up=_WARM_UP_STEPS,
+        costs=costs,
     )

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 
 def steps(settings: dict[str, Any], interval: int) -> Iterator[None]:
-    """Between two compressions the cache grows by `interval` tokens, and is then full."""
+    """Decode one step for each `next`. Between two compressions the cache grows by `interval` tokens."""
     model = AutoModelForCausalLM.from_pretrained(settings["model"], dtype="auto", attn_implementation="sdpa")
     model.to(settings["device"])
     kept = settings["slots"] - interval

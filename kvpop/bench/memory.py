@@ -22,7 +22,7 @@ def check_measurable(device: torch.device) -> None:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The allocator's peak on CUDA, and the resident set's on the CPU."""
+    """Run `work` and measure its peak: the allocator's on CUDA, and the resident set's on the CPU."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -32,18 +32,21 @@ def check_peer(python: str) -> None:
 
 
 def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
-    """The press compresses at every step, as we do; and in rounds, which cost it less. A sample is one round."""
+    """Time a step against the press, which compresses at every step, as we do, or in rounds, which cost it less.
+
+    A sample is one round.
+    """
     interval = max(2, workload.length(_INTERVAL))
     slots = workload.budget.slots
-    with ExitStack() as blocks:
-        ours = full_decoder(blocks, model, SCORERS, workload, BATCH)
-        folder = blocks.enter_context(TemporaryDirectory())
+    with ExitStack() as stack:
+        ours = full_decoder(stack, model, SCORERS, workload, BATCH)
+        folder = stack.enter_context(TemporaryDirectory())
         model.save_pretrained(folder)
         settings = {"model": folder, "device": str(model.device), "threads": torch.get_num_threads()}
         settings |= {"batch": BATCH, "slots": slots, "intervals": [1, interval]}
         # -P keeps this folder's modules off the script's path.
         command = [workload.kvpress, "-P", str(_SCRIPT), json.dumps(settings)]
-        peer = blocks.enter_context(
+        peer = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         )
         versions = _answer(peer)
@@ -51,17 +54,17 @@ def beside_kvpress(model: PreTrainedModel, workload: Workload) -> Result:
             f"kvpress, interval {each}": partial(_step, peer, each) for each in (1, interval)
         }
         costs = dict.fromkeys([*rivals, SCORERS], ours.cost)
-        backbone = decoder_without_attention(blocks, model, BATCH)
+        backbone = decoder_without_attention(stack, model, BATCH)
         rivals |= {SCORERS: ours, NO_ATTENTION: backbone}
         costs[NO_ATTENTION] = backbone.cost
         times = interleaved(
             rivals, model.device, rounds=workload.repeats, calls=interval, warm_up=2, costs=costs
         )
     own = times.pop(SCORERS)
-    least = times.pop(NO_ATTENTION)
+    no_attention = times.pop(NO_ATTENTION)
     ratios = [Ratio.of(time, own, RatioTarget("at least", 2, "cpu")) for time in times.values()]
     # No cache at all could lead by more than this.
-    ratios.append(Ratio.of(times[f"kvpress, interval {interval}"], least))
+    ratios.append(Ratio.of(times[f"kvpress, interval {interval}"], no_attention))
     return Result(
         f"A step against the decoding press with StreamingLLM's score ({versions}), batch {BATCH}, {slots:,} slots",
         ratios,

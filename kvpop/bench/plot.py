@@ -22,8 +22,11 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
         for figure in measurement["figures"]:
             if "curve" in figure:
                 curves[figure["curve"]].append((figure["tokens"], figure["median"] / 1e6))
-    heights = {"ratios": 0.25 * len(ratios) + 1.2} if ratios else {}
-    heights |= {"memory": 2.6} if curves else {}
+    heights = {}
+    if ratios:
+        heights["ratios"] = 0.25 * len(ratios) + 1.2
+    if curves:
+        heights["memory"] = 2.6
     picture = Figure(figsize=(9, sum(heights.values()) + 0.5), layout="constrained")
     axes = picture.subplot_mosaic([[name] for name in heights], height_ratios=list(heights.values()))
     picture.suptitle("{model} in {dtype} on {device_name}".format(**report["environment"]), parse_math=False)

@@ -57,43 +57,36 @@ def by_dtype(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def _time_prefills(rivals: dict[str, tuple[PreTrainedModel, str]], workload: Workload) -> dict[str, Figure]:
-    """Each rival is a model, and the kind of cache that it reads the prompt with."""
+    """Time each rival, which is a model and the kind of cache that it reads the prompt with."""
     length = workload.length(LENGTH)
     calls = {}
     costs = {}
-    with ExitStack() as blocks:
+    with ExitStack() as stack:
         for name, (model, kind) in rivals.items():
-            calls[name] = partial(
-                blocks.enter_context(_prefill(model, kind, workload)), random_tokens(model, length)
-            )
+            prefill = stack.enter_context(_prefill(model, kind, workload))
+            calls[name] = partial(prefill, random_tokens(model, length))
             if kind != NO_ATTENTION:
-                costs[name] = forward_cost(
-                    model, length, None if kind == "dense" else budget_of(model, kind, workload)
-                )
+                budget = None if kind == "dense" else budget_of(model, kind, workload)
+                costs[name] = forward_cost(model, length, budget)
         return interleaved(calls, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
 
 
 def memory_by_length(model: PreTrainedModel, workload: Workload) -> Result:
     lengths = [workload.length(length) for length in MEMORY_LENGTHS]
-    dense, ours = (
-        [
-            Figure(
-                f"{name}, {length:,} tokens",
-                "bytes",
-                [_peak(model, name, workload, length)],
-                curve=(name, length),
-            )
-            for length in lengths
-        ]
-        for name in ("dense", "mlp")
-    )
+
+    def figure(name: str, length: int) -> Figure:
+        peak = _peak(model, name, workload, length)
+        return Figure(f"{name}, {length:,} tokens", "bytes", [peak], curve=(name, length))
+
+    dense = [figure("dense", length) for length in lengths]
+    ours = [figure("mlp", length) for length in lengths]
     # A GPU's chunk is far longer than the shortest prompt.
     growth = Ratio.of(ours[-1], ours[0], RatioTarget("at most", 1.3, "cpu"))
     return Result("Prefill's peak memory above the weights", [*map(Ratio.of, dense, ours), growth])
 
 
 def time_by_length(model: PreTrainedModel, workload: Workload) -> Result:
-    """On a tiny model, whose own arithmetic is too little to hide a cost that grows."""
+    """Time two lengths on a tiny model, whose own arithmetic is too little to hide a cost that grows."""
     short, long = map(workload.length, TIME_LENGTHS)
     tiny = load_model(_TINY_MODEL, model.dtype, model.device)
     with _prefill(tiny, "mlp", workload) as prefill:
@@ -106,7 +99,7 @@ def time_by_length(model: PreTrainedModel, workload: Workload) -> Result:
 
 @contextmanager
 def _prefill(model: PreTrainedModel, name: str, workload: Workload) -> Iterator[Callable[[Tensor], None]]:
-    """A function that reads a prompt and then forgets it. Lazy imports and compilation are over."""
+    """Yield a function that reads a prompt and then forgets it. Lazy imports and compilation are over by then."""
     budget = workload.budget
     warm_up = random_tokens(model, budget.slots + budget.window + 1)
     if name == "dense":

@@ -29,20 +29,25 @@ class Figure:
         return median(self.samples)
 
     def scaled(self, factor: float) -> "Figure":
-        """Of `factor` times the work."""
+        """Return the figure for `factor` times the work."""
         cost = self.cost and Cost(self.cost.operations * factor, self.cost.nbytes * factor, self.cost.dtype)
         return replace(self, samples=[sample * factor for sample in self.samples], cost=cost)
 
 
 class RatioTarget(NamedTuple):
+    """The bound that a ratio should meet."""
+
     relation: Literal["at most", "at least", "exactly"]
     bound: float
     device: Literal["cpu", "cuda"] | None = None
     """The only kind of device that it is set for."""
 
     def met_by(self, value: float) -> bool:
-        outcomes = {"at most": value <= self.bound, "at least": value >= self.bound}
-        return outcomes.get(self.relation, value == self.bound)
+        if self.relation == "at most":
+            return value <= self.bound
+        if self.relation == "at least":
+            return value >= self.bound
+        return value == self.bound
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Ratio:
 
     @property
     def value(self) -> float | None:
-        """Of the medians. None if the denominator was too small to measure."""
+        """The ratio of the medians, or None if the denominator was too small to measure."""
         return self.numerator.median / self.denominator.median if self.denominator.median > 0 else None
 
 

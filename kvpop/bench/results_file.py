@@ -31,8 +31,10 @@ class ResultsFile:
         self._device = model.device
         self._workload = workload
         self._environment = environment(model)
-        name = "{device_name} {threads} threads" if model.device.type == "cpu" else "{device_name}"
-        name = (name + " {model} {dtype}").format(**self._environment)
+        machine = self._environment["device_name"]
+        if model.device.type == "cpu":
+            machine += f" {self._environment['threads']} threads"
+        name = f"{machine} {self._environment['model']} {self._environment['dtype']}"
         if not workload.is_reference:
             name += f" shrink {workload.shrink} budget {workload.budget.slots}"
         self.path = folder / f"{re.sub('[^a-z0-9]+', '-', name.lower()).strip('-')}.json"
@@ -46,7 +48,7 @@ class ResultsFile:
         }
 
     def add(self, name: str, result: Result) -> None:
-        """Saves at once, so that a run that stops loses one measurement at most."""
+        """Add a result and save at once, so that a run that stops loses one measurement at most."""
         workload = self._workload
         counts = {key: getattr(workload, key) for key in ("shrink", "rounds", "steps", "repeats")}
         self.data["measurements"][name] = {
@@ -91,7 +93,10 @@ def _figure(figure: Figure, device: torch.device) -> dict[str, Any]:
     entry = {"name": figure.name, "unit": figure.unit, "median": figure.median, "samples": figure.samples}
     if figure.cost is not None:
         entry |= {**figure.cost._asdict(), "floor": floor_seconds(figure.cost, device)}
-    return entry if figure.curve is None else entry | {"curve": figure.curve[0], "tokens": figure.curve[1]}
+    if figure.curve is not None:
+        curve, tokens = figure.curve
+        entry |= {"curve": curve, "tokens": tokens}
+    return entry
 
 
 def _ratio(ratio: Ratio, device: torch.device, judged: bool) -> dict[str, Any]:
@@ -124,7 +129,7 @@ def environment(model: PreTrainedModel) -> dict[str, Any]:
 
 
 def shown_name(name: str) -> str:
-    """Results get published, so a folder appears without its path."""
+    """Leave out a folder's path, since results get published."""
     return Path(name).resolve().name if name and Path(name).is_dir() else name
 
 

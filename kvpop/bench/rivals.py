@@ -38,7 +38,7 @@ def dense_twin(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def in_both_dtypes(model: PreTrainedModel) -> dict[str, PreTrainedModel]:
-    """Only the weights are cast: RoPE's frequencies stay in fp32, as when a model is loaded."""
+    """Copy the model in fp32 and bf16. RoPE's frequencies stay in fp32, as when a model is loaded."""
 
     def cast(dtype: torch.dtype) -> PreTrainedModel:
         weights = {id(each): nn.Parameter(each.detach().to(dtype)) for each in model.parameters()}
@@ -48,11 +48,10 @@ def in_both_dtypes(model: PreTrainedModel) -> dict[str, PreTrainedModel]:
 
 
 def dtype_ratios(times: dict[str, Figure]) -> list[Ratio]:
-    """The second is the model's own, which depends on whether the processor has bf16 instructions."""
-    own = (times[f"{name}, {NO_ATTENTION}"] for name in ("bfloat16", "float32"))
+    """Compare bf16 with fp32, and again without attention, which shows what the processor makes of bf16."""
     return [
         Ratio.of(times["bfloat16"], times["float32"], RatioTarget("at most", 1)),
-        Ratio.of(next(own), next(own)),
+        Ratio.of(times[f"bfloat16, {NO_ATTENTION}"], times[f"float32, {NO_ATTENTION}"]),
     ]
 
 
@@ -62,7 +61,7 @@ def random_tokens(model: PreTrainedModel, length: int) -> Tensor:
 
 
 def policy_of(model: PreTrainedModel, name: str, workload: Workload) -> LoadedPolicy:
-    """`name` is a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
+    """Load a baseline, `SCORERS`, or a kind of scorer with random weights, which cost what trained ones do."""
     if name == SCORERS and workload.scorers:
         return load_policy(workload.scorers, BundledScorers(shape_of(model.config)))
     if name not in _KINDS:
@@ -98,7 +97,7 @@ def largest_head(cache: FixedCache) -> int:
 
 
 class Decoder:
-    """Each call is one step of greedy decoding."""
+    """Takes one step of greedy decoding at each call."""
 
     def __init__(self, model: PreTrainedModel, arguments: dict[str, Any], batch: int, cost: Cost) -> None:
         self.forward = model
@@ -113,16 +112,16 @@ class Decoder:
 
 
 def full_decoder(
-    blocks: ExitStack,
+    stack: ExitStack,
     model: PreTrainedModel,
     name: str,
     workload: Workload,
     batch: int,
     bits: int = FULL_PRECISION,
 ) -> Decoder:
-    """With every slot of every head filled. It stays attached until `blocks` closes."""
+    """Make a decoder with every slot of every head filled. It stays attached until `stack` closes."""
     twin = twin_of(model)
-    cache = blocks.enter_context(attached(twin, name, workload, bits))
+    cache = stack.enter_context(attached(twin, name, workload, bits))
     position = largest_head(cache)
     cache.prefill(random_tokens(model, position))
     cache.batch_repeat_interleave(batch)
@@ -131,7 +130,7 @@ def full_decoder(
 
 
 def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
-    """transformers' own cache under SDPA, holding `position` random keys and values in each row."""
+    """Make a decoder on transformers' own cache under SDPA, with `position` random tokens in each row."""
     twin = dense_twin(model)
     shape = shape_of(model.config)
     cache = DynamicCache(config=twin.config)
@@ -146,7 +145,7 @@ def dense_decoder(model: PreTrainedModel, position: int, batch: int) -> Decoder:
 
 @contextmanager
 def without_attention(model: PreTrainedModel) -> Iterator[Callable[..., Any]]:
-    """A model whose attention returns its query, which leaves the work that no cache could save."""
+    """Yield a forward pass whose attention returns its query, which leaves the work that no cache could save."""
     twin = twin_of(model)
 
     def forward(input_ids: Tensor, **options: Any) -> Any:
@@ -157,7 +156,7 @@ def without_attention(model: PreTrainedModel) -> Iterator[Callable[..., Any]]:
         yield forward
 
 
-def decoder_without_attention(blocks: ExitStack, model: PreTrainedModel, batch: int) -> Decoder:
+def decoder_without_attention(stack: ExitStack, model: PreTrainedModel, batch: int) -> Decoder:
     decoder = Decoder(model, {}, batch, step_cost(model, batch, 0))
-    decoder.forward = blocks.enter_context(without_attention(model))
+    decoder.forward = stack.enter_context(without_attention(model))
     return decoder

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
+from kvpop.bench.results import Figure, Ratio, RatioTarget, Result, Unit
 from kvpop.bench.rivals import SCORERS, budget_of, policy_of
 from kvpop.bench.workload import Workload
 from kvpop.errors import KvpopError
@@ -86,10 +87,13 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
-    token, first, full, mean = (
-        {name: Figure(f"{name}, {words}", unit, samples(run)) for name, run in runs.items()}
-        for words, unit, samples in _FIGURES
-    )
+    def figures(label: str, unit: Unit, samples: Callable[[ServingRun], list[float]]) -> dict[str, Figure]:
+        return {name: Figure(f"{name}, {label}", unit, samples(run)) for name, run in runs.items()}
+
+    token = figures("an output token", "seconds", lambda run: [run.seconds / run.tokens])
+    first = figures("to the first token", "seconds", lambda run: run.first_tokens)
+    full = figures("in flight at full length", "requests", lambda run: [run.at_full_length])
+    mean = figures("in flight on average", "requests", lambda run: [fmean(run.in_flight)])
     return [
         Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", _LEAD)),
         Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
@@ -100,14 +104,6 @@ def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
         Ratio("first token, kvpop / dense", first[_OURS], first[_DENSE]),
         Ratio("first token, kvpop / ample", first[_OURS], first[_AMPLE]),
     ]
-
-
-_FIGURES: list[tuple[str, Any, Any]] = [
-    ("an output token", "seconds", lambda run: [run.seconds / run.tokens]),
-    ("to the first token", "seconds", lambda run: run.first_tokens),
-    ("in flight at full length", "requests", lambda run: [run.at_full_length]),
-    ("in flight on average", "requests", lambda run: [fmean(run.in_flight)]),
-]
 
 
 def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Settings:
@@ -124,7 +120,7 @@ def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Setti
 
 
 def _serve(model: str, settings: Settings | None, arguments: dict[str, Any], load: Load) -> ServingRun:
-    """In a process of its own, which also holds vLLM's scheduler and worker, so that each step can be counted."""
+    """Serve a load, in a fresh process. It holds vLLM's scheduler and worker, so that each step can be counted."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     with running_vllm(model, settings, arguments) as llm:
         _drive(llm, load._replace(length=load.prompt + 2))
@@ -149,22 +145,22 @@ def _drive(llm: Any, load: Load) -> ServingRun:
         "output_kind": RequestOutputKind.DELTA,
     }
     start = perf_counter()
-    for index, prompt in enumerate(
-        engine.renderer.render_cmpl([{"prompt_token_ids": p} for p in prompts.tolist()])
-    ):
+    rendered = engine.renderer.render_cmpl([{"prompt_token_ids": ids} for ids in prompts.tolist()])
+    for index, prompt in enumerate(rendered):
         engine.add_request(str(index), prompt, SamplingParams(temperature=0, **options))
     first: dict[str, float] = {}
     in_flight = []
     at_full_length = 0
     tokens = 0
-    while engine.has_unfinished_requests() and not (
-        at_full_length and perf_counter() - start > load.deadline
-    ):
+    while engine.has_unfinished_requests():
+        if at_full_length and perf_counter() - start > load.deadline:
+            break
         outputs = engine.step()
         for output in outputs:
             first.setdefault(output.request_id, perf_counter() - start)
             tokens += len(output.outputs[0].token_ids)
-        in_flight += [len(outputs)] if outputs else []
+        if outputs:
+            in_flight.append(len(outputs))
         if not at_full_length and any(output.finished for output in outputs):
             at_full_length = len(outputs)
     return ServingRun(perf_counter() - start, tokens, list(first.values()), in_flight, at_full_length)

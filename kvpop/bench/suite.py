@@ -20,7 +20,7 @@ from kvpop.serving import check_vllm
 class Measurement(NamedTuple):
     measure: Callable[[PreTrainedModel, Workload], Result]
     lengths: Sequence[int] = ()
-    """Before shrinking. Its budget must be below them all."""
+    """The lengths that it measures, before shrinking. Its budget must be below them all."""
     budgets: int = 1
     """Its slots, as a multiple of the run's."""
     runs_the_model: bool = True
@@ -58,10 +58,10 @@ MEASUREMENTS = {
 
 
 def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
-    """By default all that need nothing more. Refuses what can be known to fail before the model loads."""
-    names = names or [
-        name for name in MEASUREMENTS if name != "serving" and (name != "kvpress" or workload.kvpress)
-    ]
+    """Pick measurements, by default all that need nothing more, and refuse those that are bound to fail."""
+    if not names:
+        left_out = {"serving"} if workload.kvpress else {"serving", "kvpress"}
+        names = [name for name in MEASUREMENTS if name not in left_out]
     for name in names:
         if name not in MEASUREMENTS:
             raise KvpopError(f"There is no measurement {name!r}. Choose from: {', '.join(MEASUREMENTS)}.")
@@ -84,13 +84,12 @@ def check_model(model: PreTrainedModel, chosen: dict[str, Measurement], workload
     with attached(twin_of(model), SCORERS, workload) as cache:
         largest = largest_head(cache)
     limit = rope_limit(model.config)
+    if limit is None:
+        return
     for name, measurement in chosen.items():
         longest = max([*map(workload.length, measurement.lengths), measurement.budgets * largest])
-        if (
-            limit is not None
-            and measurement.runs_the_model
-            and longest + decoding.steps_taken(workload) > limit
-        ):
+        last_position = longest + decoding.steps_taken(workload)
+        if measurement.runs_the_model and last_position > limit:
             raise KvpopError(
                 f"This model changes its RoPE frequencies after {limit} tokens, and {name!r} goes past that. "
                 "Raise --shrink, or name other measurements with --only."

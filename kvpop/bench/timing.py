@@ -17,7 +17,7 @@ def interleaved(
     warm_up: int,
     costs: Mapping[str, Cost] | None = None,
 ) -> dict[str, Figure]:
-    """Seconds a call, by rival: one sample a round, which is the mean of `calls` calls."""
+    """Measure each rival's seconds a call: one sample a round, which is the mean of `calls` calls."""
     for rival in rivals.values():
         for _ in range(warm_up):
             rival()

@@ -22,7 +22,7 @@ _DENSE = "dense forward"
 
 
 def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
-    """The dense pass leaves out the output head, as the training step does."""
+    """Time a training step against a dense pass. Both leave out the output head."""
     length = workload.length(LENGTH)
     shape = shape_of(model.config)
     tokens = random_tokens(model, length)
@@ -31,11 +31,13 @@ def beside_forward(model: PreTrainedModel, workload: Workload) -> Result:
         _DENSE: torch.no_grad()(partial(decoder, tokens, use_cache=False))
     }
     costs = {_DENSE: forward_cost(model, length)}
-    target = 2 * shape.layers * shape.query_heads * shape.head_dim * pairs(length - workload.budget.window)
+    target_operations = (
+        2 * shape.layers * shape.query_heads * shape.head_dim * pairs(length - workload.budget.window)
+    )
     for lse in ("dense", "sparse"):
         forward = forward_cost(model, length, workload.budget if lse == "sparse" else None)
         rivals[f"step, {lse} LSE"] = _step(model, workload, TrainingBatch.of(tokens[0]), lse)
-        costs[f"step, {lse} LSE"] = forward._replace(operations=forward.operations + target)
+        costs[f"step, {lse} LSE"] = forward._replace(operations=forward.operations + target_operations)
     times = interleaved(rivals, model.device, rounds=workload.repeats, calls=1, warm_up=1, costs=costs)
     dense = times.pop(_DENSE)
     return Result(

@@ -11,7 +11,7 @@ BATCH = 8
 
 @dataclass
 class Workload:
-    """`rounds` samples of each short time, each the mean of `steps` calls; `repeats` of each long one."""
+    """A run's sizes: `rounds` samples of each short time, each of `steps` calls; `repeats` of each long one."""
 
     slots: int | None
     shrink: int
@@ -35,7 +35,7 @@ class Workload:
         return max(1, tokens // self.shrink)
 
     def times(self, factor: int) -> "Workload":
-        """With `factor` times the slots."""
+        """Return this workload with `factor` times the slots."""
         return replace(self, slots=factor * self.budget.slots)
 
     @property

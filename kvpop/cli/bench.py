@@ -6,8 +6,8 @@ from kvpop.workflows.bench import bench
 
 
 def main(argv: list[str]) -> None:
-    report, taken, left = run(bench, "bench", argv)
-    print_report(report.data, taken)
-    if left:
-        print(f"Not measured in this run: {', '.join(left)}.")
-    print(f"Results: {report.path}")
+    results, measured, skipped = run(bench, "bench", argv)
+    print_report(results.data, measured)
+    if skipped:
+        print(f"Not measured in this run: {', '.join(skipped)}.")
+    print(f"Results: {results.path}")

@@ -5,4 +5,5 @@ from kvpop.workflows.calibrate import calibrate
 
 
 def main(argv: list[str]) -> None:
-    print(f"Use it as --policy triattention:calibration={run(calibrate, 'calibrate', argv)}")
+    path = run(calibrate, "calibrate", argv)
+    print(f"Use it as --policy triattention:calibration={path}")

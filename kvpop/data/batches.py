@@ -30,7 +30,7 @@ class TrainingBatch(NamedTuple):
 
     @classmethod
     def of(cls, tokens: torch.Tensor) -> "TrainingBatch":
-        """One text `[S]` with no prompt."""
+        """Make a batch of one text `[S]` with no prompt."""
         positions = torch.arange(len(tokens), device=tokens.device)
         return cls(tokens[None], positions[None], [Span(0, 0, len(tokens), None)])
 
@@ -77,7 +77,10 @@ class Batches:
         return len(self._corpus if self._packed is None else self._packed)
 
     def get(self, index: int, rank: int = 0, world_size: int = 1, skip: int = 0) -> TrainingBatch:
-        """One rank's batch number `index` after `skip` rows. Together, ranks see what one with a larger batch would."""
+        """Return one rank's batch number `index`, counted after `skip` rows.
+
+        Together, the ranks see what one rank with a larger batch would.
+        """
         if index < 0 or not 0 <= rank < world_size:
             raise KvpopError(f"There is no batch {index} for rank {rank} of {world_size}: both count from 0.")
         first = skip + (index * world_size + rank) * self._batch_size
@@ -86,7 +89,9 @@ class Batches:
     def _documents(self, row_number: int) -> list[Document]:
         epoch, place = divmod(row_number, self.rows)
         row = int(_epoch_order(self.rows, self._seed, epoch)[place])
-        return [self._corpus[index] for index in ([row] if self._packed is None else self._packed[row])]
+        if self._packed is None:
+            return [self._corpus[row]]
+        return [self._corpus[index] for index in self._packed[row]]
 
 
 @lru_cache(maxsize=4)
@@ -95,7 +100,7 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """Rows of indices into `lengths`, each summing to at most `capacity`, by best-fit decreasing."""
+    """Fit documents into rows of `capacity` tokens by best-fit decreasing. A row lists indices into `lengths`."""
     rows: list[list[int]] = []
     # Rows are filed under their free space, so a search covers at most `capacity` values.
     rows_with_space: dict[int, list[list[int]]] = {}
@@ -107,7 +112,8 @@ def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
             space = spaces[tightest]
             row = rows_with_space[space].pop()
             if not rows_with_space[space]:
-                del rows_with_space[space], spaces[tightest]
+                del rows_with_space[space]
+                del spaces[tightest]
         else:
             space = capacity
             row = []

@@ -21,7 +21,7 @@ def render_chat(
     add_generation_prompt: bool = False,
     **template_variables: Any,
 ) -> str:
-    """The text of a conversation, special tokens included: tokenize it with `add_special_tokens=False`.
+    """Render a conversation as text, special tokens included. Tokenize it with `add_special_tokens=False`.
 
     Reasoning, system messages, tools, their calls and their results take the template's own form where it has
     one, and are written into the messages where it would drop them.
@@ -46,15 +46,15 @@ def render_chat(
             ) from error
 
     turns = clean_messages(messages)
-    for mark, rescue in _RESCUES:
+    for mark, fallback in _FALLBACKS:
         for index in _dropped(turns, mark, render):
-            turns[index] = rescue(turns[index])
+            turns[index] = fallback(turns[index])
     for index in reversed(_dropped(turns, _mark_system, render)):
         turns[index : index + 2] = _write_system_into_next(*turns[index : index + 2])
     text = render(turns)
     if offered and text == render(turns, None):
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in offered)
-        text = render([_after(f"<tools>\n{listed}\n</tools>", turns[0]), *turns[1:]])
+        text = render([_prepend(f"<tools>\n{listed}\n</tools>", turns[0]), *turns[1:]])
     for tag, disguise in _DISGUISES.items():
         text = text.replace(disguise, tag)
     return checked_text(text, "messages")
@@ -65,7 +65,7 @@ def _dropped(
     mark: Callable[[Message, str], Message | None],
     render: Callable[[list[Message]], str],
 ) -> list[int]:
-    """The turns whose marked part the template leaves out. That can depend on a turn's place, so we ask."""
+    """Find the turns whose marked part the template leaves out, by rendering them: their place can matter."""
     markers = [f"kvpopmark{index}x" for index in range(len(turns))]
     marked = [mark(turn, marker) for turn, marker in zip(turns, markers, strict=True)]
     if not any(marked):
@@ -87,7 +87,9 @@ def _mark_calls(turn: Message, marker: str) -> Message | None:
 
 
 def _mark_text_beside_calls(turn: Message, marker: str) -> Message | None:
-    return {**turn, "content": turn["content"] + marker} if "tool_calls" in turn and turn["content"] else None
+    if "tool_calls" not in turn or not turn["content"]:
+        return None
+    return {**turn, "content": turn["content"] + marker}
 
 
 def _mark_result(turn: Message, marker: str) -> Message | None:
@@ -116,11 +118,12 @@ def _write_result_as_user(turn: Message) -> Message:
 
 def _write_system_into_next(system: Message, following: Message | None = None) -> list[Message]:
     if following is not None and following["role"] == "user":
-        return [_after(system["content"], following)]
-    return [{"role": "user", "content": system["content"]}, *([following] if following else [])]
+        return [_prepend(system["content"], following)]
+    as_user = {"role": "user", "content": system["content"]}
+    return [as_user, following] if following else [as_user]
 
 
-def _after(text: str, turn: Message) -> Message:
+def _prepend(text: str, turn: Message) -> Message:
     return {**turn, "content": f"{text}\n\n{turn['content']}"}
 
 
@@ -132,7 +135,7 @@ def _disguise_reasoning(turn: Message) -> Message:
 
 
 # Reasoning comes last: whether a template keeps it depends on the turns around it.
-_RESCUES = (
+_FALLBACKS = (
     (_mark_calls, _write_calls_as_text),
     (_mark_text_beside_calls, _write_calls_as_text),
     (_mark_result, _write_result_as_user),

@@ -35,7 +35,7 @@ class Corpus:
 
     @classmethod
     def open(cls, path: Path) -> "Corpus":
-        """All the documents in a file from `write_corpus`."""
+        """Open all the documents in a file from `write_corpus`."""
         import datasets
 
         dataset = datasets.Dataset.from_file(str(path))
@@ -67,7 +67,7 @@ class Corpus:
         return hashlib.sha256(self._column("digest").tobytes()).hexdigest()[:32]
 
     def take(self, count: int) -> "Corpus":
-        """The first `count` documents, or all if there are fewer."""
+        """Select the first `count` documents, or all if there are fewer."""
         if count < 0:
             raise KvpopError(f"Cannot take {count} documents. Give a count of 0 or more.")
         return self._select(slice(count))
@@ -76,19 +76,20 @@ class Corpus:
         return self._select(seeded_order(len(self), seed))
 
     def balanced(self) -> "Corpus":
-        """One document from each source in turn, until it runs out. Each source keeps its order."""
+        """Take one document from each source in turn, until it runs out. Each source keeps its order."""
         sources = self._column("source")
         turns = np.zeros_like(sources)
         for source in np.unique(sources):
-            turns[sources == source] = np.arange((sources == source).sum())
+            from_source = sources == source
+            turns[from_source] = np.arange(from_source.sum())
         return self._select(np.lexsort((sources, turns)))
 
     def edited(self, edit: Callable[[Document], Document]) -> "Corpus":
-        """`edit` runs on a document whenever it is read, and must keep its length."""
+        """Apply `edit` to a document whenever it is read. It must keep the document's length."""
         return Corpus(self._dataset, self._rows, edit)
 
     def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
-        """(train, validation), with about `fraction` of the documents in validation and neither side empty.
+        """Split into (train, validation), with about `fraction` in validation and neither side empty.
 
         Pieces of one text stay together, and so do conversations with the same first user message.
         """
@@ -114,7 +115,7 @@ class Corpus:
 
 
 def seeded_order(count: int, *seeds: int) -> np.ndarray:
-    """A permutation of `range(count)` that depends on the seeds alone."""
+    """Return a permutation of `range(count)` that depends on the seeds alone."""
     # NumPy promises a fixed stream for its bit generators, but not for Generator.permutation.
     keys = np.random.PCG64([int(seed) % 2**64 for seed in seeds]).random_raw(count)
     return np.argsort(keys, kind="stable")

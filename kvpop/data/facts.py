@@ -13,7 +13,7 @@ import torch
 
 from kvpop.data.corpus import Document
 
-_TOKENS_A_FACT = 192
+_TOKENS_PER_FACT = 192
 _WHATS = "tag mark sign scribble label motto stamp emblem inscription caption watchword legend entry heading"
 _THINGS = "locker parcel safe crate boat cabin ticket archive jar sample van banner folder lantern kettle"
 _SORTS = "almond crimson granite indigo maple nickel saffron velvet walnut willow oldest spare upper dusty"
@@ -38,9 +38,10 @@ _ALPHABETS = string.ascii_letters, string.digits, "#%&*+-/@_"
 
 
 def make_fact(random: Random, tokenizer: Any, tokens: list[int]) -> tuple[str, str]:
-    """A statement, and a later passage that needs it. `tokens` are the document's."""
+    """Make up a statement, and a later passage that needs it. `tokens` are the document's."""
     whose = f"the {random.choice(_SORTS.split())} {random.choice(_THINGS.split())}"
-    value = random.choices([_gibberish, _excerpt, _scrawl], [3, 1, 1])[0](random, tokenizer, tokens)
+    (make_value,) = random.choices([_gibberish, _excerpt, _scrawl], weights=[3, 1, 1])
+    value = make_value(random, tokenizer, tokens)
     blanks = {"what": random.choice(_WHATS.split()), "whose": whose, "value": " ".join(value.split())}
     gap = random.choice([" {}", "\n{}\n", "\n\n{}\n\n"])
     statement, recall = (gap.format(text.format(**blanks)) for text in random.choice(_WORDINGS))
@@ -48,7 +49,7 @@ def make_fact(random: Random, tokenizer: Any, tokens: list[int]) -> tuple[str, s
 
 
 def _gibberish(random: Random, tokenizer: Any, _: list[int]) -> str:
-    """Tokens from all over the vocabulary. The early ones are the common ones, and are drawn more often."""
+    """Draw tokens from all over the vocabulary, and more often the early ones, which are the common ones."""
     drawn = [int(len(tokenizer) * random.random() ** 2) for _ in range(random.randint(2, 5))]
     return tokenizer.decode(drawn, skip_special_tokens=True).replace("\N{REPLACEMENT CHARACTER}", "")
 
@@ -59,11 +60,15 @@ def _excerpt(random: Random, tokenizer: Any, tokens: list[int]) -> str:
 
 
 def _scrawl(random: Random, *_: Any) -> str:
-    return "".join(map(random.choice, random.choices(_ALPHABETS, [2, 4, 1], k=random.randint(4, 9))))
+    alphabets = random.choices(_ALPHABETS, weights=[2, 4, 1], k=random.randint(4, 9))
+    return "".join(random.choice(alphabet) for alphabet in alphabets)
 
 
 def with_facts(document: Document, tokenizer: Any, share: float) -> Document:
-    """With a chance of `share`, `document` with facts in it, cut to its old length. Its tokens decide every draw."""
+    """Put facts into `document` with a chance of `share`, and cut it to its old length.
+
+    Its tokens decide every draw.
+    """
     tokens = document.tokens.tolist()
     random = Random(document.tokens.numpy().tobytes())
     if random.random() >= share:
@@ -71,16 +76,17 @@ def with_facts(document: Document, tokenizer: Any, share: float) -> Document:
     first = max(8, document.prompt_length or 0)
     facts = [
         tokenizer(list(make_fact(random, tokenizer, tokens)), add_special_tokens=False)["input_ids"]
-        for _ in range(max(1, len(tokens) // _TOKENS_A_FACT))
+        for _ in range(max(1, len(tokens) // _TOKENS_PER_FACT))
     ]
-    room = len(tokens) - first - sum(len(part) for fact in facts for part in fact)
-    if room <= 0:
+    span = len(tokens) - first - sum(len(part) for fact in facts for part in fact)
+    if span <= 0:
         return document
     insertions = []
     for statement, recall in facts:
         stated = random.uniform(0, 0.6)
-        insertions += [(stated, statement), (random.uniform(stated + 0.25, 1), recall)]
+        recalled = random.uniform(stated + 0.25, 1)
+        insertions += [(stated, statement), (recalled, recall)]
     for place, inserted in sorted(insertions, reverse=True):
-        at = first + int(place * room)
+        at = first + int(place * span)
         tokens[at:at] = inserted
     return document._replace(tokens=torch.tensor(tokens[: len(document.tokens)]))

@@ -8,12 +8,12 @@ from kvpop.errors import KvpopError
 
 _CONVERSATIONS = ("conversations", "conversation")
 _REPLIES = ("output", "response", "completion")
-_OF_A_DOCUMENT = ("messages", "text", *_CONVERSATIONS, "instruction", "prompt")
-_OF_A_PROMPT = ("messages", "prompt", "text", *_CONVERSATIONS, "instruction")
+_DOCUMENT_FIELDS = ("messages", "text", *_CONVERSATIONS, "instruction", "prompt")
+_PROMPT_FIELDS = ("messages", "prompt", "text", *_CONVERSATIONS, "instruction")
 
 
 class Content(NamedTuple):
-    """Either `messages` or `text`."""
+    """What a record holds: either `messages` or `text`."""
 
     messages: list[Message] | None
     text: str | None
@@ -21,12 +21,12 @@ class Content(NamedTuple):
 
 
 def has_layout(record: Record) -> bool:
-    return any(record.get(name) is not None for name in _OF_A_DOCUMENT)
+    return any(record.get(name) is not None for name in _DOCUMENT_FIELDS)
 
 
 def content_of(record: Record, *, as_prompt: bool = False) -> Content:
-    """`as_prompt` leaves out the reply that an `instruction` or a `prompt` comes with."""
-    field = first_field(record, _OF_A_PROMPT if as_prompt else _OF_A_DOCUMENT)
+    """Read a record in any layout. `as_prompt` leaves out the reply to an `instruction` or a `prompt`."""
+    field = first_field(record, _PROMPT_FIELDS if as_prompt else _DOCUMENT_FIELDS)
     system = checked_text(record.get("system") or record.get("system_prompt") or "", "system")
     tools = clean_tools(record.get("tools") or record.get("functions"))
     if field == "text":
@@ -34,7 +34,7 @@ def content_of(record: Record, *, as_prompt: bool = False) -> Content:
         _check_written_into(text, system, tools)
         return Content(None, text)
     if field in ("instruction", "prompt"):
-        messages = _asked(record, field)
+        messages = _prompt_turns(record, field)
         if not as_prompt:
             reply = first_field(record, _REPLIES)
             messages += _turns(record[reply], reply, "assistant")
@@ -46,8 +46,11 @@ def content_of(record: Record, *, as_prompt: bool = False) -> Content:
     return Content(messages, None, tools)
 
 
-def _asked(record: Record, field: str) -> list[Message]:
-    """Alpaca's layout has earlier turns as pairs, and puts what an instruction is about in a field of its own."""
+def _prompt_turns(record: Record, field: str) -> list[Message]:
+    """Read the turns before the reply.
+
+    Alpaca's layout has earlier turns as pairs, and puts what an instruction is about in a field of its own.
+    """
     history = record.get("history") or []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise KvpopError("`history` must be a list of [question, answer] pairs.")
@@ -57,13 +60,13 @@ def _asked(record: Record, field: str) -> list[Message]:
         for text, role in zip(pair, ("user", "assistant"), strict=True)
         for turn in _turns(text, "history", role)
     ]
-    asked = record[field]
+    question = record[field]
     if field == "instruction":
         parts = (checked_text(record[name], name) for name in (field, "input", "context") if record.get(name))
-        asked = "\n\n".join(parts)
-    if isinstance(asked, str) and not asked.strip():
+        question = "\n\n".join(parts)
+    if isinstance(question, str) and not question.strip():
         raise KvpopError(f"`{field}` is empty. Fill it in or remove the record.")
-    return earlier + _turns(asked, field, "user")
+    return earlier + _turns(question, field, "user")
 
 
 def _turns(value: object, name: str, role: str) -> list[Message]:

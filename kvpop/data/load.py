@@ -31,7 +31,7 @@ def load_corpus(
     limit: int | None = None,
     limit_each: int | None = None,
 ) -> Corpus:
-    """The first `limit` pieces of `sources` that have `min_length` tokens or more, and `limit_each` of any one file.
+    """Load the first `limit` pieces with `min_length` tokens or more, and at most `limit_each` from one file.
 
     A conversation is cut to its first `length` tokens; plain text is split into consecutive pieces of `length`.
     """
@@ -39,12 +39,14 @@ def load_corpus(
     from filelock import FileLock
     from tqdm.auto import tqdm
 
-    names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
+    names = [os.fspath(name) for name in listed]
     _check_settings(names, length, min_length, limit)
     parts = [(number, part) for number, name in enumerate(names) for part in open_source(name)]
-    cutter = Cutter(tokenizer, length, sparing=bool(limit or limit_each))
+    cutter = Cutter(tokenizer, length, lazy=bool(limit or limit_each))
     pieces: Iterable[Piece] = islice(_long_enough(parts, cutter, min_length, limit_each, names), limit)
-    if min(limit or math.inf, (limit_each or math.inf) * len(parts)) * length <= _FEW_TOKENS:
+    most_pieces = min(limit or math.inf, (limit_each or math.inf) * len(parts))
+    if most_pieces * length <= _FEW_TOKENS:
         pieces = list(pieces)
         content: list[Any] = [piece._replace(tokens=digest64([piece.tokens.tobytes()])) for piece in pieces]  # type: ignore[arg-type]
     else:
@@ -92,7 +94,8 @@ def _long_enough(
             longest = max(longest, len(piece.tokens))
             if len(piece.tokens) >= min_length:
                 yield piece._replace(source=number)
-                if (taken := taken + 1) == limit_each:
+                taken += 1
+                if taken == limit_each:
                     break
     if longest < max(min_length, 1):
         raise KvpopError(
@@ -102,7 +105,7 @@ def _long_enough(
 
 
 def _describe(tokenizer: Any) -> list[Any]:
-    """All that decides a tokenizer's output. Its name does not: a folder can be edited in place."""
+    """List all that decides a tokenizer's output. Its name does not: a folder can be edited in place."""
     rules = (
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     )

@@ -40,20 +40,20 @@ class _Rendered(NamedTuple):
 
 
 class Cutter:
-    """`sparing` reads and tokenizes no further ahead than it must, for a caller that will stop early."""
+    """Cuts records into pieces. With `lazy` it reads no further ahead than it must, for a caller that stops early."""
 
-    def __init__(self, tokenizer: Any, length: int, sparing: bool) -> None:
+    def __init__(self, tokenizer: Any, length: int, lazy: bool) -> None:
         self._tokenizer = tokenizer
         self._length = length
-        self._sparing = sparing
+        self._lazy = lazy
         self._names = _UniqueNames()
         self._start = _start_of_text(tokenizer)
 
     def pieces(self, entries: Iterator[Entry]) -> Iterator[Piece]:
-        while batch := [
-            self._render(entry) for entry in islice(entries, 1 if self._sparing else _RECORDS_AT_ONCE)
-        ]:
-            short = tokenize(self._tokenizer, [x.text if isinstance(x.text, str) else "" for x in batch])
+        batch_size = 1 if self._lazy else _RECORDS_AT_ONCE
+        while batch := [self._render(entry) for entry in islice(entries, batch_size)]:
+            short_texts = [item.text if isinstance(item.text, str) else "" for item in batch]
+            short = tokenize(self._tokenizer, short_texts)
             for item, tokens in zip(batch, short, strict=True):
                 runs = [tokens] if isinstance(item.text, str) else tokenize_blocks(self._tokenizer, item.text)
                 yield from self._cut(item, runs)
@@ -61,19 +61,19 @@ class Cutter:
     def _cut(self, item: _Rendered, runs: Iterable[np.ndarray]) -> Iterator[Piece]:
         name = self._names.claim(item.name)
         if item.prompt is None:
-            for number, tokens in enumerate(_in_lengths_of(self._length - len(self._start), runs)):
+            for number, tokens in enumerate(_rechunk(self._length - len(self._start), runs)):
                 yield Piece(f"{name}#{number}", np.concatenate([self._start, tokens]), None, item.group)
             return
-        prompt, kept = (
-            next(_in_lengths_of(self._length, each), self._start[:0])
-            for each in (tokenize_blocks(self._tokenizer, blocks_of(item.prompt)), runs)
-        )
+        no_tokens = self._start[:0]
+        prompt_runs = tokenize_blocks(self._tokenizer, blocks_of(item.prompt))
+        prompt = next(_rechunk(self._length, prompt_runs), no_tokens)
+        kept = next(_rechunk(self._length, runs), no_tokens)
         yield Piece(f"{name}#0", kept, _shared_prefix_length(prompt, kept), item.group)
 
     def _render(self, entry: Entry) -> _Rendered:
         name = record_id(entry.record, entry.default_id)
         if entry.blocks is not None:
-            identifying = islice(entry.blocks(), _IDENTIFYING_BLOCKS if self._sparing else None)
+            identifying = islice(entry.blocks(), _IDENTIFYING_BLOCKS if self._lazy else None)
             return _Rendered(name, entry.blocks(), None, digest64(map(str.encode, identifying)))
         with located(entry.place):
             messages, text, tools = content_of(entry.record)
@@ -81,17 +81,15 @@ class Cutter:
             question = text
             if messages is not None:
                 text, prompt = _conversation(self._tokenizer, messages, tools)
-                question = next(
-                    (each["content"] for each in messages if each["role"] == "user"), text
-                ).strip()
+                user_texts = (message["content"] for message in messages if message["role"] == "user")
+                question = next(user_texts, text).strip()
         assert text is not None and question is not None
-        return _Rendered(
-            name, text if len(text) <= BLOCK else blocks_of(text), prompt, digest64([question.encode()])
-        )
+        group = digest64([question.encode()])
+        return _Rendered(name, text if len(text) <= BLOCK else blocks_of(text), prompt, group)
 
 
-def _in_lengths_of(length: int, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The last may be shorter."""
+def _rechunk(length: int, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Regroup the tokens of `runs` into arrays of `length`. The last may be shorter."""
     rest = np.zeros(0, np.int32)
     for run in runs:
         rest = np.concatenate([rest, run])
@@ -125,24 +123,28 @@ class _UniqueNames:
 
 
 def _conversation(tokenizer: Any, messages: list[Message], tools: list[Record] | None) -> tuple[str, str]:
-    """Its text, and that of its prompt."""
+    """Render a conversation, and its prompt: what comes before the first reply."""
     render = partial(render_chat, tokenizer, tools=tools, date_string=_TEMPLATE_DATE)
     text = render(messages)
     roles = [message["role"] for message in messages]
     if "assistant" not in roles:
         return text, text
     opening = messages[: roles.index("assistant")]
-    return text, render(opening, add_generation_prompt=True) if opening else ""
+    prompt = render(opening, add_generation_prompt=True) if opening else ""
+    return text, prompt
 
 
 def _start_of_text(tokenizer: Any) -> np.ndarray:
-    """[BOS] if the tokenizer puts one before plain text, else nothing."""
+    """Return [BOS] if the tokenizer puts one before plain text, and else no token."""
     first = tokenizer("a")["input_ids"][:1]
     return np.array(first if first == [tokenizer.bos_token_id] else [], dtype=np.int32)
 
 
 def _shared_prefix_length(prompt: np.ndarray, tokens: np.ndarray) -> int:
-    """A generation prompt can end in tokens that the recorded reply lacks, such as an opening `<think>`."""
+    """Count the leading tokens that the two share.
+
+    A generation prompt can end in tokens that the recorded reply lacks, such as an opening `<think>`.
+    """
     shorter = min(len(prompt), len(tokens))
     differences = np.flatnonzero(prompt[:shorter] != tokens[:shorter])
     return int(differences[0]) if len(differences) else shorter

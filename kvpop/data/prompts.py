@@ -24,15 +24,14 @@ def read_prompts(path: PathLike) -> list[Prompt]:
     first_places: dict[str, str] = {}
     for number, place, record in read_records(path):
         with located(place):
-            prompt = Prompt(
-                record_id(record, f"{Path(path).name}:{number}"), *content_of(record, as_prompt=True)
-            )
+            name = record_id(record, f"{Path(path).name}:{number}")
+            prompt = Prompt(name, *content_of(record, as_prompt=True))
             if prompt.text is not None and not prompt.text.strip():
                 raise KvpopError("`text` is empty. Fill it in or remove the record.")
             # Results are matched to prompts by id.
-            if (first := first_places.setdefault(prompt.id, place)) != place:
-                raise KvpopError(
-                    f"{first.rpartition(', ')[2].capitalize()} has the id {prompt.id!r} too. Change one."
-                )
+            first_place = first_places.setdefault(prompt.id, place)
+            if first_place != place:
+                within_file = first_place.rpartition(", ")[2]
+                raise KvpopError(f"{within_file.capitalize()} has the id {prompt.id!r} too. Change one.")
         prompts.append(prompt)
     return prompts

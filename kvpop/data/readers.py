@@ -38,14 +38,14 @@ _OPENERS: dict[str, Callable[[str, str], Any]] = {
 
 
 def kind_of(path: PathLike) -> str:
-    """The extension that says what a file holds: `.jsonl` for `a.JSONL.gz`."""
+    """Return the extension that says what a file holds: `.jsonl` for `a.JSONL.gz`."""
     name = Path(Path(path).name.lower())
     return Path(name.stem).suffix if name.suffix in _OPENERS else name.suffix
 
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[TextIO]:
-    """Unpacked, without a BOM, and with `\\n` line ends. The ways in which reading fails become messages."""
+    """Open a file as text: decompressed, without a BOM, and with `\\n` line ends. Failures become messages."""
     opener = _OPENERS.get(Path(path).suffix.lower(), open)
     with reading(path), io.TextIOWrapper(opener(os.fspath(path), "rb"), "utf-8-sig") as file:
         yield file
@@ -62,7 +62,7 @@ def read_blocks(path: PathLike) -> Iterator[str]:
 
 
 def blocks_for(characters: int) -> int:
-    """How many blocks hold so many characters, with one to spare."""
+    """Count the blocks that hold so many characters, with one to spare."""
     return characters // BLOCK + 2
 
 
@@ -71,7 +71,7 @@ def read_text(path: PathLike) -> str:
 
 
 def without_nul(text: str, path: PathLike) -> str:
-    """UTF-16 without a BOM is valid UTF-8, but for these."""
+    """Return `text`, or refuse it if it has a NUL: but for those, UTF-16 without a BOM is valid UTF-8."""
     if "\0" in text:
         raise KvpopError(_NOT_UTF8.format(path=path))
     return text

@@ -18,12 +18,13 @@ def is_mark(token: str) -> bool:
 
 
 def opening_at_end(prompt: str) -> str:
-    """Some templates open the reasoning themselves, and the reply then only closes it."""
+    """Return the mark that opens reasoning, if `prompt` ends in one. The reply then only closes it."""
     return next((found[0] for found in _OPENING.finditer(prompt) if not prompt[found.end() :].strip()), "")
 
 
 def final_reply(text: str, truncated: bool) -> str:
-    """What follows the reasoning: nothing, if the reasoning never ended."""
+    """Return what follows the reasoning: nothing, if the reasoning never ended."""
     *reasoning, reply = _CLOSING.split(text)
     # The opening may be in the prompt, and some models reason without marks.
-    return "" if _OPENING.search(reply) or (truncated and not reasoning) else reply
+    may_still_reason = truncated and not reasoning
+    return "" if may_still_reason or _OPENING.search(reply) else reply

@@ -29,7 +29,7 @@ def record_id(record: Record, default: str) -> str:
 
 
 def first_field(record: Record, names: tuple[str, ...]) -> str:
-    """The first of `names` that the record fills."""
+    """Return the first of `names` that the record fills."""
     for name in names:
         if record.get(name) is not None:
             return name
@@ -56,7 +56,7 @@ def checked_text(value: Any, name: str) -> str:
 
 
 def clean_messages(messages: Any) -> list[Message]:
-    """New messages with known roles, string content that includes the reasoning, and uniform tool calls."""
+    """Copy messages, with known roles, string content that includes the reasoning, and uniform tool calls."""
     cleaned = []
     for number, message in enumerate(_objects(messages, "messages"), start=1):
         with located(f"Message {number}"):
@@ -67,7 +67,9 @@ def clean_messages(messages: Any) -> list[Message]:
 
 
 def clean_tools(tools: Any) -> list[Record] | None:
-    return (_objects(tools, "tools") or None) if tools else None
+    if not tools:
+        return None
+    return _objects(tools, "tools") or None
 
 
 def _clean_message(message: Message) -> Message:
@@ -137,7 +139,8 @@ def _objects(value: Any, name: str, or_one: bool = False) -> list[Record]:
         # Tables often hold nested fields as JSON strings.
         with suppress(json.JSONDecodeError):
             value = json.loads(value)
-    value = [value] if or_one and isinstance(value, dict) else value
+    if or_one and isinstance(value, dict):
+        value = [value]
     if not isinstance(value, list | tuple) or not all(isinstance(item, dict) for item in value):
         raise KvpopError(f"`{name}` must be a list of objects, not {value!r:.40}.")
     return list(value)

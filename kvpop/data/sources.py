@@ -64,7 +64,7 @@ def named(data: Any) -> Any:
 
 
 def open_source(name: str) -> list[Source]:
-    """The source that `name` stands for; a folder gives one for each file."""
+    """Open the source that `name` stands for. A folder gives one for each file."""
     if isinstance(name, Held):
         return [_table_source(name, name.records)]
     if name.startswith("hf:"):
@@ -87,16 +87,22 @@ def _data_files(folder: Path) -> list[Path]:
     visible = [file for file in found if not any(part.startswith(".") for part in file.parts)]
     reasons = {file: _why_left_out(folder / file) for file in visible}
     left_out = [f"{file} ({reason})" for file, reason in reasons.items() if reason]
-    more = len(left_out) - _NAMED_IN_A_WARNING
-    said = f"Left out of {folder}: {', '.join(left_out[:_NAMED_IN_A_WARNING])}{f' and {more} more' * (more > 0)}."
+    notice = _left_out_notice(folder, left_out)
     if len(left_out) == len(visible):
         kinds = ", ".join([*READERS, *_TEXTS])
-        raise KvpopError(
-            f"The folder {folder} has no {kinds} file of data. Add one. {said * bool(left_out)}".strip()
-        )
+        raise KvpopError(f"The folder {folder} has no {kinds} file of data. Add one. {notice}".strip())
     if left_out:
-        logging.getLogger("kvpop").warning(shown(f"{said} To read such a file, name it."))
+        logging.getLogger("kvpop").warning(shown(f"{notice} To read such a file, name it."))
     return [file for file, reason in reasons.items() if not reason]
+
+
+def _left_out_notice(folder: Path, left_out: list[str]) -> str:
+    if not left_out:
+        return ""
+    listed = ", ".join(left_out[:_NAMED_IN_A_WARNING])
+    if len(left_out) > _NAMED_IN_A_WARNING:
+        listed += f" and {len(left_out) - _NAMED_IN_A_WARNING} more"
+    return f"Left out of {folder}: {listed}."
 
 
 def _why_left_out(path: Path) -> str:

@@ -36,7 +36,7 @@ class Numbered(NamedTuple):
 
 
 def read_records(path: PathLike) -> Iterator[Numbered]:
-    """By the file's extension; one that is unknown is taken for JSON Lines."""
+    """Read a file's records in the way that its extension says. An unknown one is taken for JSON Lines."""
     empty = True
     for unit, number, record in READERS.get(kind_of(path), _json_lines)(path):
         place = f"{path}, {unit} {number}"
@@ -53,7 +53,7 @@ def read_records(path: PathLike) -> Iterator[Numbered]:
 
 
 def without_nulls(value: Any) -> Any:
-    """An Arrow row as the record it was written from: Arrow fills each key that a row lacks with null."""
+    """Restore the record that an Arrow row was written from: Arrow fills each key that it lacks with null."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -81,7 +81,7 @@ def _json_lines(path: PathLike) -> Rows:
 
 
 def _json(path: PathLike) -> Rows:
-    """An array of objects, or objects one after another."""
+    """Read an array of objects, or objects one after another."""
     blocks = read_blocks(path)
     decoder = json.JSONDecoder()
     line = 1
@@ -94,11 +94,11 @@ def _json(path: PathLike) -> Rows:
     is_open = array
     while True:
         start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
-        line = line + text.count("\n", at, start)
+        line += text.count("\n", at, start)
         at = start
         if is_open and text.startswith("]", at):
             is_open = False
-            at = at + 1
+            at += 1
             continue
         try:
             record, end = decoder.raw_decode(text, at)
@@ -115,11 +115,12 @@ def _json(path: PathLike) -> Rows:
             raise KvpopError(f"{path}, line {where}: Not valid JSON ({cause}). Fix it there.") from error
         items += 1
         yield ("item", items, record) if array else ("line", line, record)
-        line = line + text.count("\n", at, end)
+        line += text.count("\n", at, end)
         at = end
 
 
 def _at_least(blocks: Iterator[str], characters: int) -> str:
+    """Read one block, and more until there are so many characters or the file ends."""
     taken = [next(blocks, "")]
     while taken[-1] and (characters := characters - len(taken[-1])) > 0:
         taken.append(next(blocks, ""))
@@ -127,7 +128,7 @@ def _at_least(blocks: Iterator[str], characters: int) -> str:
 
 
 def _delimited(path: PathLike) -> Rows:
-    """Every cell is text, and an empty one is a missing field."""
+    """Read CSV or TSV. Every cell is text, and an empty one is a missing field."""
     delimiter, name = ("\t", "tab") if kind_of(path) == ".tsv" else (",", "comma")
     fix = f"Save it as {name}-separated values, with the field names in the first row."
     csv.field_size_limit(_LONGEST_CELL)
@@ -139,7 +140,8 @@ def _delimited(path: PathLike) -> Rows:
             _, header = next(rows, (0, []))
             if len(header) == 1 and re.search("[;|,\t]", header[0]):
                 raise KvpopError(f"The first row of {path} has no {name}s. {fix}")
-            if len(named := list(filter(None, header))) > len(set(named)):
+            named = [column for column in header if column]
+            if len(named) > len(set(named)):
                 raise KvpopError(f"Two columns of {path} have one name. Rename one.")
             for number, row in rows:
                 if len(row) != len(header):

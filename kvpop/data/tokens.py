@@ -26,22 +26,22 @@ def blocks_of(text: str) -> Iterator[str]:
 
 
 def tokenize_blocks(tokenizer: Any, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-    """Runs of tokens. Each is tokenized after some of the text before it, since a text's start may be marked."""
-    before = ""
-    known = 0
-    waiting = ""
+    """Yield runs of tokens. Each is tokenized after some of the text before it, since a text's start may be marked."""
+    context = ""
+    context_tokens = 0
+    pending = ""
     for block in blocks:
-        waiting += block
-        if cut := _clean_cut(tokenizer, waiting):
-            yield tokenize(tokenizer, [before + waiting[:cut]])[0][known:]
-            before = waiting[cut - _REACH : cut]
-            waiting = waiting[cut:]
-            known = len(tokenize(tokenizer, [before])[0])
-    yield tokenize(tokenizer, [before + waiting])[0][known:]
+        pending += block
+        if cut := _clean_cut(tokenizer, pending):
+            yield tokenize(tokenizer, [context + pending[:cut]])[0][context_tokens:]
+            context = pending[cut - _REACH : cut]
+            pending = pending[cut:]
+            context_tokens = len(tokenize(tokenizer, [context])[0])
+    yield tokenize(tokenizer, [context + pending])[0][context_tokens:]
 
 
 def _clean_cut(tokenizer: Any, text: str) -> int | None:
-    """A place near the end of `text` at which what follows changes no token of what went before."""
+    """Find a place near the end of `text` at which what follows changes no token of what went before."""
     ends = _END_OF_WORD.finditer(text, max(_REACH, len(text) - 4 * _REACH), len(text) - _REACH)
     for cut in (end.start() for end in islice(ends, _CUTS_TRIED)):
         alone, followed = tokenize(tokenizer, [text[cut - _REACH : cut], text[cut - _REACH : cut + _REACH]])

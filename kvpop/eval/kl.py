@@ -32,12 +32,13 @@ class TeacherForcing:
 
     @torch.no_grad()
     def compare(self, cache: FixedCache, start: int) -> tuple[float, float]:
-        """Mean KL and top-1 agreement from position `start` on."""
+        """Return the mean KL and top-1 agreement from position `start` on."""
         hidden = self.model.get_decoder()(self.input_ids, **cache.as_argument()).last_hidden_state[0]
         kl, top1 = divergence(self._dense[start:], self._head, hidden[start:], Head.of(self.model))
         return kl.mean().item(), top1.mean().item()
 
     def _targets(self, window: int) -> list[Tensor]:
+        """Compute each layer's future attention, which the oracle is told."""
         length = self.input_ids.shape[1]
         sliding_windows = shape_of(self.model.config).sliding_windows
         positions = torch.arange(length, device=self.model.device)[None]

@@ -17,7 +17,7 @@ from kvpop.policy import LayerRule
 
 @torch.no_grad()
 def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> QueryStatistics:
-    """`documents` are token ids `[S]`, with S of 2 or more."""
+    """Measure the mean and the mean magnitude of the queries. `documents` are token ids `[S]`, with S of 2 or more."""
     identity = describe(model)
     decoder = model.get_decoder()
     sliding_windows = identity.shape.sliding_windows
@@ -30,12 +30,12 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     ) -> Tensor:
         angles = torch.arange(keys.shape[2])[:, None] * frequencies[layer]
         # Only the angle is undone: some RoPE variants also scale, and that belongs to the query.
-        unrotated = bands(query[0].cpu(), angles.shape[-1]) * torch.polar(torch.ones_like(angles), -angles)
+        inverse_rotation = torch.polar(torch.ones_like(angles), -angles)
+        unrotated = bands(query[0].cpu(), angles.shape[-1]) * inverse_rotation
         sums[layer] += unrotated.sum(1)
         magnitudes[layer] += unrotated.abs().sum(1)
-        return LayerRule(layer, keys.shape[2], 1, sliding_windows[layer]).attend_densely(
-            query, keys, values, attention
-        )[0]
+        rule = LayerRule(layer, keys.shape[2], 1, sliding_windows[layer])
+        return rule.attend_densely(query, keys, values, attention)[0]
 
     count = 0
     with routed(model):

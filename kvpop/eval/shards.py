@@ -17,6 +17,7 @@ from kvpop.hf.models import load_model, load_tokenizer
 def run_sharded(
     model: str, dtype: torch.dtype, devices: Sequence[str], jobs: Sequence[Job]
 ) -> Iterator[tuple[str, Outcome]]:
+    """Yield the results of `jobs` as they finish. A worker gets the next job whenever it is free."""
     context = multiprocessing.get_context("spawn")
     threads = max(1, torch.get_num_threads() // len(devices))
     workers: dict[Any, Any] = {}
@@ -39,10 +40,11 @@ def run_sharded(
                 ) from error
             if message is not None:
                 yield message
-            elif (job := next(pending, None)) is not None:
-                connection.send(job)
-            else:
-                connection.send(None)
+                continue
+            # None tells the worker to stop.
+            job = next(pending, None)
+            connection.send(job)
+            if job is None:
                 busy.remove(connection)
     finally:
         for process in workers.values():
@@ -51,7 +53,7 @@ def run_sharded(
 
 
 def _serve(parent: Connection, model: str, dtype: torch.dtype, device: str, threads: int) -> None:
-    """Asks for a job by sending None. If the parent dies, the pipe breaks and this ends too."""
+    """Run jobs in a worker process, which asks for each by sending None. It ends if the parent dies."""
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(threads)
     if device.startswith("cuda:"):

@@ -44,16 +44,17 @@ class Comparison:
 
 
 def estimate(scores: Scores, *, accuracy: bool) -> IntervalEstimate:
-    """The mean over cases. An accuracy lies between 0 and 1; any other score is a divergence."""
+    """Estimate the mean over cases. An accuracy lies between 0 and 1; any other score is a divergence."""
     return _mean(numpy.sort(list(scores.values())), (0.0, 1.0) if accuracy else None)
 
 
 def compare(scores: Scores, others: Scores, *, accuracy: bool) -> Comparison | None:
-    """None if the two share no case. Higher is better for an accuracy, and lower for a divergence."""
+    """Compare on the cases that both ran, if any. Higher is better for an accuracy, and lower for a divergence."""
     cases = sorted(scores.keys() & others.keys())
     if not cases:
         return None
-    ours, theirs = (numpy.array([side[case] for case in cases], dtype=float) for side in (scores, others))
+    ours = numpy.array([scores[case] for case in cases], dtype=float)
+    theirs = numpy.array([others[case] for case in cases], dtype=float)
     gaps = numpy.where(abs(ours - theirs) < _TIE, 0.0, ours - theirs)
     difference = _mean(gaps, (-1.0, 1.0) if accuracy else None)
     above = int((gaps > 0).sum())
@@ -77,18 +78,27 @@ def _mean(values: _Array, bounds: tuple[float, float] | None) -> IntervalEstimat
         # Resampling equal values claims certainty. Instead, bound the share of cases that could differ
         # (Clopper-Pearson for none out of n), and let all of those take the most extreme score.
         unseen = 1 - (LEVEL / 2) ** (1 / len(values))
-        return IntervalEstimate(mean, *(mean + unseen * (bound - mean) for bound in bounds))
+        lowest, highest = bounds
+        return IntervalEstimate(mean, mean + unseen * (lowest - mean), mean + unseen * (highest - mean))
     return IntervalEstimate(mean, *_bootstrap(numpy.mean, values))
 
 
 def _ratio(ours: _Array, theirs: _Array) -> IntervalEstimate | None:
     if not theirs.mean() > 0:
         return None
-    ends = _bootstrap(lambda a, b, axis: a.mean(axis) / b.mean(axis), ours, theirs) if theirs.all() else ()
-    return IntervalEstimate(float(ours.mean() / theirs.mean()), *ends)
+    ratio = float(ours.mean() / theirs.mean())
+    if not theirs.all():
+        # A resample could divide by zero.
+        return IntervalEstimate(ratio)
+    return IntervalEstimate(ratio, *_bootstrap(_ratio_of_means, ours, theirs))
+
+
+def _ratio_of_means(ours: _Array, theirs: _Array, axis: int) -> _Array:
+    return ours.mean(axis) / theirs.mean(axis)
 
 
 def _bootstrap(statistic: Callable[..., Any], *samples: _Array) -> tuple[float, ...]:
+    """Return the two ends of the interval, or nothing if the samples cannot give one."""
     if len(samples[0]) < 2 or not numpy.isfinite(samples).all():
         return ()
     result = stats.bootstrap(

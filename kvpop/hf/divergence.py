@@ -8,7 +8,7 @@ from kvpop.hf.head import TOKENS_AT_ONCE, Head
 
 @torch.no_grad()
 def divergence(dense: Tensor, dense_head: Head, sparse: Tensor, sparse_head: Head) -> tuple[Tensor, Tensor]:
-    """KL(dense ‖ sparse) over the whole vocabulary, and top-1 agreement: `[n]` each, from hidden states `[n, C]`."""
+    """Compute KL(dense ‖ sparse) and top-1 agreement, `[n]` each, from hidden states `[n, C]`."""
     kl = []
     agreement = []
     for dense_part, sparse_part in zip(
@@ -17,5 +17,7 @@ def divergence(dense: Tensor, dense_head: Head, sparse: Tensor, sparse_head: Hea
         expected = dense_head.log_probs(dense_part)
         actual = sparse_head.log_probs(sparse_part)
         agreement.append(expected.argmax(-1) == actual.argmax(-1))
-        kl.append(actual.neg_().add_(expected).mul_(expected.exp_()).sum(-1))
+        # In place, since each of these has a column for every token of the vocabulary.
+        log_ratio = actual.neg_().add_(expected)
+        kl.append(log_ratio.mul_(expected.exp_()).sum(-1))
     return torch.cat(kl), torch.cat(agreement).float()

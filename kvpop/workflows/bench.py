@@ -21,9 +21,10 @@ from kvpop.workflows.models import open_model
 
 
 class BenchOutcome(NamedTuple):
-    report: ResultsFile
-    taken: list[str]
-    left: list[str]
+    results: ResultsFile
+    measured: list[str]
+    skipped: list[str]
+    """The measurements that were not asked for, or that time ran out for."""
 
 
 def bench(
@@ -66,23 +67,25 @@ def bench(
     if not minutes > 0:
         raise KvpopError(f"--minutes must be above 0; got {minutes}.")
     deadline = time.monotonic() + 60 * minutes
-    scorers = scorers or (PRETRAINED if model == DEFAULT_MODEL else "")
+    if not scorers and model == DEFAULT_MODEL:
+        scorers = PRETRAINED
     workload = Workload(budget, shrink, rounds, steps, repeats, scorers, kvpress)
     chosen = select(only, workload)
     check_writable(Path(output, "results.json"))
     network = open_model(model, device, dtype)
     check_model(network, chosen, workload)
-    report = ResultsFile(Path(output), network, workload)
-    report.data["errors"] = check_kernels(network.device)
-    taken: list[str] = []
+    results = ResultsFile(Path(output), network, workload)
+    results.data["errors"] = check_kernels(network.device)
+    measured: list[str] = []
     for name, measurement in chosen.items():
-        if taken and time.monotonic() > deadline:
+        if measured and time.monotonic() > deadline:
             break
         # Plain lines: a spinner's thread would compete with what is timed.
-        print(f"Measuring {name} ({len(taken) + 1} of {len(chosen)})", file=sys.stderr)
-        report.add(name, measurement.run(network, workload))
-        taken.append(name)
+        print(f"Measuring {name} ({len(measured) + 1} of {len(chosen)})", file=sys.stderr)
+        results.add(name, measurement.run(network, workload))
+        measured.append(name)
         # The next one needs the memory of this one's caches.
         gc.collect()
-    write_plot(report.data, report.path.with_suffix(".png"))
-    return BenchOutcome(report, taken, [name for name in only or MEASUREMENTS if name not in taken])
+    write_plot(results.data, results.path.with_suffix(".png"))
+    skipped = [name for name in only or MEASUREMENTS if name not in measured]
+    return BenchOutcome(results, measured, skipped)

@@ -51,7 +51,7 @@ class Summary:
         return list(dict.fromkeys(line.task for line in self.lines))
 
     def sections(self, task: str) -> dict[int | None, list[Line]]:
-        """The lines of one task, by budget."""
+        """Group the lines of one task by budget."""
         sections: dict[int | None, list[Line]] = {}
         for line in self.lines:
             if line.task == task:

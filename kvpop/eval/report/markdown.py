@@ -20,11 +20,17 @@ def markdown(summary: Summary, command: str) -> str:
     body = [[_escape(name), *(column.get(name, "") for column in columns)] for name in summary.policies]
     table = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body)]
     notes = [f"- {_escape(note)}" for note in summary.notes]
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-    again = [f"{fence}sh", command, fence, ""] if command else []
-    return "\n".join(
-        [_escape(summary.conclusion), "", *table, "", _escape(_legend(summary)), "", *notes, "", *again]
-    )
+    opening = _escape(summary.conclusion)
+    legend = _escape(_legend(summary))
+    return "\n".join([opening, "", *table, "", legend, "", *notes, "", *_code_block(command)])
+
+
+def _code_block(command: str) -> list[str]:
+    if not command:
+        return []
+    longest_run = max(map(len, re.findall("`+", command)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return [f"{fence}sh", command, fence, ""]
 
 
 def _legend(summary: Summary) -> str:
@@ -39,8 +45,12 @@ def _cell(line: Line, named: bool) -> str:
     for name, result in line.against.items():
         verdict = "**better**" if result.verdict == "better" else result.verdict
         verdicts.append(f"{_escape(name)}: {verdict}" if named else verdict)
-    spread = words.seed_spread(line)
-    return " ".join(filter(None, [words.score(line), spread and f"({spread})", "; ".join(verdicts)]))
+    parts = [words.score(line)]
+    if spread := words.seed_spread(line):
+        parts.append(f"({spread})")
+    if verdicts:
+        parts.append("; ".join(verdicts))
+    return " ".join(parts)
 
 
 def _escape(text: str) -> str:

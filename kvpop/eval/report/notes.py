@@ -43,10 +43,11 @@ def notes(groups: _Groups, against: Sequence[str]) -> list[str]:
 
 
 def _scope(where: list[tuple[str, int]], tables: list[tuple[str, int]]) -> str:
-    """Says which tables a note is about, in the fewest words."""
+    """Say which tables a note is about, in the fewest words."""
     if where == tables:
         return ""
-    tasks, budgets = (list(dict.fromkeys(column)) for column in zip(*where, strict=True))
+    tasks = list(dict.fromkeys(task for task, _ in where))
+    budgets = list(dict.fromkeys(budget for _, budget in where))
     if where == [table for table in tables if table[0] in tasks]:
         return f"On {listing(tasks)}: "
     if where == [table for table in tables if table[1] in budgets]:
@@ -58,22 +59,23 @@ def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iter
     lines = [line for line, _ in table]
     everyone = [*table, *dense]
     even = [line for line in lines if line.allocation == EVEN]
-    yield from _contrast("Slots", {x.policy: f"up to {x.peak_slots} slots" for x in even}, "hold")
+    yield from _contrast("Slots", {line.policy: f"up to {line.peak_slots} slots" for line in even}, "hold")
     for unit in sorted({line.allocation for line in lines} - {EVEN}):
         names = [line.policy for line in lines if line.allocation == unit]
         yield f"{_clause(names, 'share', f'the budget out {unit}')}, so some heads keep more tokens than it says."
     yield from _bytes(lines)
-    yield from _contrast("Protection", {x.policy: x.protection for x in lines}, "protect")
-    yield from _contrast("Seeds", {x.policy: _seeds(x) for x in lines}, "use")
-    yield from _contrast(
-        "Model", {x.policy: listing(sorted({row.model for row in rows})) for x, rows in everyone}, "use"
-    )
+    yield from _contrast("Protection", {line.policy: line.protection for line in lines}, "protect")
+    yield from _contrast("Seeds", {line.policy: _seeds(line) for line in lines}, "use")
+    models = {line.policy: listing(sorted({row.model for row in rows})) for line, rows in everyone}
+    yield from _contrast("Model", models, "use")
     yield from _cases(everyone)
     if idle := [line.policy for line in lines if line.evicted < 0.5]:
         who = "Every policy" if len(idle) == len(lines) > 1 else listing(idle)
         yield f"{who} evicted nothing in most samples, so these scores say little about eviction."
-    if alike := [x.policy for x, rows in table if x.task != KL and not any(row.score for row in rows)]:
-        who = "Every policy" if len(alike) == len(lines) > 1 else listing(alike)
+    if unsolved := [
+        line.policy for line, rows in table if line.task != KL and not any(row.score for row in rows)
+    ]:
+        who = "Every policy" if len(unsolved) == len(lines) > 1 else listing(unsolved)
         yield f"{who} solved no case. The interval then shows how good it could still be."
     for name in against:
         if all(line.policy != name for line, _ in everyone):
@@ -83,7 +85,7 @@ def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iter
 
 
 def _contrast(topic: str, values: dict[str, str], verb: str) -> Iterator[str]:
-    """Names the policies that depart from the most common value."""
+    """Name the policies that depart from the most common value."""
     sharing = defaultdict(list)
     for policy, value in values.items():
         sharing[value].append(policy)
@@ -91,7 +93,8 @@ def _contrast(topic: str, values: dict[str, str], verb: str) -> Iterator[str]:
         *rare, (value, names) = sorted(sharing.items(), key=lambda item: len(item[1]))
         clauses = [_clause(policies, verb, what) for what, policies in rare]
         usual = f"the others {verb} {value}" if len(names) > 2 else _clause(names, verb, value)
-        yield f"{topic} differ{'' if topic.endswith('s') else 's'}: {'; '.join([*clauses, usual])}."
+        differ = "differ" if topic.endswith("s") else "differs"
+        yield f"{topic} {differ}: {'; '.join([*clauses, usual])}."
 
 
 def _clause(policies: list[str], verb: str, value: str) -> str:
@@ -111,7 +114,7 @@ def _bytes(lines: list[Line]) -> Iterator[str]:
     reach = BYTES_TOLERANCE**0.5
     usual = sorted(size for size in sizes if middle / reach <= size <= middle * reach)
     band = " to ".join(dict.fromkeys([decimal(usual[0]), decimal(usual[-1])]))
-    shown = {x.policy: band if x.nbytes in usual else decimal(x.nbytes) for x in lines}
+    shown = {line.policy: band if line.nbytes in usual else decimal(line.nbytes) for line in lines}
     yield from _contrast("Memory", shown, "take")
 
 

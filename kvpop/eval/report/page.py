@@ -19,7 +19,7 @@ _VALUES_SHOWN = 6
 
 
 def render(template: str, **context: Any) -> str:
-    """`template` is a path inside `kvpop.eval`. Whatever goes into it is escaped."""
+    """Fill in `template`, a path inside `kvpop.eval`. Whatever goes into it is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kvpop.eval", "."),
         autoescape=True,
@@ -51,7 +51,7 @@ def page(rows: list[Row], summary: Summary, image: bytes, command: str) -> str:
 
 
 def _distinct(records: Iterable[dict[str, Any]]) -> dict[str, str]:
-    """Each field with the values that it takes."""
+    """List each field with the values that it takes."""
     values = defaultdict(set)
     for record in records:
         for name, value in record.items():
@@ -63,7 +63,7 @@ def _distinct(records: Iterable[dict[str, Any]]) -> dict[str, str]:
 
 
 def _samples(rows: list[Row]) -> dict[str, list[Row]]:
-    """Every policy's first reply to the first cases: the same cases for all, not the flattering ones."""
+    """Pick every policy's first reply to the first cases: the same cases for all, not the flattering ones."""
     cases: dict[str, dict[tuple[str, int | None], Row]] = defaultdict(dict)
     for row in rows:
         if row.text is not None:

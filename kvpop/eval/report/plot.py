@@ -1,6 +1,7 @@
 """Quality against budget, one panel a task."""
 
 import io
+import math
 import textwrap
 from typing import Any
 
@@ -17,29 +18,33 @@ from kvpop.policy import EVEN
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777"]
 _MARKERS = "osD^vP"
-_PANELS_ACROSS = 3
-_CURVES_FROM = 3
+_MAX_COLUMNS = 3
+_MIN_BUDGETS_FOR_CURVES = 3
 
 
 def plot(summary: Summary) -> bytes:
-    """A PNG: curves for a few policies over many budgets, and else a row of dots for each policy."""
+    """Draw a PNG: curves for a few policies over many budgets, and else a row of dots for each policy."""
     budgets = sorted({line.budget for line in summary.lines if line.budget is not None}, reverse=True)
-    policies = [p for p in summary.policies if any(x.policy == p and x.budget for x in summary.lines)]
-    most = max(len(summary.sections(task).keys() - {None}) for task in summary.tasks)
-    curves = most >= _CURVES_FROM and len(policies) <= len(_COLOURS)
-    across = min(len(summary.tasks), _PANELS_ACROSS)
-    down = -(-len(summary.tasks) // across)
-    height = 4.4 if curves else 1.9 + 0.16 * most + len(summary.policies) * (0.14 + 0.09 * most)
+    policies = [
+        p for p in summary.policies if any(line.policy == p and line.budget for line in summary.lines)
+    ]
+    most_budgets = max(len(summary.sections(task).keys() - {None}) for task in summary.tasks)
+    curves = most_budgets >= _MIN_BUDGETS_FOR_CURVES and len(policies) <= len(_COLOURS)
+    columns = min(len(summary.tasks), _MAX_COLUMNS)
+    rows = math.ceil(len(summary.tasks) / columns)
+    height = (
+        4.4 if curves else 1.9 + 0.16 * most_budgets + len(summary.policies) * (0.14 + 0.09 * most_budgets)
+    )
     # With parse_math on, a name with dollar signs would be read as a formula.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 10}):
-        figure = Figure(figsize=(2 + 4.4 * across, height * down), layout="constrained")
+        figure = Figure(figsize=(2 + 4.4 * columns, height * rows), layout="constrained")
         for index, task in enumerate(summary.tasks):
-            axes = figure.add_subplot(down, across, index + 1)
+            axes = figure.add_subplot(rows, columns, index + 1)
             if curves:
                 handles = _curves(axes, summary, task, policies)
             else:
                 handles = _dots(axes, summary, task, budgets)
-                axes.tick_params(labelleft=index % across == 0)
+                axes.tick_params(labelleft=index % columns == 0)
             _finish(axes, summary, task, handles, curves)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=150, metadata={"Software": None})
@@ -65,7 +70,9 @@ def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[L
         axes.axhspan(row - 0.5, row + 0.5, color="#f3f4f6", zorder=0)
     axes.set_yticks(range(len(summary.policies)), [_policy_label(summary, name) for name in summary.policies])
     for label, name in zip(axes.get_yticklabels(), summary.policies, strict=True):
-        if name in summary.against or any(x.policy == name and x.budget is None for x in summary.lines):
+        if name in summary.against or any(
+            line.policy == name and line.budget is None for line in summary.lines
+        ):
             label.set_fontweight("bold")
     axes.set_ylim(len(summary.policies) - 0.5, -0.5)
     axes.tick_params(left=False)
@@ -75,10 +82,12 @@ def _dots(axes: Axes, summary: Summary, task: str, budgets: list[int]) -> list[L
 
 
 def _policy_label(summary: Summary, policy: str) -> str:
-    """A plot travels without the notes, so it says itself when a policy holds more than its budget."""
-    even = [x for x in summary.lines if x.policy == policy and x.allocation == EVEN]
-    peaks = [x.peak_slots for x in even if x.budget and x.peak_slots > x.budget]
-    return _label(policy) + (f"\n(up to {max(peaks)} slots)" if peaks else "")
+    """Name a policy, and say if it holds more than its budget, since a plot travels without the notes."""
+    even = [line for line in summary.lines if line.policy == policy and line.allocation == EVEN]
+    peaks = [line.peak_slots for line in even if line.budget and line.peak_slots > line.budget]
+    if not peaks:
+        return _label(policy)
+    return f"{_label(policy)}\n(up to {max(peaks)} slots)"
 
 
 def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> list[Line2D]:
@@ -92,10 +101,11 @@ def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> lis
         lines = [line for section in sections.values() for line in section if line.policy == policy]
         style = {**_style(index), "linestyle": "--" if policy == reference else "-"}
         # A small shift, so that intervals at one budget do not hide each other.
-        places = [(line.budget or 0) * 1.015 ** (index - (len(policies) - 1) / 2) for line in lines]
+        shift = 1.015 ** (index - (len(policies) - 1) / 2)
+        places = [(line.budget or 0) * shift for line in lines]
         axes.plot(places, [line.score.value for line in lines], linewidth=1.2, markersize=0, **style)
         for line, place in zip(lines, places, strict=True):
-            _point(axes, line, place, style, reference, upright=True)
+            _point(axes, line, place, style, reference, vertical=True)
         if lines:
             handles.append(Line2D([], [], label=_label(policy), **style))
     axes.set_xscale("log")
@@ -106,20 +116,21 @@ def _curves(axes: Axes, summary: Summary, task: str, policies: list[str]) -> lis
 
 
 def _point(
-    axes: Axes, line: Line, place: float, style: dict[str, Any], reference: str | None, upright: bool = False
+    axes: Axes, line: Line, place: float, style: dict[str, Any], reference: str | None, vertical: bool = False
 ) -> None:
     result = line.against.get(reference or "")
     score = line.score
     if score.low is not None and score.high is not None:
-        (axes.vlines if upright else axes.hlines)(place, score.low, score.high, style["color"], linewidth=1.4)
+        draw_interval = axes.vlines if vertical else axes.hlines
+        draw_interval(place, score.low, score.high, style["color"], linewidth=1.4)
     hollow = result is not None and result.verdict == "not distinguishable"
-    where = (place, score.value) if upright else (score.value, place)
+    where = (place, score.value) if vertical else (score.value, place)
     axes.plot(*where, markersize=5, markerfacecolor="white" if hollow else style["color"], zorder=3, **style)
 
 
-def _finish(axes: Axes, summary: Summary, task: str, handles: list[Line2D], upright: bool) -> None:
-    lines = [x for x in summary.lines if x.task == task]
-    scale = axes.yaxis if upright else axes.xaxis
+def _finish(axes: Axes, summary: Summary, task: str, handles: list[Line2D], vertical: bool) -> None:
+    lines = [line for line in summary.lines if line.task == task]
+    scale = axes.yaxis if vertical else axes.xaxis
     cases = words.count(max(line.cases for line in lines), "case")
     axes.set_title(f"{_label(task)}: {cases}, 95% intervals", loc="left", fontweight="bold")
     scale.set_label_text(words.measure(task))

@@ -55,7 +55,7 @@ class Report:
 
 
 def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: str) -> None:
-    """Each file is replaced whole, and only once all are made. Other files in `folder` stay."""
+    """Write a report's files. Each is replaced whole, once all are made. Other files in `folder` stay."""
     # Matplotlib takes a second to import, and only this needs it.
     from kvpop.eval.report.plot import plot
 

@@ -22,11 +22,11 @@ def summary_csv(summary: Summary) -> str:
         record = asdict(line)
         for name, comparison in record.pop("against").items():
             record.update({f"against_{name}_{field}": value for field, value in comparison.items()})
-        records.append(_with_intervals_spread(record))
+        records.append(_flatten_intervals(record))
     return _csv(records)
 
 
-def _with_intervals_spread(record: dict[str, Any]) -> dict[str, Any]:
+def _flatten_intervals(record: dict[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in record.items():
         if isinstance(value, dict) and "low" in value:

@@ -25,26 +25,31 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (RANDOM_BASELINE,)) 
     scores = {key: _case_means(group) for key, group in groups.items()}
     lines = []
     for (task, budget, policy), group in groups.items():
-        rivals = {
+        others = {
             name: scores.get((task, budget, name)) or scores.get((task, None, name), {})
             for name in references
             if name != policy and budget is not None
         }
-        lines.append(_line(group, scores[task, budget, policy], rivals))
+        lines.append(_line(group, scores[task, budget, policy], others))
     policies = _ranked(lines, [DENSE, *references])
-    lines.sort(key=lambda x: (x.task != KL, x.task, -(x.budget or math.inf), policies.index(x.policy)))
+
+    def table_order(line: Line) -> tuple[bool, str, float, int]:
+        budget = line.budget or math.inf
+        return line.task != KL, line.task, -budget, policies.index(line.policy)
+
+    lines.sort(key=table_order)
     ordered = [(line, groups[line.task, line.budget, line.policy]) for line in lines]
     controls = {row.policy for row in rows if row.identity.startswith(("Oracle", "Planted"))}
     opening = conclusion(lines, next(iter(references), RANDOM_BASELINE), controls)
     return Summary(lines, policies, references, notes(ordered, references), opening)
 
 
-def _line(rows: list[Row], scores: dict[str, float], rivals: dict[str, dict[str, float]]) -> Line:
+def _line(rows: list[Row], scores: dict[str, float], others: dict[str, dict[str, float]]) -> Line:
     first = rows[0]
     seeds = sorted({row.seed for row in rows})
     accuracy = first.task != KL
     tokens = fmean(row.tokens for row in rows)
-    comparisons = {name: compare(scores, theirs, accuracy=accuracy) for name, theirs in rivals.items()}
+    comparisons = {name: compare(scores, theirs, accuracy=accuracy) for name, theirs in others.items()}
     return Line(
         task=first.task,
         budget=first.budget,
@@ -84,16 +89,23 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _ranked(lines: list[Line], first: list[str]) -> list[str]:
-    """After `first`, by the mean share of rivals that a policy loses to: on `kl`, the finer measure, if it ran."""
-    losses: dict[str, dict[bool, list[float]]] = defaultdict(lambda: defaultdict(list))
+    """Order the policies: `first`, then by the mean share of the others that each loses to.
+
+    Only `kl` counts where it ran, since it is the finer measure.
+    """
+    kl_losses: dict[str, list[float]] = defaultdict(list)
+    accuracy_losses: dict[str, list[float]] = defaultdict(list)
     for line in lines:
-        sign = -1 if line.task == KL else 1
-        rivals = [x.score.value for x in lines if (x.task, x.budget) == (line.task, line.budget)]
-        share = fmean(sign * rival > sign * line.score.value for rival in rivals)
-        losses[line.policy][line.task == KL].append(share)
+        scores = [
+            other.score.value for other in lines if (other.task, other.budget) == (line.task, line.budget)
+        ]
+        if line.task == KL:
+            kl_losses[line.policy].append(fmean(score < line.score.value for score in scores))
+        else:
+            accuracy_losses[line.policy].append(fmean(score > line.score.value for score in scores))
 
     def place(policy: str) -> tuple[int, float, str]:
         group = first.index(policy) if policy in first else len(first)
-        return group, fmean(losses[policy][True] or losses[policy][False]), policy
+        return group, fmean(kl_losses[policy] or accuracy_losses[policy]), policy
 
-    return sorted(losses, key=place)
+    return sorted({line.policy for line in lines}, key=place)

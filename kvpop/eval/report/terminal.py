@@ -16,7 +16,7 @@ from kvpop.eval.report.lines import KL, Line, Summary
 _STYLES = {"better": "green", "worse": "red", "not distinguishable": ""}
 _WIDEST_NAME = 24
 # What a narrow terminal loses first. The notes tell where slots and memory differ.
-_SPARE = ("slots", "reply", "memory", "evicted", "cut off", "same token")
+_DROPPED_FIRST = ("slots", "reply", "memory", "evicted", "cut off", "same token")
 
 _TERMS = (
     "The budget is how many tokens each head keeps; the dense model keeps all. KL is how far the next-token "
@@ -52,15 +52,17 @@ def _title(summary: Summary, task: str) -> Text:
 def _table(summary: Summary, task: str, width: int) -> Table:
     lines = [line for line in summary.lines if line.task == task]
     references = [name for name in summary.against if any(name in line.against for line in lines)]
-    names = min(_WIDEST_NAME, max(len("budget 1024"), *(cell_len(line.policy) for line in lines)))
-    scores = max(len("accuracy [95%]"), *(len(row) for x in lines for row in _score(x).plain.splitlines()))
-    verdicts = len("distinguishable") + 2 if references else 0
-    figures, hidden = _fitting(lines, width - names - 2 - scores - verdicts)
+    longest_name = max(cell_len(line.policy) for line in lines)
+    name_width = min(_WIDEST_NAME, max(len("budget 1024"), longest_name))
+    longest_score = max(len(row) for line in lines for row in _score(line).plain.splitlines())
+    score_width = max(len("accuracy [95%]"), longest_score)
+    verdict_width = len("distinguishable") + 2 if references else 0
+    figures, hidden = _fitting(lines, width - name_width - 2 - score_width - verdict_width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     if hidden:
         table.caption = f"A wider terminal also shows: {', '.join(hidden)}."
         table.caption_justify = "left"
-    table.add_column("policy", overflow="fold", width=names)
+    table.add_column("policy", overflow="fold", width=name_width)
     table.add_column(f"{'KL' if task == KL else 'accuracy'} [95%]", no_wrap=True)
     if references:
         table.add_column(f"against {references[0]}" if len(references) == 1 else "against", overflow="fold")
@@ -76,27 +78,33 @@ def _table(summary: Summary, task: str, width: int) -> Table:
     return table
 
 
-def _fitting(lines: list[Line], room: int) -> tuple[_Figures, list[str]]:
-    """The figures that fit, and the names of the rest. Rich alone would cut up names and verdicts instead."""
+def _fitting(lines: list[Line], free_width: int) -> tuple[_Figures, list[str]]:
+    """Return the figures that fit, and the names of the rest. Rich alone would cut up names and verdicts."""
     figures = _figures(lines)
     hidden = []
-    widths = {name: 2 + max(len(name), *(len(show(x)) for x in lines)) for name, show in figures.items()}
-    for name in _SPARE:
-        if name in figures and sum(widths[shown] for shown in figures) > room:
+    widths = {
+        name: 2 + max(len(name), *(len(show(line)) for line in lines)) for name, show in figures.items()
+    }
+    for name in _DROPPED_FIRST:
+        if name in figures and sum(widths[shown] for shown in figures) > free_width:
             del figures[name]
             hidden.append(name)
     return figures, hidden
 
 
 def _figures(lines: list[Line]) -> _Figures:
-    """The narrow columns, without those that would say nothing."""
+    """Return the narrow columns, without those that would say nothing."""
     bounded = [line for line in lines if line.budget is not None]
     columns: list[tuple[str, bool, Callable[[Line], str]]] = [
-        ("same token", any(x.top1 is not None for x in lines), partial(_figure, "top1", ".1%")),
-        ("reply", any(x.generated is not None for x in lines), partial(_figure, "generated", ".0f")),
-        ("cut off", any(x.truncated for x in lines), partial(_figure, "truncated", ".0%")),
-        ("evicted", any(x.evicted < 1 for x in bounded), partial(_figure, "evicted", ".0%")),
-        ("slots", any(x.peak_slots != x.budget for x in bounded), partial(_figure, "peak_slots", "d")),
+        ("same token", any(line.top1 is not None for line in lines), partial(_figure, "top1", ".1%")),
+        ("reply", any(line.generated is not None for line in lines), partial(_figure, "generated", ".0f")),
+        ("cut off", any(line.truncated for line in lines), partial(_figure, "truncated", ".0%")),
+        ("evicted", any(line.evicted < 1 for line in bounded), partial(_figure, "evicted", ".0%")),
+        (
+            "slots",
+            any(line.peak_slots != line.budget for line in bounded),
+            partial(_figure, "peak_slots", "d"),
+        ),
         ("memory", True, lambda line: decimal(line.nbytes)),
     ]
     return {name: show for name, applies, show in columns if applies}

@@ -10,7 +10,7 @@ from kvpop.eval.statistics import Comparison, IntervalEstimate
 
 
 def number(task: str, value: float, sign: str = "") -> str:
-    """A KL to three digits; an accuracy in percent, without the symbol."""
+    """Format a KL to three digits, or an accuracy in percent without the symbol."""
     if task != KL:
         return f"{100 * value:{sign}.1f}"
     return f"{value:{sign}#.3g}" if value else "0"
@@ -40,10 +40,13 @@ def difference(task: str, comparison: Comparison) -> str:
 
 
 def effect(task: str, comparison: Comparison) -> str:
-    """The size of a gap in few characters."""
+    """Give the size of a gap in few characters."""
     if comparison.ratio is not None:
-        return f"{comparison.ratio.value:#.{2 if comparison.ratio.value < 1 else 3}g} times its KL"
-    return number(task, comparison.difference.value, "+") + ("" if task == KL else " points")
+        ratio = comparison.ratio.value
+        digits = 2 if ratio < 1 else 3
+        return f"{ratio:#.{digits}g} times its KL"
+    gap = number(task, comparison.difference.value, "+")
+    return gap if task == KL else f"{gap} points"
 
 
 def measure(task: str) -> str:
@@ -55,7 +58,7 @@ def budget(slots: int | None, lines: list[Line]) -> str:
 
 
 def size(lines: list[Line]) -> str:
-    """The memory that a table's budget stands for: that of `random`, which keeps nothing but its slots."""
+    """Give the memory that a table's budget stands for: that of `random`, which keeps nothing but its slots."""
     return decimal(min(lines, key=lambda line: (line.policy != RANDOM_BASELINE, line.nbytes)).nbytes)
 
 
@@ -68,7 +71,7 @@ def listing(items: Sequence[str]) -> str:
 
 
 def protection(rows: Sequence[Row]) -> str:
-    """What these rows never evict."""
+    """Say what these rows never evict."""
     if rows[0].budget is None:
         return "everything"
     counts = [row.protect_prompt for row in rows if not isinstance(row.protect_prompt, bool)]

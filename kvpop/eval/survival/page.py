@@ -37,9 +37,11 @@ class PromptSurvival:
 
 
 def prompt_survival(ends: Tensor, prompt_tokens: int) -> PromptSurvival:
-    """`ends` is `[layers, kv_heads, tokens]`, as `lifetimes` gives it."""
+    """Measure how much of the prompt is left at the end. `ends` is `[layers, kv_heads, tokens]`."""
     alive = ends[..., :prompt_tokens] >= ends.shape[-1]
-    return PromptSurvival(alive.double().mean(-1).tolist(), alive.any(1).double().mean(-1).tolist())
+    in_each_head = alive.double().mean(-1)
+    in_any_head = alive.any(1).double().mean(-1)
+    return PromptSurvival(in_each_head.tolist(), in_any_head.tolist())
 
 
 def survival_page(
@@ -52,7 +54,7 @@ def survival_page(
     seed: int,
     notes: Sequence[str] = (),
 ) -> str:
-    """`texts` has one string a token, and `ends` each policy's lifetimes, `[layers, kv_heads, tokens]`."""
+    """Render the page. `texts` has one string a token, and `ends` each policy's `[layers, kv_heads, tokens]`."""
     layers, heads, _ = next(iter(ends.values())).shape
     return render(
         "survival/page.html.jinja",
@@ -76,22 +78,24 @@ def survival_page(
 
 
 def _peak_slots(ends: Tensor) -> int:
-    """The most tokens that any head held: budgets per layer, or a soft budget, can pass the nominal one."""
+    """Count the most tokens that any head held. Uneven or soft budgets can pass the nominal one."""
     queries = torch.arange(ends.shape[-1]).expand(ends.shape).contiguous()
     evicted = torch.searchsorted(ends.long().sort().values, queries, right=True)
     return int((queries + 1 - evicted).max())
 
 
 def token_texts(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> list[str]:
-    """One string a token. A character of several tokens goes to the last, and the others are empty."""
+    """Decode one string a token. A character of several tokens goes to the last, and the others are empty."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     texts = []
     before = 0
     start = 0
     for end in range(1, len(tokens) + 1):
         # Decoded after the piece before it, because some tokenizers drop a leading space.
-        text = decode(tokens[before:end])[len(decode(tokens[before:start])) :]
-        if text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(tokens):
+        context = decode(tokens[before:start])
+        text = decode(tokens[before:end])[len(context) :]
+        can_go_on = end - start < _LONGEST_CHARACTER and end < len(tokens)
+        if text.endswith("\ufffd") and can_go_on:
             texts.append("")
         else:
             texts.append(text)

@@ -22,7 +22,7 @@ def load_task(
     limit: int | None = None,
     allow_code: bool = False,
 ) -> Task:
-    """The first `limit` cases of a task. `data` is a probe's filler or a benchmark's problems."""
+    """Load the first `limit` cases of a task. `data` is a probe's filler or a benchmark's problems."""
     if name not in TASKS:
         raise KvpopError(f"There is no task {name!r}. Choose from: {', '.join(TASKS)}.")
     if limit is not None and limit < 1:

@@ -89,7 +89,8 @@ def load_benchmark(
         with located(entry.place):
             problem = benchmark.problem(entry.record)
             # Two competitions number their problems alike.
-            case_id = f"{name}/{shown(_label({} if benchmark.pooled_with else entry.record, problem))}"
+            published = {} if benchmark.pooled_with else entry.record
+            case_id = f"{name}/{shown(_label(published, problem))}"
             # Rows are paired and resumed by id.
             if case_id in places:
                 raise KvpopError(
@@ -109,6 +110,6 @@ def _has_difficulty(entry: Entry, wanted: str) -> bool:
 
 
 def _label(record: Record, problem: Problem) -> str:
-    """The published id, or else one that stays the same when the file is renamed, cut or reordered."""
+    """Return the published id, or else one that stays the same when the file is renamed, cut or reordered."""
     published = (str(record[field]) for field in _ID_FIELDS if record.get(field) not in (None, ""))
     return next(published, hashlib.sha256(problem.question.encode()).hexdigest()[:12])

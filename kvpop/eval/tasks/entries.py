@@ -24,7 +24,7 @@ class Problem(NamedTuple):
 
 
 def text_field(record: Record, *names: str) -> str:
-    """The first of `names` that the record fills, as text. Tables store some answers as numbers."""
+    """Return the first of `names` that the record fills, as text. Tables store some answers as numbers."""
     name = first_field(record, names)
     value = record[name]
     text = checked_text(str(value) if type(value) in (int, float) else value, name)
@@ -34,7 +34,7 @@ def text_field(record: Record, *names: str) -> str:
 
 
 def read_entries(name: str, usual: str) -> Iterator[Entry]:
-    """The records of the source `name`. `usual` is the benchmark's own Hub name, with config and split."""
+    """Read the records of the source `name`. `usual` is the benchmark's own Hub name, with config and split."""
     name = _completed(name, usual)
     path = Path(name).expanduser()
     if name.startswith(f"hf:{LIVECODEBENCH}:"):
@@ -48,16 +48,18 @@ def read_entries(name: str, usual: str) -> Iterator[Entry]:
 
 
 def _completed(name: str, usual: str) -> str:
-    """Without this, hf:openai/gsm8k:main would give the training split."""
+    """Fill in the benchmark's own config and split. Else hf:openai/gsm8k:main would give the training split."""
     given = _HUB_PARTS.fullmatch(name)
     own = _HUB_PARTS.fullmatch(usual)
     if not given or not own or given[1].lower() != own[1].lower():
         return name
-    return own[1] + (given[2] or own[2] or "") + (given[3] or own[3])
+    config = given[2] or own[2] or ""
+    split = given[3] or own[3]
+    return own[1] + config + split
 
 
 def _release_files(name: str) -> Iterator[str]:
-    """That repository loads through a script, which `datasets` no longer runs, so its files are fetched."""
+    """Download a release of LiveCodeBench. It loads through a script, which `datasets` no longer runs."""
     from huggingface_hub import hf_hub_download
 
     release = _RELEASE.fullmatch(name)
@@ -66,11 +68,11 @@ def _release_files(name: str) -> Iterator[str]:
             f"{name!r} names no release. Write hf:{LIVECODEBENCH}:v6, or :release_v6 for v1 to v6."
         )
     last = int(release["number"])
-    for number in range(1 if release["all"] else last, last + 1):
+    first = 1 if release["all"] else last
+    for number in range(first, last + 1):
+        file = "test.jsonl" if number == 1 else f"test{number}.jsonl"
         with transferring(f"Cannot load {name}"):
             try:
-                yield hf_hub_download(
-                    LIVECODEBENCH, f"test{number if number > 1 else ''}.jsonl", repo_type="dataset"
-                )
+                yield hf_hub_download(LIVECODEBENCH, file, repo_type="dataset")
             except OSError as error:
                 raise KvpopError(f"Cannot load {name}: {error} Check the release and the network.") from error

@@ -19,15 +19,15 @@ _WALL_FACTOR = 5
 @dataclass(frozen=True)
 class Limits:
     seconds: float = 6
-    """Of CPU time, for one run."""
+    """The CPU time that one run may take."""
     memory: int = 4 * 2**30
 
     def output(self, sources: Sequence[str], stdin: str) -> str | None:
-        """What a script prints, or None if it fails."""
+        """Run a script and return what it prints, or None if it fails."""
         return self._run(sources, stdin, "", "stdout")
 
     def value(self, sources: Sequence[str], expression: str) -> str | None:
-        """The JSON of `expression` after `sources` have run, or None if the program fails or exits before."""
+        """Run `sources` and return the JSON of `expression`, or None if the program fails or exits before."""
         return self._run(sources, "", expression, "value.json")
 
     def _run(self, sources: Sequence[str], stdin: str, expression: str, result: str) -> str | None:

@@ -9,30 +9,36 @@ _PYTHON = ("python", "python3", "py")
 
 
 def boxes(reply: str) -> list[str] | None:
-    """What each holds, in the order in which they close. None if the last one is unfinished."""
+    """Return what each box holds, in the order in which they close, or None if the last one is unfinished."""
     found = []
     is_open = False
+    # For each open brace, where its box's content starts; None if it opens no box.
     starts: list[int | None] = []
     for part in _PARTS.finditer(reply):
-        if part["box"] or part[0] == "{":
-            starts.append(part.end() if part["box"] else None)
-            is_open |= bool(part["box"])
-        elif part[0] == "}" and starts and (start := starts.pop()) is not None:
-            found.append(reply[start : part.start()])
-            is_open = False
+        if part["box"]:
+            starts.append(part.end())
+            is_open = True
+        elif part[0] == "{":
+            starts.append(None)
+        elif part[0] == "}" and starts:
+            start = starts.pop()
+            if start is not None:
+                found.append(reply[start : part.start()])
+                is_open = False
         elif part[0].startswith("\\boxed"):
             is_open = True
     return None if is_open else found
 
 
 def code_blocks(reply: str) -> list[str]:
-    """The blocks marked as Python; failing that the unmarked ones; failing that the whole reply."""
+    """Return the blocks marked as Python; failing that the unmarked ones; failing that the whole reply."""
     blocks = [(block["language"].lower(), block["code"]) for block in _BLOCK.finditer(reply)]
     marked = [code for language, code in blocks if language in _PYTHON]
-    return marked or [code for language, code in blocks if not language] or [reply]
+    unmarked = [code for language, code in blocks if not language]
+    return marked or unmarked or [reply]
 
 
 def last_defining(blocks: list[str], function: str) -> str | None:
-    """The last block that defines `function`. Replies often end with a block that only shows its use."""
+    """Find the last block that defines `function`. Replies often end with one that only shows its use."""
     definition = re.compile(rf"^[ \t]*def\s+{re.escape(function)}\s*\(", re.MULTILINE)
     return next((dedent(block) for block in reversed(blocks) if definition.search(block)), None)

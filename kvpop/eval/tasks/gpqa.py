@@ -45,20 +45,24 @@ def judge(answer: str, reply: str) -> bool:
 
 
 def _choice(reply: str) -> str:
-    """The last box that has a letter decides. Empty if the reply makes no one choice."""
+    """Return the letter that the reply chooses, or "" if it makes no one choice. The last box with one decides."""
     found = boxes(reply)
     if found is None:
         return ""
-    for box in map(_plain, reversed(found)):
-        if named := next(filter(None, (form.fullmatch(box.strip()) for form in _IN_A_BOX)), None):
-            return named[1]
+    for box in map(_without_markup, reversed(found)):
+        for form in _IN_A_BOX:
+            if named := form.fullmatch(box.strip()):
+                return named[1]
         if _ANY_LETTER.search(box):
             return ""
-    letters = (re.findall(statement, _plain(reply)) for statement in _STATEMENTS)
-    return next((each[-1] for each in letters if each), "")
+    text = _without_markup(reply)
+    for statement in _STATEMENTS:
+        if letters := re.findall(statement, text):
+            return letters[-1]
+    return ""
 
 
-def _plain(text: str) -> str:
-    """Without LaTeX or Markdown, and with ordinary letters for bold, wide or circled ones."""
+def _without_markup(text: str) -> str:
+    """Remove LaTeX and Markdown, and put ordinary letters for bold, wide or circled ones."""
     text = re.sub(r"\\(?:text)?color\{\w+\}", "", unicodedata.normalize("NFKC", text))
     return _TYPESETTING.sub(" ", text)

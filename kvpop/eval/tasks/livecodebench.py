@@ -90,7 +90,7 @@ def _same_value(expected: Any, found: Any) -> bool:
 
 
 def _close(expected: str | float, found: str | float) -> bool:
-    """Only for fractions: a tolerance would let a large whole number be off by one."""
+    """Compare two fractions within a tolerance. It would let a large whole number be off by one."""
     try:
         return math.isclose(float(expected), float(found), rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
     except (ValueError, OverflowError):
@@ -98,9 +98,10 @@ def _close(expected: str | float, found: str | float) -> bool:
 
 
 def _call_of(test: Record) -> tuple[list[Any], Any]:
-    """The arguments, given one a line, and the expected value."""
+    """Parse a functional test: its arguments, given one a line, and the expected value."""
     try:
-        return [json.loads(line) for line in test["input"].strip().split("\n")], json.loads(test["output"])
+        arguments = [json.loads(line) for line in test["input"].strip().split("\n")]
+        return arguments, json.loads(test["output"])
     except ValueError as error:
         raise KvpopError(f"A functional test is not JSON ({error}). Give one JSON value a line.") from error
 
@@ -108,7 +109,8 @@ def _call_of(test: Record) -> tuple[list[Any], Any]:
 def _function_name(record: Record) -> str:
     metadata = record.get("metadata")
     try:
-        name = (json.loads(metadata) if isinstance(metadata, str) else metadata or {})["func_name"]
+        fields = json.loads(metadata) if isinstance(metadata, str) else metadata or {}
+        name = fields["func_name"]
     except (ValueError, LookupError, TypeError):
         name = None
     if not isinstance(name, str) or not name.isidentifier():

@@ -43,11 +43,13 @@ def problem(record: Record) -> Problem:
     _, mark, number = answer.rpartition("####")
     if not number.strip():
         raise KvpopError("`answer` has nothing after ####. Put the final number there.")
-    return Problem(f"{question}\n\n{_REQUEST}", (number.replace(",", "") if mark else answer).strip())
+    if mark:
+        answer = number.replace(",", "")
+    return Problem(f"{question}\n\n{_REQUEST}", answer.strip())
 
 
 class MathsJudge:
-    """Whether a reply's answer equals the right one. One that takes over `seconds` of CPU time does not."""
+    """Judges whether a reply's answer equals the right one. One that takes over `seconds` of CPU time does not."""
 
     def __init__(self, seconds: float = 10) -> None:
         self._seconds = seconds
@@ -66,7 +68,9 @@ class MathsJudge:
         worker = self._worker
         self._worker = None
         assert worker.stdin and worker.stdout
-        print(json.dumps([answer, without_words(answer, _plain(reply))]), file=worker.stdin, flush=True)
+        print(
+            json.dumps([answer, without_words(answer, _without_markup(reply))]), file=worker.stdin, flush=True
+        )
         verdict = worker.stdout.readline()
         if not verdict:
             _stop(worker)
@@ -86,8 +90,8 @@ class MathsJudge:
         return worker
 
 
-def _plain(reply: str) -> str:
-    """math-verify takes the end of bold type for a power, and an echo of our request for a second answer."""
+def _without_markup(reply: str) -> str:
+    """Remove bold type, whose end math-verify takes for a power, and any echo of our request's empty box."""
     return _BOLD.sub(r"\1", reply).replace(r"\boxed{}", "")
 
 

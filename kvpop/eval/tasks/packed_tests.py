@@ -15,14 +15,14 @@ TEST_FIELDS = ("public_test_cases", "private_test_cases")
 
 
 class _DataUnpickler(pickle.Unpickler):
-    """A pickle can call only what it looks up by name, and a string needs no name."""
+    """Unpickles only data. A pickle can call only what it looks up by name, and a string needs no name."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"the pickle asks for {module}.{name}, which could run code")
 
 
 def unpack_tests(record: Record) -> list[Record]:
-    """The public tests and then the private ones, each with an `input` and an `output`."""
+    """Return the public tests and then the private ones, each with an `input` and an `output`."""
     tests = []
     for name in TEST_FIELDS:
         with located(f"`{name}`"):
@@ -37,7 +37,8 @@ def _unpacked(value: Any) -> Any:
         return value
     try:
         if value.strip() and not value.lstrip().startswith("["):
-            value = _DataUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(value)))).load()
+            pickled = zlib.decompress(base64.b64decode(value))
+            value = _DataUnpickler(io.BytesIO(pickled)).load()
         return json.loads(value or "[]")
     except (ValueError, TypeError, EOFError, zlib.error, pickle.UnpicklingError) as error:
         raise KvpopError(f"Cannot read the tests ({error}). Fetch the published file again.") from error

@@ -31,8 +31,9 @@ def _write(wording: _CodeWording, random: Random, filler: Filler) -> Script:
     asked = keys.index(random.choice(keys))
     written = filler()
     # Spare numbers, since one that the filler holds would be stated twice.
-    values = map(str, random.sample(range(10_000, 100_000), _CANDIDATES))
-    return _script(wording, keys, sorted(values, key=written.__contains__)[: wording.facts], asked)
+    candidates = [str(number) for number in random.sample(range(10_000, 100_000), _CANDIDATES)]
+    unused_first = sorted(candidates, key=lambda value: value in written)
+    return _script(wording, keys, unused_first[: wording.facts], asked)
 
 
 def _probe(wording: _CodeWording) -> Probe:

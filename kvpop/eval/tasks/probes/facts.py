@@ -10,7 +10,7 @@ from kvpop.eval.tasks.probes.probe import Filler, Probe, Script
 
 class _Fact(NamedTuple):
     statement: str
-    """With `{}` for the value. What comes before that also begins the reply."""
+    """The sentence, with `{}` for the value. What comes before that also begins the reply."""
     question: str
 
 

@@ -16,13 +16,13 @@ _CHARACTERS_PER_TOKEN = 16
 
 
 def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
-    """Plain tokens from the start of `data`, for cases of `length` tokens."""
-    room = max(_CHARACTERS, _CHARACTERS_PER_TOKEN * length)
+    """Tokenize the start of `data`, without special tokens, for cases of `length` tokens."""
+    remaining = max(_CHARACTERS, _CHARACTERS_PER_TOKEN * length)
     parts = []
-    for text in filter(str.strip, _texts(data or [_DEFAULT], room)):
-        parts.append(text[:room].strip() + "\n\n")
-        room -= len(parts[-1])
-        if room <= 0:
+    for text in filter(str.strip, _texts(data or [_DEFAULT], remaining)):
+        parts.append(text[:remaining].strip() + "\n\n")
+        remaining -= len(parts[-1])
+        if remaining <= 0:
             break
     if not parts:
         raise KvpopError(f"There is no text in {', '.join(data)}. Give data with text in it.")
@@ -32,7 +32,7 @@ def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
 
 
 def _texts(data: Sequence[str], characters: int) -> Iterator[str]:
-    """Of a file that is one text, only the first so many `characters`."""
+    """Yield the texts in `data`. A file that is one text is read only as far as `characters`."""
     for source in [source for name in data for source in open_source(name)]:
         for entry in source.entries():
             if entry.blocks is not None:

@@ -20,8 +20,9 @@ def first_identifier_is(answer: str, reply: str) -> bool:
 
 
 def first_date_is(answer: str, reply: str) -> bool:
-    """Day, month and year may come in any order."""
-    parts = re.findall(r"\w+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|\b(?:the|of)\b", "", reply.lower()))
+    """Whether the reply begins with the answer's day, month and year, in any order."""
+    bare = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|\b(?:the|of)\b", "", reply.lower())
+    parts = re.findall(r"\w+", bare)
     return sorted(parts[:3]) == sorted(re.findall(r"\w+", answer.lower()))
 
 
@@ -35,7 +36,7 @@ def mentions(answer: str, reply: str) -> bool:
 
 
 def all_before_any_rival(answer: dict[str, list[str]], reply: str) -> bool:
-    """Once it has answered, a model may go on about the rivals."""
+    """Whether all wanted values come before any rival, about which a model may go on once it has answered."""
     for rival in answer["rivals"]:
         reply = _whole(rival).split(reply)[0]
     return all(holds(_THOUSANDS.sub("", reply), value) for value in answer["wanted"])

@@ -74,7 +74,7 @@ _TOPICS = (
 
 
 def write_qa(random: Random, filler: Filler) -> Script:
-    """All passages are of one kind, so only the thing's name tells them apart."""
+    """Write passages of one kind, which only the thing's name tells apart, and a question about one."""
     topic = random.choice(_TOPICS)
     things = [start + random.choice(_ENDS) for start in random.sample(_STARTS, _PASSAGES)]
     columns = {"it": things} | {blank: _distinct(make, random) for blank, make in _BLANKS.items()}

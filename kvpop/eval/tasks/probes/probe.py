@@ -10,10 +10,10 @@ class Script(NamedTuple):
     """The words of one case."""
 
     statements: list[str]
-    """In the order of the text."""
+    """The sentences to hide, in the order of the text."""
     question: str
     lead_in: str
-    """Begins the reply."""
+    """The words that begin the reply."""
     answer: Any
     values: list[str]
     """What the filler must not hold."""
