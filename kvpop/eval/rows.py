@@ -1,8 +1,15 @@
-"""One result of an evaluation: one case, under one policy, budget and seed."""
+"""The rows of an evaluation, each one case under one policy, budget and seed, and the file that keeps them."""
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from kvpop.errors import KvpopError
+from kvpop.files import exclusive
+from kvpop.journal import Journal
 from kvpop.policy import EVEN
 
 FORMAT = "kvpop-results"
@@ -48,3 +55,44 @@ class Row:
     """How the heads share the budget: even, or by layer or by head, with a digest of the shares."""
     key: str = ""
     """A digest of all that decides this row. A run skips the keys that it finds finished."""
+
+
+_ROW = TypeAdapter(Row)
+
+
+class Results:
+    """Finished rows by key, kept in `rows.jsonl` as they arrive. Without a folder, they are only held in memory."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._journal = None if folder is None else Journal(folder / "rows.jsonl", FORMAT, FORMAT_VERSION)
+        self.rows: dict[str, Row] = {}
+        if self._journal is not None:
+            for number, record in enumerate(self._journal.read(), 1):
+                row = _checked(record, number, self._journal.path)
+                self.rows[row.key] = row
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Refuse other runs that would write these rows, until the block ends."""
+        return nullcontext() if self._journal is None else exclusive(self._journal.path)
+
+    def add(self, row: Row) -> None:
+        self.rows[row.key] = row
+        if self._journal is not None:
+            self._journal.append([asdict(row)])
+
+
+def _checked(record: dict[str, Any], number: int, path: Path) -> Row:
+    fix = "Remove that line, and it will be computed again."
+    try:
+        row = _ROW.validate_python(record)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise KvpopError(
+            f"{path}, row {number}, has a bad {problem['loc'][0]}: {problem['msg']}. {fix}"
+        ) from None
+    # A KL may fall just below 0 by rounding.
+    negative = row.score < -1e-3
+    neither_right_nor_wrong = row.text is not None and row.score not in (0, 1)
+    if negative or neither_right_nor_wrong:
+        raise KvpopError(f"{path}, row {number}, has the impossible score {row.score}. {fix}")
+    return row

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvpop.eval.statistics import Comparison, Estimate
+from kvpop.eval.statistics import Comparison, IntervalEstimate
 
 KL = "kl"
 
@@ -17,7 +17,7 @@ class Line:
     cases: int
     seeds: int
     samples: int
-    score: Estimate
+    score: IntervalEstimate
     seed_means: dict[int, float]
     top1: float | None
     generated: float | None
@@ -51,7 +51,7 @@ class Summary:
         return list(dict.fromkeys(line.task for line in self.lines))
 
     def sections(self, task: str) -> dict[int | None, list[Line]]:
-        """The lines of one task, by budget."""
+        """Group the lines of one task by budget."""
         sections: dict[int | None, list[Line]] = {}
         for line in self.lines:
             if line.task == task:
