@@ -142,7 +142,8 @@ def greedy(model, cache, input_ids, steps=12, **options):
 
 
 def fit(argv):
-    """The `Trainer` after `kvpop fit`."""
-    from kvpop.cli.fit import launch
+    """The `Run` of `kvpop fit`."""
+    from kvpop.cli.fit import parse_config
+    from kvpop.train import run
 
-    return launch(argv).train()
+    return run.fit(parse_config(argv))

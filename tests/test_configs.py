@@ -1,3 +1,4 @@
+import csv
 import math
 import os
 import re
@@ -7,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-import yaml
 from support import fit
 
 from kvpop.export import read_export
@@ -17,12 +17,12 @@ from kvpop.train.recipe import Recipe
 
 ROOT = Path(__file__).parent.parent
 # Ablations have another schema, and the preset paper goes on top of another config.
-CONFIGS = sorted(
-    path
-    for folder in (ROOT / "configs", PRESETS.folder)
-    for path in folder.rglob("*.y*ml")
-    if "ablations" not in path.relative_to(folder).parts and path.stem != "paper" and not path.is_symlink()
-)
+CONFIGS = [
+    *sorted(path for path in (ROOT / "configs").rglob("*.yaml") if path.parent.name != "ablations"),
+    *(path for name, path in PRESETS.paths.items() if name != "paper"),
+]
+# The others differ from one of these only in the model and the budget, which the tiny run replaces.
+DISTINCT = [path for path in CONFIGS if not re.match(r"qwen3-(8b|4b-88)-", path.stem)]
 FAMILIES = {"Qwen/Qwen3-": "qwen3", "HuggingFaceTB/SmolLM2-": "llama", "tiny:llama": "llama"}
 SMALL = {
     "model.budget": 24,
@@ -44,10 +44,6 @@ CHAT = (
 )
 
 
-def load(path):
-    return yaml.safe_load(path.read_text())
-
-
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
     """A folder with data. FSDP2 leaves a process group and its variables behind, even with one rank."""
@@ -59,9 +55,9 @@ def workplace(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", DISTINCT, ids=lambda path: path.stem)
 def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
-    config = load(path)
+    config = PRESETS.read(path)
     recipe, batches = Recipe(**config["model"]), config["trainer"].get("accumulate_grad_batches", 1)
     assert config["data"]["length"] > recipe.budget
     assert config["trainer"]["val_check_interval"] % batches == 0
@@ -70,11 +66,14 @@ def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
     if recipe.init_from is not None:
         flags["model.init_from"] = "null"
 
-    trainer = fit([f"--config={path}", *(f"--{name}={value}" for name, value in flags.items())])
+    run = fit([f"--config={path}", *(f"--{name}={value}" for name, value in flags.items())])
 
+    with next(Path().rglob("metrics.csv")).open() as file:
+        logged = {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
     # The gates of dms start open, so two steps need not change the output.
-    assert 0 < trainer.callback_metrics["train/score_loss" if recipe.scorer == "dms" else "val/kl"] < math.inf
-    checkpoint = read_checkpoint(Path(config["trainer"]["default_root_dir"]) / "last.ckpt")
+    assert 0 < logged["train/score_loss" if recipe.scorer == "dms" else "val/kl"] < math.inf
+    assert run.checkpoint == Path(config["trainer"]["default_root_dir"]) / "last.ckpt"
+    checkpoint = read_checkpoint(run.checkpoint)
     export_checkpoint(checkpoint, Path("scorers"))
     export = read_export(Path("scorers"))
     assert checkpoint["global_step"] == 2
@@ -83,7 +82,7 @@ def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
 
 
 def test_no_two_recipes_share_a_folder():
-    folders = [load(path)["trainer"]["default_root_dir"] for path in CONFIGS]
+    folders = [PRESETS.read(path)["trainer"]["default_root_dir"] for path in CONFIGS]
     assert len(set(folders)) == len(folders)
 
 
@@ -93,7 +92,7 @@ def test_the_paper_recipes_and_baselines_are_what_their_names_say():
     shared = []
     for path in paths:
         size, compression, scorer = re.fullmatch(r"qwen3-(\w+)-(\d+)-(\w+)", path.stem).groups()
-        config = load(path)
+        config = PRESETS.read(path)
         model, data, trainer = config["model"], config["data"], config["trainer"]
         assert model.pop("name") == {"4b": "Qwen/Qwen3-4B-Instruct-2507", "8b": "Qwen/Qwen3-8B"}[size]
         assert round(100 * (1 - model.pop("budget") / data["length"])) == int(compression)

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from support import untrained_export
 
-from kvpop.cli.fit import launch
+from kvpop.cli.fit import parse_config
 from kvpop.cli.main import main
 from kvpop.cli.options import with_named_configs
 from kvpop.export.bundled import DEFAULT_MODEL
@@ -99,7 +99,7 @@ def test_the_commands_parse_and_name_what_exists(page, monkeypatch, capsys):
 def check_kvpop(command, *arguments):
     if command == "fit":
         with pytest.raises(SystemExit, match="0"):
-            launch([*arguments, "--print_config"])
+            parse_config([*arguments, "--print_config"])
     elif command == "serve":
         _, theirs = REFERENCE["parser_for"](command).parse_known_args(arguments)
         assert {word for word in theirs if word[:2] == "--"} <= {

@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import fit
 
+from kvpop.cli.fit import parse_config
 from kvpop.train.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -93,7 +94,8 @@ def test_the_one_node_launcher_resumes():
             assert launcher.wait(TIMEOUT) == 0
         command, *arguments = Path("arguments").read_text().splitlines()
         assert command == "fit"
-        assert (fit(arguments).ckpt_path is not None) == (steps == 2)
+        assert (parse_config(arguments).resumes is not None) == (steps == 2)
+        assert read_checkpoint(fit(arguments).checkpoint)["global_step"] == steps
 
 
 def test_two_torchrun_nodes_equal_one_process_with_twice_the_batch():

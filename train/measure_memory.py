@@ -21,9 +21,10 @@ from kvpop.bench.memory import peak_bytes
 from kvpop.hf.models import load_config
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
 from kvpop.named_configs import PRESETS
+from kvpop.train.config import TrainConfig, dotted
 from kvpop.train.memory import Footprint, estimate
+from kvpop.train.run import prepare
 from kvpop.train.saving import SaveLast
-from kvpop.workflows.fit import dotted, launch_of
 
 Config = dict[str, Any]
 
@@ -99,12 +100,10 @@ def _peak_of_rank(case: Case, folder: Path, variables: dict[str, str]) -> int:
     warnings.simplefilter("ignore")
 
     def train(config: Config) -> None:
-        launch = launch_of(dotted(config))
+        trainer, module, data = prepare(TrainConfig.from_settings(dotted(config)))
         # A save would add copies that a GPU run makes on the host.
-        launch.trainer.callbacks = [
-            each for each in launch.trainer.callbacks if not isinstance(each, SaveLast)
-        ]
-        launch.train()
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, SaveLast)]
+        trainer.fit(module, datamodule=data)
 
     # Libraries and kernels that load on first use belong to the idle process.
     train(case._replace(model="tiny:qwen3", length=256).config(folder))
@@ -114,7 +113,7 @@ def _peak_of_rank(case: Case, folder: Path, variables: dict[str, str]) -> int:
 def measure(case: Case, folder: Path) -> int:
     """The highest rank's peak in bytes, above its idle process."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["kvpop.workflows.fit", "datasets"])
+    context.set_forkserver_preload(["kvpop.train.run", "datasets"])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -128,7 +127,7 @@ def measure(case: Case, folder: Path) -> int:
 
 def compare_lengths(folder: Path) -> None:
     print(
-        "| ModelIdentity | Scorer | 2,048 tokens, MiB | 16,384 tokens, MiB | Ratio |",
+        "| Backbone | Scorer | 2,048 tokens, MiB | 16,384 tokens, MiB | Ratio |",
         "|---" * 5 + "|",
         sep="\n",
     )

@@ -21,9 +21,9 @@ from kvpop.cli.main import COMMANDS
 from kvpop.cli.options import parser_of
 from kvpop.eval.report import Report
 from kvpop.eval.settings import GROUPS
-from kvpop.train.launch import RUN_OPTIONS, TRAINER_DEFAULTS
+from kvpop.train.config import RUN_OPTIONS, SEED_HELP, TRAINER_DEFAULTS
 from kvpop.train.recipe import Recipe
-from kvpop.workflows.fit import Run
+from kvpop.train.run import Run
 from kvpop.workflows.plan import Plan
 
 NOTICE = "<!-- Written by generate.py: edit the docstrings, and run `make docs`. -->"
@@ -174,7 +174,7 @@ def config_page() -> Iterator[str]:
     rows = [option(name, *about) for name, about in RUN_OPTIONS.items()]
     yield from table(
         ["Key", "Meaning"],
-        [option("seed_everything", "0", "Decides the first weights and the batches."), *rows],
+        [option("seed_everything", "0", SEED_HELP), *rows],
     )
 
 

@@ -54,7 +54,7 @@ def _step(
     optimizer = torch.optim.AdamW(distiller.scorer.parameters(), recipe.scorer_lr)
 
     def step() -> None:
-        distiller(batch, job="score")["loss"].backward()
+        distiller(batch, stage="score")["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
 

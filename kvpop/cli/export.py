@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kvpop.cli.options import run
 from kvpop.export.hub import push_export
-from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
+from kvpop.train.checkpoint import export_run
 
 
 def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True) -> None:
@@ -16,11 +16,9 @@ def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True
         push: Also upload it to this Hub repository, such as you/scorers.
         private: Whether a repository that this creates is private.
     """
-    path = Path(checkpoint)
-    config = export_checkpoint(read_checkpoint(path / LAST if path.is_dir() else path), Path(folder))
-    print(
-        f"Exported {config.scorer.own or config.scorer.kind} scorers for {config.backbone.name} to {folder}"
-    )
+    config = export_run(Path(checkpoint), Path(folder))
+    kind = config.scorer.own or config.scorer.kind
+    print(f"Exported {kind} scorers for {config.backbone.name} to {folder}")
     if push:
         print(f"Pushed to {push_export(Path(folder), push, private)}")
 

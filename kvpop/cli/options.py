@@ -98,11 +98,11 @@ def _add_option(parser: ArgumentParser, parameter: inspect.Parameter, meaning: s
 
 
 def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:
-    """Configs first, the `named` ones by their files; then the flags, which win wherever they stood."""
+    """Configs first, the `named` ones with their bases; then the flags, which win wherever they stood."""
     parser = argparse.ArgumentParser("kvpop", add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     known, flags = parser.parse_known_args(argv)
-    return [*(f"--config={named.locate(name)}" for name in known.config), *flags]
+    return [*(f"--config={named.as_argument(name)}" for name in known.config), *flags]
 
 
 def with_named_configs(argv: list[str], named: NamedConfigs) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvpop.data.corpus import Corpus, write_corpus
 from kvpop.data.pieces import Cutter, Piece, digest64
-from kvpop.data.sources import Source, open_source
+from kvpop.data.sources import DataSource, Records, Source, open_source
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 
@@ -23,7 +23,7 @@ _FEW_TOKENS = 2**22
 
 
 def load_corpus(
-    sources: Sequence[str],
+    sources: Sequence[DataSource],
     tokenizer: Any,
     *,
     length: int,
@@ -39,9 +39,11 @@ def load_corpus(
     from filelock import FileLock
     from tqdm.auto import tqdm
 
-    names = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    given = [sources] if isinstance(sources, str | os.PathLike | Records) else sources
+    listed = [source if isinstance(source, Records) else os.fspath(source) for source in given]
+    names = list(map(str, listed))
     _check_settings(names, length, min_length, limit)
-    parts = [(number, part) for number, name in enumerate(names) for part in open_source(name)]
+    parts = [(number, part) for number, source in enumerate(listed) for part in open_source(source)]
     cutter = Cutter(tokenizer, length, sparing=bool(limit or limit_each))
     pieces: Iterable[Piece] = islice(_long_enough(parts, cutter, min_length, limit_each, names), limit)
     if min(limit or math.inf, (limit_each or math.inf) * len(parts)) * length <= _FEW_TOKENS:

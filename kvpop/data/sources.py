@@ -6,9 +6,10 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from kvpop.data.builtin import BUILTIN
 from kvpop.data.layouts import has_layout
@@ -40,14 +41,23 @@ class Source(NamedTuple):
     entries: Callable[[], Iterator[Entry]]
 
 
-class Held(str):
-    """The name of records that are in memory. It goes wherever a file's would, and takes them along."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Records:
+    """Holds records that are in memory: a `datasets.Dataset`, or a list. It prints as their name."""
 
-    records: Any
+    rows: Any
+
+    def __repr__(self) -> str:
+        return f"<{len(self.rows)} records>"
+
+
+DataSource: TypeAlias = str | Records
 
 
 def named(data: Any) -> Any:
-    """A source's name, or a list of them, from paths, `datasets.Dataset`s and lists of records."""
+    """Return a `DataSource`, or a list of them, from paths, `datasets.Dataset`s and lists of records."""
+    if isinstance(data, Records):
+        return data
     if isinstance(data, str | os.PathLike):
         return os.fspath(data)
     listed = isinstance(data, list | tuple)
@@ -58,15 +68,18 @@ def named(data: Any) -> Any:
             f"Data is a path, hf:owner/name, a datasets.Dataset or a list of records; got a {type(data).__name__}. "
             'Of a DatasetDict, pick one split, such as data["train"].'
         )
-    name = Held(f"<{len(data)} records>")
-    name.records = data
-    return name
+    return Records(data)
 
 
-def open_source(name: str) -> list[Source]:
-    """The source that `name` stands for; a folder gives one for each file."""
-    if isinstance(name, Held):
-        return [_table_source(name, name.records)]
+def names_of(sources: DataSource | list[Any]) -> str | list[Any]:
+    """Return what a config holds of a source, or of a list of them."""
+    return list(map(names_of, sources)) if isinstance(sources, list) else str(sources)
+
+
+def open_source(name: DataSource) -> list[Source]:
+    """Open the source that `name` stands for. A folder gives one for each file."""
+    if isinstance(name, Records):
+        return [_table_source(str(name), name.rows)]
     if name.startswith("hf:"):
         return [_hub_source(name)]
     if name.startswith("builtin:"):

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvpop.data import load_corpus
+from kvpop.data.sources import Records
 from kvpop.errors import KvpopError
 from kvpop.eval.arms import Arm
 from kvpop.eval.jobs import Item, Job, Outcome
@@ -144,11 +145,11 @@ def load_section(name: str, asked: Cases, model: ModelSource, budget: int) -> Se
     return _TASKS[name](name, asked, model, budget)
 
 
-def _for_task(task: str, values: Sequence[Any], tasks: Sequence[str]) -> list[str]:
+def _for_task(task: str, values: Sequence[Any], tasks: Sequence[str]) -> list[Any]:
     """The values given as TASK=VALUE for this task, or else those given for all."""
-    given: dict[str, list[str]] = {}
-    for value in (each if isinstance(each, str) else str(each) for each in values):
-        owner, equals, rest = value.partition("=")
+    given: dict[str, list[Any]] = {}
+    for value in (each if isinstance(each, Records) else str(each) for each in values):
+        owner, equals, rest = str(value).partition("=")
         if equals and owner in _TASKS:
             if owner not in tasks:
                 raise KvpopError(

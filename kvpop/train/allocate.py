@@ -19,29 +19,33 @@ _REACH = 8
 
 
 def share_slots(
-    damage: Tensor, shape: ModelShape, rungs: list[int], length: int, mean: int, by_layer: bool
+    damage: Tensor, shape: ModelShape, grid: list[int], length: int, mean: int, by_layer: bool
 ) -> Allocation | None:
-    """`damage` is as `DamagePass` gives it, for documents of up to `length`. None if eviction does no damage."""
+    """Return the allocation with the least damage, or None if eviction does none.
+
+    `damage` is as `DamagePass` gives it, for documents of up to `length`.
+    """
     measured = damage.double().cpu().numpy()
     if by_layer:
         measured = measured.mean(1, keepdims=True)
 
     def shares_at(budget: int) -> Rows | None:
-        count = min(len(rungs), 1 + bisect_left(rungs, max(_REACH * budget // 2, mean)))
-        ends = [*rungs[:count], judged_length(rungs[count - 1], length)]
+        count = min(len(grid), 1 + bisect_left(grid, max(_REACH * budget // 2, mean)))
+        ends = [*grid[:count], judged_length(grid[count - 1], length)]
         curves, choices = _curves(measured[..., :count, count - 1], ends)
         return _best_shares(curves, choices, sharing_layers(shape, budget), budget)
 
     # Past half of the length many heads would hold everything, which says nothing about longer texts.
     others = (round(mean * 2.0**power) for power in range(-_DOUBLINGS, _DOUBLINGS + 1))
-    budgets = sorted({mean, *(other for other in others if 1.5 * rungs[0] < other <= length / 2)})
+    budgets = sorted({mean, *(other for other in others if 1.5 * grid[0] < other <= length / 2)})
     found = {budget: shares_at(budget) for budget in budgets}
     by_budget = tuple((budget, shares) for budget, shares in found.items() if shares)
-    return Allocation(shares, by_budget) if (shares := found[mean]) else None
+    at_mean = found[mean]
+    return Allocation(at_mean, by_budget) if at_mean else None
 
 
 def _curves(damage: np.ndarray, slots: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The damage `[layers, H, choices]` at many choices of slots, from that at `slots`. The last has none."""
+    """Interpolate the damage at `slots` to many choices of slots, `[layers, H, choices]`. The last has none."""
     # More slots never hurt: what looks otherwise is noise.
     falling = np.minimum.accumulate(np.pad(damage, ((0, 0), (0, 0), (0, 1))), axis=-1)
     choices = np.geomspace(slots[0], slots[-1], _CHOICES)
@@ -49,7 +53,7 @@ def _curves(damage: np.ndarray, slots: list[int]) -> tuple[np.ndarray, np.ndarra
 
 
 def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mean: int) -> Rows | None:
-    """`curves` `[layers, H, choices]` is the damage with each of `choices` slots."""
+    """Return each head's share, from its damage `curves` `[layers, H, choices]` with each of `choices` slots."""
     if not layers:
         return None
 
@@ -61,6 +65,9 @@ def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mea
     dear = 100.0
     for _ in range(_BISECTIONS):
         middle = (cheap + dear) / 2
-        cheap, dear = (middle, dear) if slots_at(middle)[layers].mean() > mean else (cheap, middle)
+        if slots_at(middle)[layers].mean() > mean:
+            cheap = middle
+        else:
+            dear = middle
     shares = (slots_at(cheap) - choices[0]).round()
     return tuple(map(tuple, shares.tolist())) if shares.any() else None

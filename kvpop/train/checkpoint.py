@@ -1,4 +1,4 @@
-"""Reading checkpoints: Lightning's single file, with what kvpop adds under the key `kvpop`."""
+"""Reading and exporting checkpoints: Lightning's single file, with what kvpop adds under the key `kvpop`."""
 
 import pickle
 import zipfile
@@ -20,7 +20,7 @@ _STUDENT = "distiller.models.student."
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Tensors and plain data only: a file that would run code is refused."""
+    """Read tensors and plain data only. A file that would run code is refused."""
     if not path.is_file():
         raise KvpopError(
             f"There is no checkpoint {path}. `kvpop fit` writes {LAST} in trainer.default_root_dir."
@@ -30,14 +30,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
         raise _unreadable(path) from error
-    check_format(
-        path, checkpoint.get("kvpop") if isinstance(checkpoint, dict) else None, FORMAT, FORMAT_VERSION
-    )
+    record = checkpoint.get("kvpop") if isinstance(checkpoint, dict) else None
+    check_format(path, record, FORMAT, FORMAT_VERSION)
     return checkpoint
 
 
 def check_intact(path: Path) -> None:
-    """torch writes a checksum for each tensor, but loads without looking at it."""
+    """Compare the checksums that torch writes for each tensor, and loads without looking at."""
     try:
         with zipfile.ZipFile(path) as archive:
             damaged = archive.testzip()
@@ -53,14 +52,20 @@ def _unreadable(path: Path) -> KvpopError:
     return KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.")
 
 
+def export_run(path: Path, folder: Path) -> ExportConfig:
+    """Export the checkpoint at `path`, or the last one of the run in that folder."""
+    return export_checkpoint(read_checkpoint(path / LAST if path.is_dir() else path), folder)
+
+
 def export_checkpoint(checkpoint: dict[str, Any], folder: Path) -> ExportConfig:
+    """Write an export. Every way of exporting ends here."""
     config = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
     write_weights(config, _weights_under(checkpoint, _SCORER), _weights_under(checkpoint, _STUDENT), folder)
     return config
 
 
 def saved_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The scorers, and whatever else is trained. Frozen backbone weights load from the model's own files."""
+    """Return the scorers, and whatever else is trained. Frozen weights load from the model's own files."""
     saved = {
         name: each
         for name, each in module.named_parameters()

@@ -24,34 +24,34 @@ from kvpop.train.passes import DensePass, LayerDocument
 _LIKELIEST = 64
 
 
-def ladder(budget: Budget, length: int) -> list[int]:
-    """The budgets to measure at: the least that a head can have, doubling until nothing is evicted."""
-    rungs = [budget.least()]
-    while 2 * rungs[-1] < length:
-        rungs.append(2 * rungs[-1])
-    return rungs
+def budget_grid(budget: Budget, length: int) -> list[int]:
+    """Return the budgets to measure at: the least that a head can have, doubling until nothing is evicted."""
+    grid = [budget.least()]
+    while 2 * grid[-1] < length:
+        grid.append(2 * grid[-1])
+    return grid
 
 
-def judged_length(rung: int, length: int) -> int:
-    """How much of a document of `length` goes with a rung of the `ladder`."""
-    return min(2 * rung, length)
+def judged_length(slots: int, length: int) -> int:
+    """Return how much of a document of `length` goes with one budget of the grid."""
+    return min(2 * slots, length)
 
 
 class DamagePass(DensePass):
-    """Dense attention over one document. The gradient that reaches `probe` is the damage.
+    """Attends densely over one document. The gradient that reaches `probe` is the damage.
 
-    That is `[layers, H, rungs, lengths]`: the mean over the queries from the mean budget on, had the document ended
-    at each rung's `judged_length`.
+    That is `[layers, H, budgets, lengths]`: the mean over the queries from the mean budget on, had the document ended
+    at the `judged_length` of each budget in the grid.
     """
 
     def __init__(
-        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, rungs: list[int]
+        self, batch: Batch, rules: list[LayerRule], scorer: Scorer, budget: Budget, grid: list[int]
     ) -> None:
         super().__init__(batch.spans, rules)
         self.scorer = scorer
         self.budget = budget
-        self.rungs = rungs
-        size = (len(rules), scorer.shape.kv_heads, len(rungs), len(rungs))
+        self.grid = grid
+        size = (len(rules), scorer.shape.kv_heads, len(grid), len(grid))
         self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
 
     def _attend(self, document: LayerDocument) -> Tensor:
@@ -60,7 +60,7 @@ class DamagePass(DensePass):
         measure = partial(self._damage, document.rule, document.attention, scores)
         probe = self.probe[document.rule.layer]
         output = super()._attend(document)
-        return _Measured.apply(measure, probe, output, document.query, document.keys, document.values)
+        return _DamageProbe.apply(measure, probe, output, document.query, document.keys, document.values)
 
     def _damage(
         self,
@@ -71,12 +71,12 @@ class DamagePass(DensePass):
         dense: Tensor,
         *vectors: Tensor,
     ) -> Tensor:
-        """`[H, rungs, lengths]`."""
+        """Return one layer's damage, `[H, budgets, lengths]`."""
         query, keys, values = vectors
         document = LayerDocument(0, rule, query, keys, values, scores, attention)
         damage = torch.zeros_like(self.probe[0])
-        counts = [max(1, judged_length(rung, keys.shape[2]) - self.budget.slots) for rung in self.rungs]
-        for index, slots in enumerate(self.rungs):
+        counts = [max(1, judged_length(slots, keys.shape[2]) - self.budget.slots) for slots in self.grid]
+        for index, slots in enumerate(self.grid):
             if rule.is_scored and slots < keys.shape[2]:
                 priorities = self.scorer.aged(
                     scores, rule.layer, self.budget.decay_spans(torch.tensor([slots]))
@@ -90,8 +90,8 @@ class DamagePass(DensePass):
         return damage
 
 
-class _Measured(torch.autograd.Function):
-    """The identity on `output`. Saving tensors this way lets activation checkpointing recompute them."""
+class _DamageProbe(torch.autograd.Function):
+    """Passes `output` through. Saving tensors this way lets activation checkpointing recompute them."""
 
     @staticmethod
     def forward(
@@ -107,7 +107,7 @@ class _Measured(torch.autograd.Function):
 
 
 def sampled_log_likelihood(hidden: Tensor, head: Head, seed: int) -> Tensor:
-    """Of one token drawn at each of the hidden states `[n, C]`, summed."""
+    """Draw one token at each of the hidden states `[n, C]`, and sum their log-likelihoods."""
     draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed)).to(hidden.device)
 
     def of_part(part: Tensor, draw: Tensor) -> Tensor:

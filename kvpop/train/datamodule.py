@@ -1,6 +1,5 @@
 """The settings under `data:` in a training config, and the batches that they give."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -12,7 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
 from kvpop.data import Batch, Batches, Corpus, collate, load_corpus, with_facts
-from kvpop.data.sources import named
+from kvpop.data.sources import named, names_of
 from kvpop.errors import KvpopError
 from kvpop.train.recipe import Recipe
 
@@ -59,8 +58,9 @@ class TextData(LightningDataModule):
             raise KvpopError(f"data.facts must be a share from 0 to 1; got {self.facts}.")
 
     def settings(self) -> dict[str, Any]:
-        """As plain data, with only the name of any text that is held in memory."""
-        return json.loads(json.dumps({each.name: getattr(self, each.name) for each in fields(self)}))
+        """Return the arguments as plain data, with only the names of records that are in memory."""
+        arguments = {each.name: getattr(self, each.name) for each in fields(self)}
+        return arguments | {"train": names_of(self.train), "validation": names_of(self.validation)}
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
@@ -79,12 +79,12 @@ class TextData(LightningDataModule):
         self.seed = seed
 
         def read(sources: str | list[str], **limits: int | None) -> Corpus:
-            sources = [sources] if isinstance(sources, str) else sources
+            sources = sources if isinstance(sources, list) else [sources]
             return load_corpus(sources, tokenizer, length=self.length, min_length=recipe.budget + 1, **limits)
 
-        pool = (
-            self.train_limit and self.train_pool and max(4 * self.train_limit, self.train_pool // self.length)
-        )
+        pool = None
+        if self.train_limit and self.train_pool:
+            pool = max(4 * self.train_limit, self.train_pool // self.length)
         train = read(self.train, limit_each=pool)
         if self.validation:
             self.held_out = read(self.validation, limit=self.validation_limit)
@@ -98,18 +98,18 @@ class TextData(LightningDataModule):
         if recipe.protect_prompt is True:
             for corpus in (self.corpus, self.held_out):
                 for document in corpus:
-                    recipe.limits().protected(document.prompt_length)
+                    recipe.even_budget().protected(document.prompt_length)
         self.batches = Batches(
             self.corpus, batch_size=self.batch_size, length=self.length, packing=self.packing, seed=seed
         )
         self._loaded_for = recipe
 
     def state_dict(self) -> dict[str, int]:
-        """Rows are counted apart from steps, because a run may go on with another number of them in a step."""
+        """Count rows apart from steps, because a run may go on with another number of them in a step."""
         trainer = self.trainer
         assert trainer is not None
-        in_a_step = trainer.accumulate_grad_batches * trainer.world_size * self.batch_size
-        rows = self.resumed["rows"] + (trainer.global_step - self.resumed["step"]) * in_a_step
+        rows_per_step = trainer.accumulate_grad_batches * trainer.world_size * self.batch_size
+        rows = self.resumed["rows"] + (trainer.global_step - self.resumed["step"]) * rows_per_step
         return {"step": trainer.global_step, "rows": rows}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
@@ -126,7 +126,7 @@ class TextData(LightningDataModule):
 
 @dataclass
 class _TrainingBatches:
-    """A batch follows from the seed, the rows before it and the rank, so all ranks resume from one number."""
+    """Derives each batch from the seed, the rows before it and the rank, so all ranks resume from one number."""
 
     data: TextData
     trainer: Trainer
@@ -142,7 +142,7 @@ class _TrainingBatches:
 
 @dataclass
 class OneByOne:
-    """One document a batch, with its weight. Ranks must take equally many, so the spare ones weigh nothing."""
+    """Yields one document a batch, with its weight. Ranks must take equally many, so the spare ones weigh nothing."""
 
     corpus: Corpus
     trainer: Trainer
@@ -153,4 +153,6 @@ class OneByOne:
     def __iter__(self) -> Iterator[tuple[Batch, float]]:
         ranks = self.trainer.world_size
         for index in range(self.trainer.global_rank, len(self) * ranks, ranks):
-            yield collate([[self.corpus[index % len(self.corpus)]]]), float(index < len(self.corpus))
+            document = self.corpus[index % len(self.corpus)]
+            weight = float(index < len(self.corpus))
+            yield collate([[document]]), weight

@@ -1,6 +1,4 @@
-"""The networks of a training run, behind one `forward`."""
-
-from typing import Literal
+"""The networks of a training run."""
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +18,11 @@ from kvpop.train.ranking import RankingMethod
 from kvpop.train.recipe import Recipe
 from kvpop.train.schedule import Stage
 
-# A stage's losses, the hard pass, or the damage at some budgets.
-Job = Stage | Literal["validate"] | list[int]
 _METHODS: dict[str, type[Method]] = {"dms": GatedMethod, "streaming": StreamingMethod}
 
 
 class Distiller(nn.Module):
-    """A model and its scorers. `dtype` is that of the frozen weights, unless a `student` brings its own."""
+    """Holds a model and its scorers. `dtype` is that of the frozen weights, unless a `student` brings its own."""
 
     def __init__(
         self, recipe: Recipe, dtype: torch.dtype = torch.float32, student: PreTrainedModel | None = None
@@ -44,6 +40,7 @@ class Distiller(nn.Module):
             )
 
     def start_from(self, name: str) -> None:
+        """Take the scorers' first weights from an export."""
         loaded = load_policy(name, BundledScorers(self.identity.shape))
         if loaded.export is None:
             raise KvpopError(f"model.init_from must name an export, and {name!r} is a baseline.")
@@ -60,23 +57,23 @@ class Distiller(nn.Module):
             )
         self.scorer.load_state_dict(loaded.export.scorer.state_dict())
 
-    def forward(self, batch: Batch, step: int = 0, job: Job = "joint") -> Measures:
-        """Every job comes through here, since this is where FSDP gathers the weights."""
-        if job == "validate":
-            return self.method.validate(batch)
-        if not isinstance(job, str):
-            return {"damage": self._damage(batch, job)}
-        measures = self.method.losses(batch, step, job)
+    def forward(self, batch: Batch, step: int = 0, stage: Stage = "joint") -> Measures:
+        """Return the `loss` of a training step, and its terms."""
+        measures = self.method.losses(batch, step, stage)
         weights = {"kl": self.recipe.kl_weight, "score_loss": self.recipe.score_weight}
         loss = torch.stack([weights[name] * measures[name] for name in weights if name in measures]).sum()
         # DDP wants a gradient for every weight. The listwise loss has none for the decay, or a layer that never ranks.
         loss = loss + sum(0 * weight.sum() for weight in self.scorer.parameters())
         return {"loss": loss, **{name: value.detach() for name, value in measures.items()}}
 
+    def validate(self, batch: Batch) -> Measures:
+        """Measure the hard pass, on a batch of one document."""
+        return self.method.validate(batch)
+
     @torch.enable_grad()
-    def _damage(self, batch: Batch, rungs: list[int]) -> Tensor:
-        """Of a batch of one document: `[layers, H, rungs, lengths]`."""
-        attend = DamagePass(batch, self.method.rules, self.scorer, self.recipe.limits(), rungs)
+    def damage(self, batch: Batch, grid: list[int]) -> Tensor:
+        """Return what eviction would cost a batch of one document, `[layers, H, budgets, lengths]`."""
+        attend = DamagePass(batch, self.method.rules, self.scorer, self.recipe.even_budget(), grid)
         hidden = hidden_states(self.models.student, batch, attend)[0, self.recipe.budget :]
         likelihood = sampled_log_likelihood(hidden, Head.of(self.models.student), int(batch.input_ids.sum()))
         return torch.autograd.grad(likelihood, attend.probe)[0]

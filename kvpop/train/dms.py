@@ -17,9 +17,9 @@ _TEMPERATURE = 0.1
 
 
 class GatedPass(DensePass):
-    """With a `step`, gates are soft and noisy, and `evicted` notes each (document, layer)'s share of closed ones.
+    """Attends through gates, and notes in `evicted` each (document, layer)'s share of closed ones.
 
-    Without one it is the hard pass, which equals decoding.
+    With a `step`, gates are soft and noisy. Without one it is the hard pass, which equals decoding.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class GatedPass(DensePass):
         )[0]
 
     def _noise(self, document: LayerDocument, step: int) -> Tensor:
-        """Logistic, from the step and the tokens alone: resuming, recomputing and the rank change nothing."""
+        """Draw logistic noise from the step and the tokens alone: resuming, recomputing and the rank change nothing."""
         span = self.spans[document.number]
         heads = document.keys.shape[1]
         tokens = self.batch.input_ids[span.row, span.start : span.stop]
@@ -62,7 +62,7 @@ class GatedPass(DensePass):
 
 
 class GatedMethod(Method):
-    """The KL, and a penalty for evicting less than the budget asks for."""
+    """Trains on the KL, and a penalty for evicting less than the budget asks for."""
 
     _ramp_steps = 0.0
 
@@ -71,7 +71,7 @@ class GatedMethod(Method):
         return ""
 
     def wanted(self, length: int, step: int) -> float:
-        """The share of a document to evict. As in the paper, length over tokens kept rises evenly from 1."""
+        """Return the share of a document to evict. As in the paper, length over tokens kept rises evenly from 1."""
         progress = min(1.0, step / self._ramp_steps) if self._ramp_steps else 1.0
         return 1 - 1 / (1 + progress * (length / self.recipe.budget - 1))
 

@@ -1,6 +1,5 @@
 """Scorer inputs and targets kept on disk, so that later epochs and other scorers skip the backbone."""
 
-import hashlib
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
+from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 from kvpop.policy import ModelIdentity, parse_bytes
@@ -18,31 +18,31 @@ from kvpop.tensor_files import read_tensors, write_tensors
 from kvpop.train.passes import Features
 from kvpop.train.recipe import Recipe
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 _INPUTS = torch.bfloat16
 # More than a layer's entries in a file's header take.
 _HEADER_BYTES = 1024
 
 
 class FeatureStore:
-    """One file a document, named by a hash of all that its content depends on. It has only what `scorer` reads."""
+    """Keeps one file a document, named by all that its content depends on. It has only what `scorer` reads."""
 
     def __init__(self, folder: Path, identity: ModelIdentity, recipe: Recipe, scorer: Scorer) -> None:
         self.folder = folder
         self.shape = identity.shape
-        vectors = self.shape.head_dim * scorer.reads_vectors
-        self._widths = vectors, vectors, self.shape.hidden_size * scorer.reads_hidden
-        self._salt = repr(
-            (
-                _FORMAT_VERSION,
-                identity.digest,
-                recipe.window,
-                recipe.target_epsilon,
-                float(recipe.target_order),
-                self._widths,
-            )
-        )
-        self._rules = recipe.limits().rules(self.shape)
+        vector_width = self.shape.head_dim if scorer.reads_vectors else 0
+        hidden_width = self.shape.hidden_size if scorer.reads_hidden else 0
+        # Of the keys, the values and the hidden state.
+        self._widths = (vector_width, vector_width, hidden_width)
+        self._description = {
+            "model": identity.digest,
+            "window": recipe.window,
+            "target_epsilon": float(recipe.target_epsilon),
+            "target_order": float(recipe.target_order),
+            "vector_width": vector_width,
+            "hidden_width": hidden_width,
+        }
+        self._rules = recipe.even_budget().rules(self.shape)
         self._limit = recipe.keep_features_limit
         self._planned: set[Path] = set()
 
@@ -51,11 +51,11 @@ class FeatureStore:
         sizes = {self._path(tokens): self._bytes(len(tokens)) for tokens in documents}
         self.folder.mkdir(parents=True, exist_ok=True)
         taken = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-        room = parse_bytes(self._limit, "model.keep_features_limit") - taken
+        available = parse_bytes(self._limit, "model.keep_features_limit") - taken
         self._planned = {path for path in sizes if path.exists()}
         needed = 0
         for path, size in sizes.items():
-            if path not in self._planned and needed + size <= room:
+            if path not in self._planned and needed + size <= available:
                 self._planned.add(path)
                 needed += size
         free = shutil.disk_usage(self.folder).free
@@ -65,17 +65,17 @@ class FeatureStore:
                 "Lower model.keep_features_limit, or choose another model.keep_features."
             )
         kept = decimal(sum(sizes[path] for path in self._planned))
-        said = f"Features of {len(self._planned)} documents take {kept} in {self.folder}; "
-        said += f"{decimal(needed)} are still to be written."
+        notice = f"Features of {len(self._planned)} documents take {kept} in {self.folder}; "
+        notice += f"{decimal(needed)} are still to be written."
         if left_out := len(sizes) - len(self._planned):
-            said += (
+            notice += (
                 f" {left_out} more would take the folder past model.keep_features_limit ({self._limit}), "
                 "and are computed at each use. Raise it, or delete what other runs have left there."
             )
-        return said
+        return notice
 
     def get(self, tokens: Tensor, compute: Callable[[Tensor], Iterable[Features]]) -> list[Features]:
-        """By layer. They are rounded alike whether they are kept or not, so the limit changes no result."""
+        """Return each layer's features. They are rounded alike whether kept or not, so the limit changes no result."""
         path = self._path(tokens)
         if path.exists():
             return self._load(path, tokens.device)
@@ -110,5 +110,5 @@ class FeatureStore:
         return length * (inputs + targets) + shape.layers * _HEADER_BYTES
 
     def _path(self, tokens: Tensor) -> Path:
-        digest = hashlib.sha256(self._salt.encode() + tokens.cpu().numpy().tobytes())
-        return self.folder / f"{digest.hexdigest()[:32]}.safetensors"
+        name = digest("features", _FORMAT_VERSION, {**self._description, "tokens": tokens})
+        return self.folder / f"{name}.safetensors"

@@ -10,6 +10,8 @@ from kvpop.kernels import TopK
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import band_queries
 
+NOT_FINITE = "The {} is not finite at step {}. Lower the learning rate, and resume from the last checkpoint."
+
 
 def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: int) -> Tensor:
     """KL between two softmaxes over a document's tokens: of the target, and of the `scores` `[b, H, S]`.

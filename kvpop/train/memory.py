@@ -18,8 +18,8 @@ from kvpop.scorers import build_scorer
 from kvpop.train.recipe import Recipe
 
 
-class Estimate(NamedTuple):
-    """In bytes."""
+class MemoryEstimate(NamedTuple):
+    """The parts of a run's peak, in bytes."""
 
     state: int
     """Trained weights with their gradients and moments, and the frozen model."""
@@ -57,9 +57,9 @@ class Footprint(NamedTuple):
         )
 
 
-def estimate(run: Footprint, config: PretrainedConfig) -> Estimate:
+def estimate(run: Footprint, config: PretrainedConfig) -> MemoryEstimate:
     model = config.get_text_config()
-    return Estimate(*_weights(run, model), *_activations(run, model))
+    return MemoryEstimate(*_weights(run, model), *_activations(run, model))
 
 
 def _weights(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def _weights(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
 def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     recipe = run.recipe
     shape = shape_of(model)
-    a = run.width
+    itemsize = run.width
     hidden = model.hidden_size
     mlp = _mlp_width(model)
     vocab = model.vocab_size
@@ -91,25 +91,25 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     key = shape.kv_heads * shape.head_dim
     full = recipe.backbone == "full"
     # Bytes a token. Norms keep their inputs in fp32, and a linear map keeps its input only if it is trained.
-    layer = 8 * hidden + 4 * (query + key) + a * (2 * query + 2 * key + 3 * mlp)
-    layer += full * (18 * hidden + a * (2 * query + key + mlp))
+    layer = 8 * hidden + 4 * (query + key) + itemsize * (2 * query + 2 * key + 3 * mlp)
+    layer += full * (18 * hidden + itemsize * (2 * query + key + mlp))
     scorer = recipe.ranks_tokens * 8 * (key + shape.kv_heads * recipe.scorer_width)
     scorer += (recipe.scorer == "mlstm") * (8 * key + 80 * shape.kv_heads * recipe.memory_width)
     if recipe.activation_checkpointing:
         # Trained embeddings make the residual stream fp32. Keys and values wait for the score loss.
-        kept = (4 if full else a) * hidden + recipe.ranks_tokens * 2 * a * key
+        kept = (4 if full else itemsize) * hidden + recipe.ranks_tokens * 2 * itemsize * key
         recomputed = layer + recipe.soft_gates * scorer
     else:
         kept = layer + (1 + recipe.soft_gates) * scorer
         recomputed = 0
-    in_layer = run.tokens * (recomputed + 2 * a * mlp + 8 * hidden)
+    in_layer = run.tokens * (recomputed + 2 * itemsize * mlp + 8 * hidden)
     in_head = run.tokens * (16 * hidden + 24 * recipe.kl_top_k) + 12 * TOKENS_AT_ONCE * vocab
-    in_head += full * (4 + a) * hidden * vocab
+    in_head += full * (4 + itemsize) * hidden * vocab
     return run.tokens * shape.layers * kept, max(in_layer, in_head)
 
 
 def _mlp_width(model: PretrainedConfig) -> int:
-    """Of all the experts that one token passes."""
+    """Return the summed width of the experts that one token passes."""
     width = getattr(model, "moe_intermediate_size", None) or model.intermediate_size
     return width * (getattr(model, "num_experts_per_tok", None) or 1)
 

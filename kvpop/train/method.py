@@ -24,26 +24,26 @@ Measures = dict[str, Tensor]
 
 
 class Method:
-    """The losses and measures of one batch."""
+    """Computes the losses and measures of one batch."""
 
     def __init__(self, recipe: Recipe, models: Models, scorer: Scorer) -> None:
         self.recipe = recipe
         self.models = models
         self.scorer = scorer
         # The rules keep even budgets. The hard pass and the gates follow `budget`, once its slots are shared out.
-        self.budget = recipe.limits()
-        self.rules = recipe.limits().rules(scorer.shape)
+        self.budget = recipe.even_budget()
+        self.rules = self.budget.rules(scorer.shape)
 
     def losses(self, batch: Batch, step: int, stage: Stage) -> Measures:
-        """`kl`, `score_loss` or both, and anything else worth logging."""
+        """Return `kl`, `score_loss` or both, and anything else worth logging."""
         raise NotImplementedError
 
     def hard_pass(self, batch: Batch) -> Any:
-        """An `Attend` that equals decoding."""
+        """Return an `Attend` that equals decoding."""
         raise NotImplementedError
 
     def measures(self, batch: Batch, finished: Any) -> Measures:
-        """What else a `finished` hard pass tells."""
+        """Return what else a `finished` hard pass tells."""
         return {}
 
     def prepare(self, documents: Iterable[Tensor], steps: int) -> str:
@@ -55,7 +55,7 @@ class Method:
 
     @torch.no_grad()
     def validate(self, batch: Batch) -> Measures:
-        """The hard pass on a batch of one document."""
+        """Measure the hard pass on a batch of one document."""
         teacher, teacher_head = self.teach(batch)
         model = self.models.student
         attend = self.hard_pass(batch)
@@ -93,7 +93,10 @@ class StreamingMethod(Method):
 
 
 def mean_over_rows(batch: Batch, skip: int, document_loss: Callable[[int, Span], Tensor]) -> Tensor:
-    """Rows count equally, so that the split of a batch over ranks changes nothing; within a row, tokens do."""
+    """Average a loss over documents.
+
+    Rows count equally, so that the split of a batch over ranks changes nothing. Within a row, tokens do.
+    """
     row_tokens: Counter[int] = Counter()
     for span in batch.spans:
         row_tokens[span.row] += span.stop - span.start - skip

@@ -21,7 +21,7 @@ from kvpop.train.recipe import Recipe
 
 
 class Models(nn.Module):
-    """Frozen weights are held in `dtype`, and trained ones in fp32. A `student` is used as it is, and never changed."""
+    """Holds frozen weights in `dtype`, and trained ones in fp32. A `student` is used as it is, and never changed."""
 
     def __init__(self, recipe: Recipe, dtype: torch.dtype, student: PreTrainedModel | None = None) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Models(nn.Module):
 
 
 def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
-    """The last layer's output, `[b, S, C]`."""
+    """Return the last layer's output, `[b, S, C]`."""
 
     def each_document(_: int, run: Run, hidden: Tensor) -> Tensor:
         output = torch.zeros_like(hidden)
@@ -93,7 +93,7 @@ def _frozen(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _without_hub_kernels(model: PreTrainedModel) -> PreTrainedModel:
-    """transformers swaps them in as it loads a model onto a GPU. Some are for inference, and pass on no gradient."""
+    """Take out the kernels that transformers swaps in on a GPU. Some are for inference, and pass on no gradient."""
     if not model.use_kernels:
         return model
     if not hasattr(model, "reset_kernels"):

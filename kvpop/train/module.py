@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -18,20 +18,21 @@ from kvpop.export import ExportConfig
 from kvpop.hf.models import usual_dtype
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.scorers.own import import_scorer, scorer_name
-from kvpop.train.allocate import share_slots
+from kvpop.train.calibration import CalibrateSlots
 from kvpop.train.checkpoint import FORMAT, FORMAT_VERSION, check_intact, export_checkpoint, saved_parameters
-from kvpop.train.damage import ladder
-from kvpop.train.datamodule import OneByOne, TextData
+from kvpop.train.config import TrainConfig, dotted
+from kvpop.train.datamodule import TextData
 from kvpop.train.distiller import Distiller
+from kvpop.train.losses import NOT_FINITE
 from kvpop.train.method import Measures
 from kvpop.train.recipe import Recipe
-from kvpop.train.resume import check_settings, plain_settings
+from kvpop.train.resume import SavedRun, plain_settings
 from kvpop.train.schedule import Schedule
-from kvpop.train.sharding import ShardedStrategy
+from kvpop.train.sharding import ShardedStrategy, reshard
 
 _FROZEN_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
-_DECIDING = ("max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
-_NOT_FINITE = "The {} is not finite at step {}. Lower the learning rate, and resume from the last checkpoint."
+# What an export records of the trainer.
+_RECORDED = ("max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
 
 
 class ScorerTraining(LightningModule):
@@ -50,16 +51,33 @@ class ScorerTraining(LightningModule):
         self.source = ModelSource(model, tokenizer)
         if isinstance(settings.get("scorer"), type):
             settings["scorer"] = scorer_name(settings["scorer"])
-        check_names(settings, [field.name for field in fields(Recipe)][1:])
+        check_names(settings, [field.name for field in fields(Recipe) if field.name != "name"])
         self.recipe = Recipe(self.source.name, **settings)
         if ":" in self.recipe.scorer:
             import_scorer(self.recipe.scorer)
         # Checkpoints leave the frozen weights out.
         self.strict_loading = False
-        self.settings: dict[str, Any] | None = None
-        """All of the run's, by dotted name, if they came from a config."""
+        self.config: TrainConfig | None = None
+        """The whole run's, unless the Trainer is the user's own."""
         self.resumes = False
         self._validated: list[tuple[float, Measures]] = []
+
+    @classmethod
+    def from_config(
+        cls,
+        config: TrainConfig,
+        model: ModelLike | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> "ScorerTraining":
+        """Build the module of a run. `model` is the one that the config names, if that is loaded already."""
+        settings = asdict(config.model)
+        name = settings.pop("name")
+        module = cls(name if model is None else model, tokenizer, **settings)
+        module.config = config
+        # A loaded model may have no name but the config's.
+        module.recipe = config.model
+        module.resumes = config.resumes is not None
+        return module
 
     @property
     def model(self) -> PreTrainedModel:
@@ -75,6 +93,13 @@ class ScorerTraining(LightningModule):
     def schedule(self) -> Schedule:
         return Schedule(self.recipe, self.trainer.max_steps)
 
+    @property
+    def data(self) -> TextData:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def configure_callbacks(self) -> Callback:
+        return CalibrateSlots()
+
     def configure_model(self) -> None:
         if hasattr(self, "distiller"):
             return
@@ -86,7 +111,7 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 "The learning rates follow the steps, and not epochs. Give the Trainer max_steps."
             )
-        if not isinstance(self.trainer.datamodule, TextData):  # type: ignore[attr-defined]
+        if not isinstance(self.data, TextData):
             raise KvpopError("Give Trainer.fit the text as datamodule=kvpop.TextData(...).")
         dtype = _FROZEN_DTYPES[self.trainer.precision]
         device = self.trainer.strategy.root_device
@@ -117,33 +142,27 @@ class ScorerTraining(LightningModule):
         return Path(folder)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        config = self.export_config()
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in saved_parameters(self)}
         checkpoint["kvpop"] = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "export": config.model_dump(mode="json"),
-            "settings": self.settings or plain_settings(config.training["config"]),
-            "data": self.trainer.datamodule.corpus.fingerprint,  # type: ignore[attr-defined]
+            "export": self.export_config().model_dump(mode="json"),
+            "settings": self._plain_settings(),
+            "data": self.data.corpus.fingerprint,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = ExportConfig.model_validate(checkpoint["kvpop"]["export"])
+        path = Path(self.trainer.ckpt_path or "the checkpoint")
+        if self.config is None and path.is_file():
+            # A config has read the whole file already.
+            check_intact(path)
+        saved = SavedRun.of(checkpoint, path)
+        saved.check_model(self.distiller.identity)
+        saved.check_settings(self._plain_settings())
         self.resumes = True
-        if reason := saved.backbone.incompatibility(self.distiller.identity):
-            raise KvpopError(
-                f"The checkpoint was trained for {saved.backbone}, and model.name is now "
-                f"{self.distiller.identity}: {reason}. Resume with the same weights, or start a new run."
-            )
-        if self.settings is None:
-            # `kvpop fit` has done both already.
-            if (path := Path(self.trainer.ckpt_path or "")).is_file():
-                check_intact(path)
-            own = plain_settings(self.export_config().training["config"])
-            check_settings(checkpoint, Path(self.trainer.ckpt_path or "the checkpoint"), own)
-        alike = saved.training["config"]["model"]["allocation"] == self.recipe.allocation
-        if alike and self.schedule.sharing_step is not None:
-            self.distiller.method.allocate(saved.budget.allocation)
+        same_allocation = saved.export.training["config"]["model"]["allocation"] == self.recipe.allocation
+        if same_allocation and self.schedule.calibration_step is not None:
+            self.distiller.method.allocate(saved.export.budget.allocation)
         # Lightning counts batches, and the run may go on with another number of them in each step.
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         batches = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
@@ -152,32 +171,37 @@ class ScorerTraining(LightningModule):
         progress["is_last_batch"] = False
 
     def export_config(self) -> ExportConfig:
-        recipe, data = self.recipe, self.trainer.datamodule  # type: ignore[attr-defined]
+        recipe = self.recipe
         return ExportConfig(
             backbone=self.distiller.identity,
             scorer=recipe.scorer_config(),
             budget=self.distiller.method.budget,
             tuning=recipe.backbone,
             lora_scale=recipe.lora_alpha / recipe.lora_rank,
-            training={
-                "steps": self.global_step,
-                "config": {
-                    "seed_everything": data.seed,
-                    "model": asdict(recipe),
-                    "data": data.settings(),
-                    "trainer": {name: getattr(self.trainer, name) for name in _DECIDING}
-                    | {"devices": self.trainer.num_devices},
-                },
-            },
+            training={"steps": self.global_step, "config": self._recorded_config()},
         )
+
+    def _recorded_config(self) -> dict[str, Any]:
+        """Return a config that would train the same scorers, under any Trainer."""
+        trainer = {name: getattr(self.trainer, name) for name in _RECORDED}
+        return {
+            "seed_everything": self.data.seed,
+            "model": asdict(self.recipe),
+            "data": self.data.settings(),
+            "trainer": trainer | {"devices": self.trainer.num_devices},
+        }
+
+    def _plain_settings(self) -> dict[str, Any]:
+        if self.config is None:
+            return plain_settings(dotted(self._recorded_config()))
+        return self.config.plain_settings()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups: dict[tuple[str, bool], list[Tensor]] = {}
         for name, weight in self.distiller.named_parameters():
             if weight.requires_grad:
-                rate = "scorer_lr" if name.startswith("scorer.") else "backbone_lr"
-                rate = "decay_lr" if name == "scorer.decay_logit" else rate
-                groups.setdefault((rate, name.endswith("weight") and weight.ndim > 1), []).append(weight)
+                decays = name.endswith("weight") and weight.ndim > 1
+                groups.setdefault((_learning_rate_of(name), decays), []).append(weight)
         return torch.optim.AdamW(
             [
                 {"params": weights, "rate": rate, "decays": decays, "stage": None}
@@ -187,14 +211,9 @@ class ScorerTraining(LightningModule):
         )
 
     def on_fit_start(self) -> None:
-        corpus = self.trainer.datamodule.corpus  # type: ignore[attr-defined]
-        tokens = (document.tokens for document in corpus)
-        if news := self.distiller.method.prepare(tokens, self.trainer.max_steps):
-            rank_zero_info(news)
-
-    def on_train_start(self) -> None:
-        self._unshared = self.distiller.method.budget.allocation is None
-        self._share_if_due(self.global_step, fresh=not self.resumes)
+        tokens = (document.tokens for document in self.data.corpus)
+        if notice := self.distiller.method.prepare(tokens, self.trainer.max_steps):
+            rank_zero_info(notice)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # Set from the step, not by a scheduler with state: a rate given on resuming then takes effect.
@@ -213,46 +232,12 @@ class ScorerTraining(LightningModule):
         self.log("step", float(self.global_step), batch_size=1)
         self._started = time.perf_counter()
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        finished = self.global_step + 1
-        super().optimizer_step(*args, **kwargs)
-        # Here, so that a checkpoint of this step has the allocation.
-        self._share_if_due(finished, fresh=True)
-
-    def _share_if_due(self, step: int, fresh: bool) -> None:
-        due = self.schedule.sharing_step
-        if due is None or step < due or not (self._unshared or (fresh and step == due)):
-            return
-        trainer, recipe, data = self.trainer, self.recipe, self.trainer.datamodule  # type: ignore[attr-defined]
-        documents = data.corpus.shuffled(seed=0).balanced().take(recipe.calibration_documents)
-        length = int(documents.lengths.max())
-        rank_zero_info(f"\nSharing the slots by {recipe.allocation}, from {len(documents)} documents.")
-        rungs = ladder(recipe.limits(), length)
-        damages = []
-        for batch, weight in OneByOne(documents, trainer):
-            with trainer.precision_plugin.forward_context():
-                damages.append(
-                    weight * self.distiller(trainer.strategy.batch_to_device(batch), job=rungs)["damage"]
-                )
-        damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")
-        if not damage.isfinite().all():
-            raise KvpopError(_NOT_FINITE.format("calibration", step))
-        shape = self.distiller.identity.shape
-        by_layer = recipe.allocation == "layer"
-        self.distiller.method.allocate(share_slots(damage, shape, rungs, length, recipe.budget, by_layer))
-        self._unshared = False
-        self._reshard()
-
-    def _reshard(self) -> None:
-        if isinstance(self.trainer.strategy, ShardedStrategy):
-            self.trainer.strategy.reshard()
-
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         measures = self.distiller(batch, self.global_step, self.schedule.stage(self.global_step))
         for name, value in measures.items():
             self.log(f"train/{name}", value, prog_bar=name != "loss", sync_dist=True, batch_size=1)
         if not self.trainer.strategy.reduce_boolean_decision(bool(measures["loss"].isfinite())):
-            raise KvpopError(_NOT_FINITE.format("loss", self.global_step))
+            raise KvpopError(NOT_FINITE.format("loss", self.global_step))
         return measures["loss"]
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
@@ -264,15 +249,25 @@ class ScorerTraining(LightningModule):
 
     def validation_step(self, weighted: tuple[Batch, float], batch_idx: int) -> None:
         batch, weight = weighted
-        self._validated.append((weight, self.distiller(batch, job="validate")))
+        self._validated.append((weight, self.distiller.validate(batch)))
 
     def on_validation_epoch_end(self) -> None:
-        self._reshard()
+        reshard(self.distiller)
         validated = self._validated
         self._validated = []
         self.log("step", float(self.global_step - 1), sync_dist=True)
         names = list(validated[0][1])
-        totals = sum(weight * torch.stack([m["kl"].new_ones(()), *m.values()]) for weight, m in validated)
+        # The leading 1 counts the documents.
+        totals = sum(
+            weight * torch.stack([measures["kl"].new_ones(()), *measures.values()])
+            for weight, measures in validated
+        )
         documents, *sums = self.trainer.strategy.reduce(totals, reduce_op="sum")
         for name, total in zip(names, sums, strict=True):
             self.log(f"val/{name}", total / documents, prog_bar=name in ("kl", "recall"), sync_dist=True)
+
+
+def _learning_rate_of(weight_name: str) -> str:
+    if weight_name == "scorer.decay_logit":
+        return "decay_lr"
+    return "scorer_lr" if weight_name.startswith("scorer.") else "backbone_lr"

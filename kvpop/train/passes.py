@@ -67,7 +67,7 @@ def positions_like(scores: Tensor) -> Tensor:
 
 
 class DensePass:
-    """The dense model's attention."""
+    """Attends as the dense model does."""
 
     def __init__(self, spans: list[Span], rules: list[LayerRule]) -> None:
         self.spans = spans
@@ -104,7 +104,7 @@ class DensePass:
 
 
 class FeaturePass(DensePass):
-    """The dense model's attention, noting the `features` of each (document, layer) on the way."""
+    """Attends densely, and notes the `features` of each (document, layer) on the way."""
 
     def __init__(self, spans: list[Span], rules: list[LayerRule], recipe: Recipe) -> None:
         super().__init__(spans, rules)
@@ -118,7 +118,7 @@ class FeaturePass(DensePass):
 
 
 class SparsePass(DensePass):
-    """Attention under the scorer's lifetimes: the hard pass, which equals decoding, or one through soft gates.
+    """Attends under the scorer's lifetimes: in the hard pass, which equals decoding, or through soft gates.
 
     `ends` and `features` are noted once for each (document, layer). When activation checkpointing runs a
     layer again it finds them there, so it sees the same lifetimes and adds no second target.
@@ -138,18 +138,18 @@ class SparsePass(DensePass):
         self.ends: dict[tuple[int, int], Tensor] = {}
         self.features: dict[tuple[int, int], Features] = {}
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
-        self._spans = budget.decay_spans(budget.head_slots(scorer.shape))
+        self._decay_spans = budget.decay_spans(budget.head_slots(scorer.shape))
 
     def _attend(self, document: LayerDocument) -> Tensor:
         layer = document.rule.layer
-        key = (document.number, document.rule.layer)
+        key = (document.number, layer)
         rule = self.own_rules[document.number][layer]
         protected = self.protected[document.number]
         if not rule.is_scored and not self.targets:
             return super()._attend(document)
         with torch.set_grad_enabled(self.soft and torch.is_grad_enabled()):
             scores = self.scorer.score_sequence(layer, *document.scorer_inputs)
-            priorities = self.scorer.aged(scores, layer, self._spans[layer])
+            priorities = self.scorer.aged(scores, layer, self._decay_spans[layer])
         first_time = key not in self.ends
         if first_time:
             self.ends[key], self._cutoffs[key] = rule.top(priorities, document.positions, protected)

@@ -1,5 +1,6 @@
 """The precision of a run that was given none."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +12,16 @@ from kvpop.hf.models import usual_dtype
 
 
 class UsualPrecision(Callback):
-    """Starts a run in bf16-mixed if all its GPUs have bf16, and notes the precision in `config` and the checkpoints.
+    """Starts a run in bf16-mixed if all its GPUs have bf16, and notes the precision in the module's config.
 
     It is a callback because asking a GPU starts CUDA, after which a notebook could not fork its ranks.
     """
 
-    def __init__(self, config: Any) -> None:
-        self.config = config
-
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         strategy = trainer.strategy
-        if self.config.trainer.precision is None and type(strategy.precision_plugin) is not Precision:
+        saved = module.config.resumes
+        has_saved_precision = saved is not None and saved.precision is not None
+        if not has_saved_precision and type(strategy.precision_plugin) is not Precision:
             return  # The user chose it through a plugin.
         dtype = usual_dtype(strategy.root_device)
         all_have_bf16 = strategy.reduce_boolean_decision(dtype == torch.bfloat16)
@@ -32,5 +32,6 @@ class UsualPrecision(Callback):
         elif any_is_too_old and trainer.precision == "bf16-mixed":
             strategy.precision_plugin = Precision()
             rank_zero_info("This run was in bf16-mixed. It goes on in 32-true, since a GPU here has no bf16.")
-        self.config.trainer.precision = trainer.precision
-        module.settings["trainer.precision"] = trainer.precision
+        module.config = replace(
+            module.config, trainer=module.config.trainer | {"precision": trainer.precision}
+        )

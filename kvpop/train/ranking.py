@@ -59,7 +59,7 @@ class RankingMethod(Method):
             layer_loss = partial(checkpoint, self._layer_loss, use_reentrant=False)
 
         def mean_over_layers(index: int, span: Span) -> Tensor:
-            protected = self.recipe.limits().protected(span.prompt_length)
+            protected = self.recipe.even_budget().protected(span.prompt_length)
             ranking = [rule for rule in self.rules if rule.is_scored]
             return torch.stack(
                 [layer_loss(rule, features[index, rule.layer], protected) for rule in ranking]
@@ -79,7 +79,7 @@ class RankingMethod(Method):
         )
 
     def _features(self, batch: Batch) -> dict[tuple[int, int], Features]:
-        """By document and layer, with no gradient through the backbone."""
+        """Return the features by document and layer, with no gradient through the backbone."""
         if self.store is None:
             return self._computed_features(batch)
         features: dict[tuple[int, int], Features] = {}

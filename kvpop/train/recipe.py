@@ -20,7 +20,7 @@ _DECAYS = {"budget": 0.4, "token": 0.999}
 
 
 @dataclass(frozen=True)
-class _Subject:
+class ModelSettings:
     """What is trained for.
 
     Args:
@@ -35,14 +35,14 @@ class _Subject:
 # A dataclass lists its last base's fields first.
 @dataclass(frozen=True)
 class Recipe(
-    StepSettings, KlSettings, ScoreLossSettings, TuningSettings, ScorerSettings, SlotSettings, _Subject
+    StepSettings, KlSettings, ScoreLossSettings, TuningSettings, ScorerSettings, SlotSettings, ModelSettings
 ):
     """What to train, and how."""
 
     def __post_init__(self) -> None:
         check_choices(self, "model.")
         super().__post_init__()
-        self.limits()
+        self.even_budget()
         self._require(
             "kl_weight", self.kl_weight > 0 or self.score_weight > 0, "above 0 when score_weight is 0"
         )
@@ -70,7 +70,8 @@ class Recipe(
         """Whether the KL reaches the scorers. A trained backbone sees the hard pass, as in the paper."""
         return self.kl_weight > 0 and self.backbone == "frozen"
 
-    def limits(self) -> Budget:
+    def even_budget(self) -> Budget:
+        """Return the budget before calibration, when all heads have the same slots."""
         return Budget(self.budget, self.sinks, self.window, self.protect_prompt)
 
     def scorer_config(self) -> ScorerConfig:

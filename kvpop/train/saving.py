@@ -21,7 +21,7 @@ from kvpop.train.checkpoint import LAST, saved_parameters
 
 
 class DirectIO(TorchCheckpointIO):
-    """Lightning's own copies the whole file through memory and the temporary folder."""
+    """Writes straight to the file. Lightning's own copies it through memory and the temporary folder."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with Path(path).open("wb") as file:

@@ -14,7 +14,7 @@ _DECAY_SPEED = 40
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count the finished ones."""
+    """Says what happens after so many finished steps."""
 
     recipe: Recipe
     max_steps: int
@@ -28,7 +28,7 @@ class Schedule:
         return self.max_steps - math.ceil(recipe.kl_stage * self.max_steps) if recipe.score_weight else 0
 
     @property
-    def sharing_step(self) -> int | None:
+    def calibration_step(self) -> int | None:
         """When the slots are shared out: once the scorers can rank, and before the KL tunes them to their slots."""
         recipe = self.recipe
         if recipe.allocation == "even" or not recipe.ranks_tokens:
@@ -45,7 +45,7 @@ class Schedule:
         return "joint" if self.recipe.kl_weight else "score"
 
     def rates(self, step: int) -> dict[str, float]:
-        """Each stage warms up and follows a cosine of its own."""
+        """Return the learning rates. Each stage warms up and follows a cosine of its own."""
         recipe = self.recipe
         start = self.kl_start
         if start is not None and step >= start:
@@ -59,7 +59,7 @@ class Schedule:
 
 
 def warmup_cosine(step: int, warmup_steps: int, max_steps: int) -> float:
-    """The share of the peak learning rate that the step after `step` finished ones uses."""
+    """Return the share of the peak learning rate that the step after `step` finished ones uses."""
     if step < warmup_steps:
         return (step + 1) / warmup_steps
     return (1 + math.cos(math.pi * (step - warmup_steps) / max(1, max_steps - warmup_steps))) / 2

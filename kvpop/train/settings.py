@@ -15,7 +15,9 @@ from kvpop.scorers.own import is_defined
 BUILT_IN = ("mlp", "mlstm", "streaming", "dms")
 
 
-class Settings:
+class SettingGroup:
+    """Gives the parts their checks."""
+
     def __post_init__(self) -> None:
         pass
 
@@ -33,7 +35,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlotSettings(Settings):
+class SlotSettings(SettingGroup):
     """Which tokens always stay, and how heads share the other slots.
 
     Args:
@@ -56,7 +58,7 @@ class SlotSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScorerSettings(Settings):
+class ScorerSettings(SettingGroup):
     """The network that ranks tokens.
 
     Args:
@@ -96,7 +98,7 @@ class ScorerSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuningSettings(Settings):
+class TuningSettings(SettingGroup):
     """What is trained of the model itself.
 
     Args:
@@ -118,7 +120,7 @@ class TuningSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreLossSettings(Settings):
+class ScoreLossSettings(SettingGroup):
     """The loss that teaches a scorer the attention to come.
 
     Args:
@@ -149,7 +151,7 @@ class ScoreLossSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KlSettings(Settings):
+class KlSettings(SettingGroup):
     """The loss on the model's predictions under eviction.
 
     Args:
@@ -178,7 +180,7 @@ class KlSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSettings(Settings):
+class StepSettings(SettingGroup):
     """The optimizer, and what a step saves or recomputes.
 
     Args:

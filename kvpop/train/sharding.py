@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from kvpop.train.checkpoint import read_checkpoint, saved_parameters
@@ -16,7 +16,7 @@ from kvpop.train.distiller import Distiller
 
 
 class ShardedStrategy(ModelParallelStrategy):
-    """Every process is a data-parallel rank. Only what is trained is ever gathered."""
+    """Shards over all processes, each a data-parallel rank. Only what is trained is ever gathered."""
 
     def __init__(self) -> None:
         super().__init__(save_distributed_checkpoint=False)
@@ -26,7 +26,7 @@ class ShardedStrategy(ModelParallelStrategy):
         return True
 
     def shard(self, distiller: Distiller, dtype: torch.dtype) -> None:
-        """One unit for each decoder layer, gathered in `dtype`, and one for whatever else is trained."""
+        """Make one unit for each decoder layer, gathered in `dtype`, and one for whatever else is trained."""
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         precision = MixedPrecisionPolicy(
             param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
@@ -34,13 +34,15 @@ class ShardedStrategy(ModelParallelStrategy):
         for model in distiller.models.children():
             for layer in model.get_decoder().layers:  # type: ignore[operator]
                 fully_shard(layer, mesh=mesh, mp_policy=precision)
-        frozen = {w for w in distiller.parameters() if not w.requires_grad and not isinstance(w, DTensor)}
+        frozen = {
+            weight
+            for weight in distiller.parameters()
+            if not weight.requires_grad and not isinstance(weight, DTensor)
+        }
         fully_shard(distiller, mesh=mesh, reshard_after_forward=False, ignored_params=frozen)
-
-    def reshard(self) -> None:
-        """The root unit stays gathered after a forward pass that no backward pass follows."""
-        module: Any = self.lightning_module
-        module.distiller.reshard()
+        # Like `forward`, they need the weights gathered.
+        register_fsdp_forward_method(distiller, "validate")
+        register_fsdp_forward_method(distiller, "damage")
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return {name: self._gathered(weight) for name, weight in self._parameters().items()}
@@ -73,13 +75,19 @@ class ShardedStrategy(ModelParallelStrategy):
         optimizer.load_state_dict({**state, "state": moments})
 
     def _parameters(self) -> dict[str, Tensor]:
-        assert self.lightning_module is not None
-        self.reshard()
-        return saved_parameters(self.lightning_module)
+        module: Any = self.lightning_module
+        reshard(module.distiller)
+        return saved_parameters(module)
 
     def _gathered(self, tensor: Tensor) -> Tensor:
         whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
         return whole.cpu() if self.is_global_zero else torch.empty(0)
+
+
+def reshard(distiller: Distiller) -> None:
+    """Shard the root unit again, if there is one. It stays gathered after a forward pass with no backward pass."""
+    if isinstance(distiller, FSDPModule):
+        distiller.reshard()
 
 
 def _sharded_like(weight: Tensor, whole: Tensor) -> Tensor:

@@ -1,25 +1,63 @@
 """Training a grid of variants over seeds, and evaluating them together."""
 
-import hashlib
 import json
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.report import Report
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE
+from kvpop.migrations.ablations import FP32, begun_in_fp32, earlier_digest
 from kvpop.named_configs import PRESETS
 from kvpop.signals import noting
-from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
+from kvpop.train.checkpoint import export_run
+from kvpop.train.config import TrainConfig, dotted
+from kvpop.train.description import describe_training
+from kvpop.train.run import prepare
 from kvpop.workflows.evaluate import Evaluation
-from kvpop.workflows.fit import dotted, launch_of
 
-_FP32 = {"trainer.precision": "32-true"}
+_FOLDER_VERSION = 1
+# Each setting of `kvpop eval` that comes from the variants unless it is given.
+_INHERITED = {
+    "model": "model.name",
+    "sinks": "model.sinks",
+    "window": "model.window",
+    "budget": "model.budget",
+}
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """Holds one way of training, which has passed its checks. Settings go by their dotted names."""
+
+    name: str
+    given: dict[str, Any]
+    """What `kvpop fit` is told."""
+    settings: dict[str, Any]
+    """The same, with the defaults."""
+    data_fingerprint: str
+    scorer_code: bytes | None
+    """The file of the user's own scorer."""
+
+    def folder(self, output: str) -> Path:
+        """Return where its runs go. The name follows the settings and data, so a changed variant is trained anew."""
+        runs = Path(output, "runs")
+        label = re.sub(r"[^A-Za-z0-9]+", "-", self.name)
+        training = describe_training(self.settings)
+        description = {**training, "data": self.data_fingerprint, "code": self.scorer_code}
+        current = runs / f"{label}-{digest('ablation', _FOLDER_VERSION, description)}"
+
+        deciding = [name for name, value in training.items() if value is not None]
+        suffix = earlier_digest(self.settings, deciding, self.data_fingerprint, self.scorer_code)
+        earlier = runs / f"{label}-{suffix}"
+        return earlier if suffix and earlier.exists() and not current.exists() else current
 
 
 def ablate(
@@ -44,113 +82,104 @@ def ablate(
         train: Sources to train on, in place of those in `fit`.
         validation: Sources to validate on, and the text of the task kl.
     """
-    if (
-        not variants
-        or {name.lower() for name in variants} & {DENSE, RANDOM_BASELINE}
-        or re.search("[:=/]", "".join(variants))
-    ):
+    reserved = {name.lower() for name in variants} & {DENSE, RANDOM_BASELINE}
+    if not variants or reserved or re.search("[:=/]", "".join(variants)):
         raise KvpopError(
             f"Give at least one variant, with a name that is not {DENSE} or {RANDOM_BASELINE} and has no : = or /."
         )
     sources = {"data.train": list(train), "data.validation": list(validation)}
     shared = [dotted(fit or {}), {name: value for name, value in sources.items() if value}]
-    recipes = {name: _layered([*shared, dotted(changes)]) for name, changes in variants.items()}
+    given = {name: _layered([*shared, dotted(changes)]) for name, changes in variants.items()}
     seeds = list(dict.fromkeys(seed))
-    settings = {
+    evaluation = {
         "against": [next(iter(variants))],
         "data": [f"kl={source}" for source in validation],
+        "policy": [RANDOM_BASELINE],
         **(eval or {}),
+        "seed": seeds,
+        "output": output,
     }
-    settings |= {"policy": settings.get("policy", [RANDOM_BASELINE]), "seed": seeds, "output": output}
-    if "kl" not in settings.get("task", ["kl"]) and "data" not in (eval or {}):
-        del settings["data"]
-    headers = {name: _checked(name, recipe, output) for name, recipe in recipes.items()}
-    for name in _begun_in_fp32(headers, output):
-        recipes[name] |= _FP32
-        headers[name]["settings"] |= _FP32
-    _check_evaluation(settings, [header["settings"] for header in headers.values()])
+    if "kl" not in evaluation.get("task", ["kl"]) and "data" not in (eval or {}):
+        del evaluation["data"]
+    checked = _in_their_precision({name: _checked(name, given[name], output) for name in variants}, output)
+    _check_evaluation(evaluation, checked)
 
-    trained = []
-    for each in seeds:
-        for name, recipe in recipes.items():
-            print(f"{name}, seed {each}", file=sys.stderr)
-            export = _train(recipe, each, _folder(name, headers[name], output) / f"seed-{each}")
-            scorer = headers[name]["settings"]["model.scorer"]
-            trained.append(f"{name}={export}+{scorer}" if ":" in scorer else f"{name}={export}")
-    return Evaluation(settings | {"policy": [*trained, *settings["policy"]]}).run(_command)
+    policies = []
+    for run_seed in seeds:
+        for variant in checked:
+            print(f"{variant.name}, seed {run_seed}", file=sys.stderr)
+            export = _train(variant.given, run_seed, variant.folder(output) / f"seed-{run_seed}")
+            scorer = variant.settings["model.scorer"]
+            own_class = f"+{scorer}" if ":" in scorer else ""
+            policies.append(f"{variant.name}={export}{own_class}")
+    return Evaluation(evaluation | {"policy": [*policies, *evaluation["policy"]]}).run(_command)
 
 
 def _layered(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """As on a command line: all their configs first, and then their own keys."""
+    """Merge settings as a command line does: all their configs first, and then their own keys."""
     configs = [dotted(PRESETS.read(layer["config"])) for layer in layers if "config" in layer]
     return {name: value for layer in (*configs, *layers) for name, value in layer.items() if name != "config"}
 
 
-def _checked(name: str, recipe: dict[str, Any], output: str) -> dict[str, Any]:
-    """A variant's settings and the fingerprint of its data."""
+def _checked(name: str, given: dict[str, Any], output: str) -> _Variant:
+    """Check a variant's settings, and read its data."""
     try:
-        launch = launch_of(recipe | {"trainer.default_root_dir": output})
+        config = TrainConfig.from_settings(given | {"trainer.default_root_dir": output})
+        data = prepare(config).data
     except KvpopError as error:
         raise KvpopError(f"Variant {name}: {error}") from error
-    # These change no result, or only through the data. Leaving them out keeps the names of earlier runs' folders.
-    idle = {"model.keep_features_limit", "data.train_pool"}
-    idle |= set() if launch.model.recipe.scorer == "dms" else {"model.dms_ramp"}
-    idle |= {"model.memory_keys"} if launch.model.recipe.memory_keys else set()
-    settings = {name: x for name, x in launch.model.settings.items() if name not in idle}
-    place = launch.model.recipe.scorer.rpartition(":")[0]
-    code = {"code": Path(place).read_bytes().hex()} if place.endswith(".py") else {}
-    return {"settings": settings, "data": launch.datamodule.corpus.fingerprint, **code}
+    scorer_file = config.model.scorer.rpartition(":")[0]
+    code = Path(scorer_file).read_bytes() if scorer_file.endswith(".py") else None
+    return _Variant(name, given, config.plain_settings(), data.corpus.fingerprint, code)
 
 
-def _begun_in_fp32(headers: dict[str, dict[str, Any]], output: str) -> list[str]:
-    """The variants that give no precision, if any of them has runs in 32-true, which was once the default on GPUs too.
+def _in_their_precision(variants: dict[str, _Variant], output: str) -> list[_Variant]:
+    """Keep a grid that has begun in the precision that it began in."""
 
-    They all go on in it, so that no run is lost and they are compared alike.
-    """
-    in_fp32 = {
-        name: header | {"settings": header["settings"] | _FP32}
-        for name, header in headers.items()
-        if header["settings"]["trainer.precision"] is None
-    }
-    begun = any(_folder(name, header, output).exists() for name, header in in_fp32.items())
-    return list(in_fp32) if begun else []
+    def has_runs(name: str, settings: dict[str, Any]) -> bool:
+        return replace(variants[name], settings=settings).folder(output).exists()
+
+    in_fp32 = begun_in_fp32({name: variant.settings for name, variant in variants.items()}, has_runs)
+    return [
+        replace(variant, given=variant.given | FP32, settings=variant.settings | FP32)
+        if name in in_fp32
+        else variant
+        for name, variant in variants.items()
+    ]
 
 
-def _check_evaluation(evaluation: dict[str, Any], variants: list[dict[str, Any]]) -> None:
-    """All that can be known before training: the first variant stands in for its export."""
+def _check_evaluation(evaluation: dict[str, Any], variants: list[_Variant]) -> None:
+    """Refuse all that can be known before training. The first variant stands in for its export."""
     inherited = {}
-    for ours, theirs in (("model", "name"), ("sinks", "sinks"), ("window", "window"), ("budget", "budget")):
-        if evaluation.get(ours) in (None, "", []) and not (ours == "budget" and evaluation.get("memory")):
-            values = [variant[f"model.{theirs}"] for variant in variants]
-            if len(set(values)) > 1:
-                raise KvpopError(
-                    f"The variants differ in model.{theirs}. Set the {ours} to compare at, under eval."
-                )
-            inherited[ours] = values[0]
+    for option, setting in _INHERITED.items():
+        is_given = evaluation.get(option) not in (None, "", [])
+        if is_given or (option == "budget" and evaluation.get("memory")):
+            continue
+        values = [variant.settings[setting] for variant in variants]
+        if len(set(values)) > 1:
+            raise KvpopError(f"The variants differ in {setting}. Set the {option} to compare at, under eval.")
+        inherited[option] = values[0]
     Evaluation({**evaluation, **inherited, "against": []})
 
 
-def _folder(name: str, header: dict[str, Any], output: str) -> Path:
-    """Named after the settings and the data, so that a changed variant is trained anew."""
-    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode()).hexdigest()[:8]
-    return Path(output, "runs", f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{digest}")
-
-
-def _train(recipe: dict[str, Any], seed: int, folder: Path) -> Path:
+def _train(given: dict[str, Any], seed: int, folder: Path) -> Path:
+    """Train in `folder`, unless that is done, and return the export."""
     export = folder / "scorers"
-    if not export.exists():
-        own = {"seed_everything": seed, "trainer.default_root_dir": str(folder), "ckpt_path": "last"}
-        flags = [
-            f"--{name}={x if isinstance(x, str) else json.dumps(x)}" for name, x in (recipe | own).items()
-        ]
-        # A process of its own: on several devices Lightning starts the same command again for each.
-        # Ctrl-C reaches it too, and it needs time to save.
-        interrupts: list[signal.Signals] = []
-        with noting(interrupts.append, signal.SIGINT):
-            status = subprocess.run([sys.executable, "-m", "kvpop", "fit", *flags], check=False).returncode
-        if interrupts:
-            raise KeyboardInterrupt
-        if status:
-            raise KvpopError(f"Training in {folder} stopped. Run the same command again to go on from there.")
-        export_checkpoint(read_checkpoint(folder / LAST), export)
+    if export.exists():
+        return export
+    settings = given | {"seed_everything": seed, "trainer.default_root_dir": str(folder), "ckpt_path": "last"}
+    flags = [
+        f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in settings.items()
+    ]
+    # A process of its own: on several devices Lightning starts the same command again for each.
+    # Ctrl-C reaches it too, and it needs time to save.
+    interrupts: list[signal.Signals] = []
+    with noting(interrupts.append, signal.SIGINT):
+        status = subprocess.run([sys.executable, "-m", "kvpop", "fit", *flags], check=False).returncode
+    if interrupts:
+        raise KeyboardInterrupt
+    if status:
+        raise KvpopError(f"Training in {folder} stopped. Run the same command again to go on from there.")
+    export_run(folder, export)
     return export

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvpop.cli.fit import parse_config
 from kvpop.data import Batches
 from kvpop.export import read_export
 from kvpop.train.checkpoint import read_checkpoint
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 DEBUG = ("fit", "--config", "debug", "--trainer.max_steps", 3)
 
 
@@ -220,16 +222,16 @@ def test_a_config_as_windows_saves_it(kvpop, refused):
         assert "not UTF-8" in refused(command, "--config", "run.yaml")
 
 
-def test_a_released_checkpoint_exports_and_resumes(kvpop):
-    """`kvpop fit --config debug --model.scorer_width 4` wrote it, at commit 98a0778."""
-    released = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1" / "last.ckpt"
+@pytest.mark.parametrize("release", ["checkpoint-v1", "release-8382917"])
+def test_a_released_checkpoint_exports_and_resumes(kvpop, release):
+    """`kvpop fit --config debug --model.scorer_width 4` wrote them, the first at commit 98a0778."""
+    released = FIXTURES / release / "last.ckpt"
     kvpop("export", released, "scorers")
     config = read_export(Path("scorers")).config
-    assert (config.budget.bits, config.budget.allocation.by_budget, config.training["steps"]) == (16, (), 20)
-    kvpop(
-        "fit",
-        "--ckpt_path",
-        released,
+    assert (config.budget.bits, config.training["steps"]) == (16, 20)
+    assert bool(config.budget.allocation.by_budget) == (release != "checkpoint-v1")
+
+    changes = (
         "--trainer.max_steps",
         21,
         "--data.train",
@@ -237,5 +239,44 @@ def test_a_released_checkpoint_exports_and_resumes(kvpop):
         "--trainer.default_root_dir",
         "more",
     )
+    kvpop("fit", "--ckpt_path", released, *changes)
     kvpop("export", "more", "scorers")
-    assert read_export(Path("scorers")).config.training["steps"] == 21
+    resumed = read_export(Path("scorers")).config
+    assert (resumed.training["steps"], resumed.budget) == (21, config.budget)
+    # The first release read all the data.
+    assert (resumed.training["config"]["data"]["train_pool"] is None) == (release == "checkpoint-v1")
+
+
+def test_a_released_checkpoint_exports_what_its_release_did(kvpop):
+    released = FIXTURES / "release-8382917"
+    kvpop("export", released / "last.ckpt", "scorers")
+    now = read_export(Path("scorers"))
+    then = read_export(released / "scorers")
+    assert now.config == then.config
+    torch.testing.assert_close(now.scorer.state_dict(), then.scorer.state_dict(), atol=0, rtol=0)
+
+
+def test_the_logged_config_is_the_runs(kvpop):
+    stopping = ("--trainer.callbacks", "EarlyStopping", "--trainer.callbacks.monitor", "val/kl")
+    kvpop(*DEBUG, *stopping, "--trainer.precision", "32-true")
+    logged = parse_config(["--config", "runs/debug/logs/version_0/config.yaml"])
+    assert logged.plain_settings() == read_checkpoint(Path("runs/debug/last.ckpt"))["kvpop"]["settings"]
+    assert logged.trainer_arguments()["callbacks"][0].monitor == "val/kl"
+
+
+def test_a_section_may_be_a_file():
+    Path("model.yaml").write_text("budget: 48")
+    assert parse_config(["--config", "debug", "--model", "model.yaml"]).model.budget == 48
+
+
+def test_the_model_and_the_data_are_required(refused):
+    assert "model.name" in refused("fit", "--data.train", "builtin:docs")
+    assert "data.train" in refused("fit", "--model.name", "tiny:llama")
+
+
+def test_a_run_that_is_lengthened_calibrates_again(kvpop):
+    kvpop(*DEBUG)
+    first = read_checkpoint(Path("runs/debug/last.ckpt"))["kvpop"]["export"]["budget"]["allocation"]
+    kvpop(*DEBUG, "--ckpt_path", "last", "--trainer.max_steps", 8)
+    second = read_checkpoint(Path("runs/debug/last.ckpt"))["kvpop"]["export"]["budget"]["allocation"]
+    assert None not in (first, second) and first != second

@@ -28,7 +28,7 @@ def trained(tmp_path_factory):
             distiller(collate([[Document("", torch.randint(3, 259, (96,)), None)]]))["loss"].backward()
             optimizer.step()
         config = ExportConfig(
-            backbone=distiller.identity, scorer=recipe.scorer_config(), budget=recipe.limits()
+            backbone=distiller.identity, scorer=recipe.scorer_config(), budget=recipe.even_budget()
         )
         folders[kind] = tmp_path_factory.mktemp(kind)
         write_export(Export(config, distiller.scorer), folders[kind])

@@ -169,7 +169,7 @@ def test_a_head_of_a_given_size_keeps_the_same_tokens_at_any_mean_budget(model):
     recipe = Recipe("tiny:llama", BUDGET, window=WINDOW, scorer_width=16)
     torch.manual_seed(0)
     scorer = build_scorer(recipe.scorer_config(), shape_of(model.config))
-    policy, kept = ScorerPolicy(scorer, recipe.limits()), []
+    policy, kept = ScorerPolicy(scorer, recipe.even_budget()), []
     for budget, allocation in ((73, "even"), (33, [[1, 0], [0, 1 / 3]])):
         with attach(model, policy, budget, allocation=allocation) as cache:
             cache.prefill(tokens(400))

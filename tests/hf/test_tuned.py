@@ -40,7 +40,7 @@ def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_p
     config = ExportConfig(
         backbone=network.identity,
         scorer=recipe.scorer_config(),
-        budget=recipe.limits(),
+        budget=recipe.even_budget(),
         tuning=backbone,
         lora_scale=2,
     )
@@ -60,7 +60,7 @@ def gated(request):
     torch.manual_seed(0)
     network = Distiller(Recipe(f"tiny:{request.param}", BUDGET, window=WINDOW, scorer="dms"))
     network.scorer.weight.data.normal_(0, 0.05)
-    return network, tiny_model(request.param), ScorerPolicy(network.scorer, network.recipe.limits())
+    return network, tiny_model(request.param), ScorerPolicy(network.scorer, network.recipe.even_budget())
 
 
 @torch.no_grad()
@@ -96,12 +96,12 @@ def test_dms_learns_to_evict_the_wanted_share():
         torch.optim.Adam(network.scorer.parameters(), 1e-3),
         collate([[Document("", tokens(64)[0], None)]]),
     )
-    assert network(batch, job="validate")["evicted"] == 0
+    assert network.validate(batch)["evicted"] == 0
     for step in range(60):
         optimizer.zero_grad()
         network(batch, step)["loss"].backward()
         optimizer.step()
-    assert network(batch, job="validate")["evicted"] == pytest.approx(0.5, abs=0.12)
+    assert network.validate(batch)["evicted"] == pytest.approx(0.5, abs=0.12)
 
 
 @pytest.mark.filterwarnings("ignore")

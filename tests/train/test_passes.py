@@ -69,7 +69,7 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
 def test_the_kl_alone_trains_the_scorers(scorer):
     network, batch = distiller(scorer=scorer, score_weight=0), collate([[document(100)]])
     network.method.allocate(UNEVEN)
-    before = network(batch, job="validate")["kl"]
+    before = network.validate(batch)["kl"]
     _, first = gradients(network, batch)
     assert all(name.startswith("scorer.") for name in first)
     assert all(
@@ -79,7 +79,7 @@ def test_the_kl_alone_trains_the_scorers(scorer):
     for _ in range(25):
         gradients(network, batch)
         optimizer.step()
-    assert network(batch, job="validate")["kl"] < 0.7 * before
+    assert network.validate(batch)["kl"] < 0.7 * before
 
 
 def test_cold_gates_are_the_hard_pass_but_for_the_token_on_the_cutoff():

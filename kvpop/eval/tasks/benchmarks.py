@@ -100,7 +100,9 @@ def load_benchmark(
         tokens = encode(tokenizer, Prompt(case_id, [{"role": "user", "content": problem.question}], None))
         cases.append(Case(case_id, tokens, len(tokens), problem.answer))
     if not cases:
-        raise KvpopError(f"There are no problems in {', '.join(data)}. Give a source that has some.")
+        raise KvpopError(
+            f"There are no problems in {', '.join(map(str, data))}. Give a source that has some."
+        )
     return Task(name, cases, benchmark.new_judge(), _NEW_TOKENS)
 
 

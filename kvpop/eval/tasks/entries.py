@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvpop.data.readers import kind_of
-from kvpop.data.sources import Entry, open_source
+from kvpop.data.sources import DataSource, Entry, Records, open_source
 from kvpop.data.tables import READERS
 from kvpop.errors import KvpopError
 from kvpop.transfers import transferring
@@ -15,8 +15,11 @@ _HUB_PARTS = re.compile(r"(hf:[^:@]*)(:[^@]*)?(@.*)?", re.DOTALL)
 _RELEASE = re.compile(rf"hf:{LIVECODEBENCH}:(?P<all>release_)?v(?P<number>[1-9]\d?)@test")
 
 
-def read_entries(name: str, usual: str) -> Iterator[Entry]:
+def read_entries(name: DataSource, usual: str) -> Iterator[Entry]:
     """The records of the source `name`. `usual` is the benchmark's own Hub name, with config and split."""
+    if isinstance(name, Records):
+        yield from open_source(name)[0].entries()
+        return
     name = _completed(name, usual)
     path = Path(name).expanduser()
     if name.startswith(f"hf:{LIVECODEBENCH}:"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvpop.data.layouts import content_of
 from kvpop.data.readers import blocks_for, located
-from kvpop.data.sources import open_source
+from kvpop.data.sources import DataSource, open_source
 from kvpop.errors import KvpopError
 
 _DEFAULT = "builtin:held-out"
@@ -15,7 +15,7 @@ _CHARACTERS = 500_000
 _CHARACTERS_PER_TOKEN = 16
 
 
-def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
+def read_filler(data: Sequence[DataSource], tokenizer: Any, length: int) -> list[int]:
     """Plain tokens from the start of `data`, for cases of `length` tokens."""
     room = max(_CHARACTERS, _CHARACTERS_PER_TOKEN * length)
     parts = []
@@ -25,13 +25,13 @@ def read_filler(data: Sequence[str], tokenizer: Any, length: int) -> list[int]:
         if room <= 0:
             break
     if not parts:
-        raise KvpopError(f"There is no text in {', '.join(data)}. Give data with text in it.")
+        raise KvpopError(f"There is no text in {', '.join(map(str, data))}. Give data with text in it.")
     # A special token in the filler would end the user's turn.
     encoded = tokenizer("".join(parts), add_special_tokens=False, split_special_tokens=True, verbose=False)
     return list(encoded["input_ids"])
 
 
-def _texts(data: Sequence[str], characters: int) -> Iterator[str]:
+def _texts(data: Sequence[DataSource], characters: int) -> Iterator[str]:
     """Of a file that is one text, only the first so many `characters`."""
     for source in [source for name in data for source in open_source(name)]:
         for entry in source.entries():

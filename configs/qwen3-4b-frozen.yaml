@@ -1,1 +1,0 @@
-../kvpop/presets/qwen3-4b-frozen.yaml
