@@ -111,7 +111,7 @@ class TrainConfig:
 
     def as_yaml(self) -> str:
         """Return a file that `kvpop fit --config` reads."""
-        return _schema().dump(Namespace(dotted(self.as_dict())), skip_none=False)
+        return _schema().dump(Namespace(dotted(self.as_dict())), skip_unset=False)
 
     def plain_settings(self) -> dict[str, Any]:
         """Return the settings that a checkpoint stores, by dotted name."""
@@ -120,7 +120,7 @@ class TrainConfig:
     def trainer_arguments(self) -> dict[str, Any]:
         """Return `trainer`, with a new object for each class path."""
         named = Namespace(dotted({"trainer": self.trainer}))
-        return dict(vars(_schema().instantiate_classes(named).trainer))
+        return dict(vars(_schema().instantiate(named).trainer))
 
 
 def dotted(config: Mapping[str, Any]) -> dict[str, Any]:
