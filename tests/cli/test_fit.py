@@ -264,9 +264,10 @@ def test_the_logged_config_is_the_runs(kvpop):
     assert logged.trainer_arguments()["callbacks"][0].monitor == "val/kl"
 
 
-def test_a_section_may_be_a_file():
-    Path("model.yaml").write_text("budget: 48")
-    assert parse_config(["--config", "debug", "--model", "model.yaml"]).model.budget == 48
+def test_a_section_may_be_a_file(tmp_path):
+    section = tmp_path / "model.yaml"
+    section.write_text("budget: 48")
+    assert parse_config(["--config", "debug", "--model", str(section)]).model.budget == 48
 
 
 def test_the_model_and_the_data_are_required(refused):
