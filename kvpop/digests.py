@@ -30,7 +30,7 @@ def _present(value: Any) -> Any:
 
 def _hashed(value: object) -> object:
     if isinstance(value, Tensor):
-        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
         return [str(value.dtype), list(value.shape), hashlib.sha256(data).hexdigest()]
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()

@@ -30,7 +30,7 @@ class OneLineErrors:
             raise KvpopError("The file given to --config is not UTF-8 text. Save it as UTF-8.") from error
 
 
-class _Parser(OneLineErrors, ArgumentParser):
+class _CommandParser(OneLineErrors, ArgumentParser):
     pass
 
 
@@ -53,7 +53,7 @@ def parse(
 def parser_of(signatures: Sequence[Callable[..., Any]], name: str, summary: str = "") -> ArgumentParser:
     """Keyword-only parameters become flags, unless private; a list takes its items one after another."""
     description = summary or docstring_parser.parse(signatures[0].__doc__ or "").short_description
-    parser = _Parser(prog=f"kvpop {name}", description=description)
+    parser = _CommandParser(prog=f"kvpop {name}", description=description)
     parser.add_argument("--config", action="config", help="A YAML file of these options. Later flags win.")
     add_options(parser, signatures)
     return parser
@@ -101,11 +101,11 @@ def _add_option(parser: ArgumentParser, parameter: inspect.Parameter, meaning: s
 
 
 def configs_first(argv: list[str], named: NamedConfigs) -> list[str]:
-    """Configs first, the `named` ones by their files; then the flags, which win wherever they stood."""
+    """Configs first, the `named` ones with their bases; then the flags, which win wherever they stood."""
     parser = argparse.ArgumentParser("kvpop", add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     known, flags = parser.parse_known_args(argv)
-    return [*(f"--config={named.locate(name)}" for name in known.config), *flags]
+    return [*(f"--config={named.as_argument(name)}" for name in known.config), *flags]
 
 
 def with_named_configs(argv: list[str], named: NamedConfigs) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvpop.data.readers import Record, kind_of
 from kvpop.data.records import checked_text, first_field
-from kvpop.data.sources import Entry, open_source
+from kvpop.data.sources import DataSource, Entry, Records, open_source
 from kvpop.data.tables import READERS
 from kvpop.errors import KvpopError
 from kvpop.transfers import transferring
@@ -33,8 +33,11 @@ def text_field(record: Record, *names: str) -> str:
     return text
 
 
-def read_entries(name: str, usual: str) -> Iterator[Entry]:
+def read_entries(name: DataSource, usual: str) -> Iterator[Entry]:
     """Read the records of the source `name`. `usual` is the benchmark's own Hub name, with config and split."""
+    if isinstance(name, Records):
+        yield from open_source(name)[0].entries()
+        return
     name = _completed(name, usual)
     path = Path(name).expanduser()
     if name.startswith(f"hf:{LIVECODEBENCH}:"):
