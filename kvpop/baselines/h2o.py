@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
-from kvpop.policy import Held, RoundPolicy
+from kvpop.policy import CachedTokens, RoundPolicy
 
 _ABOVE_ANY_SUM = 2.0**40
 
@@ -31,7 +31,7 @@ class H2O(RoundPolicy):
         earlier.recent = 0
         return earlier
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         newest = held.positions > held.now - int(self.recent * held.rule.slots)
         # Finite: where a protected prompt leaves too little room, the oldest of them go.
         return torch.where(newest, _ABOVE_ANY_SUM + held.positions.double(), held.received.double())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels import random_draws, random_streams
-from kvpop.policy import Budget, Eviction, Held, ModelShape, RoundPolicy, Tokens
+from kvpop.policy import Budget, CachedTokens, Eviction, ModelShape, RoundPolicy, Tokens
 
 
 class Random(RoundPolicy):
@@ -40,6 +40,6 @@ class Random(RoundPolicy):
     def streams(self, layer: int) -> Tensor | None:
         return self._streams[layer] if self.eviction.steady else None
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         streams = self._streams[held.rule.layer].to(held.positions.device)
         return random_draws(streams[:, None], held.now, held.positions).double()

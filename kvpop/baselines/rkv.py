@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvpop.baselines.snapkv import SnapKV
-from kvpop.policy import Held
+from kvpop.policy import CachedTokens
 
 _IMPORTANCE_SHARE = 0.5
 
 
 class RKV(SnapKV):
-    def rate_among(self, held: Held) -> Tensor:
+    def rate_among(self, held: CachedTokens) -> Tensor:
         directions = functional.normalize(held.keys.float(), dim=-1)
         # The sum of a key's cosines to the others is its product with their sum: no n x n matrix.
         others = directions.sum(2, keepdim=True) - directions

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from kvpop.policy import Held, RoundPolicy
+from kvpop.policy import CachedTokens, RoundPolicy
 
 _NEIGHBOURS = 5
 
@@ -21,10 +21,10 @@ class SnapKV(RoundPolicy):
     def identity(self) -> str:
         return super().identity + " among candidates" * self.candidates
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         scores = self.rate_among(held.before_window() if self.candidates else held)
         return functional.pad(scores, (0, held.positions.shape[-1] - scores.shape[-1]))
 
-    def rate_among(self, held: Held) -> Tensor:
+    def rate_among(self, held: CachedTokens) -> Tensor:
         attention = held.attention().mean(2).sum(2) / held.now.clamp(max=self.queries)
         return functional.avg_pool1d(attention, _NEIGHBOURS, stride=1, padding=_NEIGHBOURS // 2)

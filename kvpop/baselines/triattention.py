@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
-from kvpop.policy import Held, ModelIdentity, RoundPolicy
+from kvpop.policy import CachedTokens, ModelIdentity, RoundPolicy
 from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT = "kvpop-calibration"
@@ -76,7 +76,7 @@ class TriAttention(RoundPolicy):
     def check_model(self, model: ModelIdentity) -> None:
         self.calibration.check(model)
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         layer = held.rule.layer
         device = held.keys.device
         heads = held.keys.shape[1]
@@ -91,7 +91,7 @@ class TriAttention(RoundPolicy):
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)
         return ((scores - centre) / spread.clamp(min=1e-6)).amax(2)
 
-    def _check_frequencies(self, held: Held) -> None:
+    def _check_frequencies(self, held: CachedTokens) -> None:
         """The scores are worked out for these, so not even allow_other_weights excuses others."""
         rope = held.layer_attention.rope
         ours = self.calibration.frequencies[held.rule.layer]

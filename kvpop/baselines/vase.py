@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvpop.baselines.snapkv import SnapKV
 from kvpop.kernels import random_streams, uniform_draws
-from kvpop.policy import Held
+from kvpop.policy import CachedTokens
 
 _ABOVE_ANY_DRAW = 1e6
 
@@ -15,7 +15,7 @@ class Vase(SnapKV):
     def identity(self) -> str:
         return f"Vase(interval={self.freed}, seed={self.seed})" + " among candidates" * self.candidates
 
-    def rate_among(self, held: Held) -> Tensor:
+    def rate_among(self, held: CachedTokens) -> Tensor:
         streams = random_streams(self.seed, held.rule.layer, self.shape.kv_heads).to(held.keys.device)
         uniform = uniform_draws(streams[:, None], held.now, held.positions)
         # The top k of log-weights plus Gumbel noise are a sample without replacement.

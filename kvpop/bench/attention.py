@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from kvpop.bench.floors import dtype_name, pairs
 from kvpop.bench.results import Cost, Figure, Ratio, Result, Target
+from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.bench.timing import interleaved
 from kvpop.bench.workload import BATCH, Workload
 from kvpop.kernels import Attention, new_output, paged_step, running_topk, sparse_attention
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.policy import LayerRule
 from kvpop.scorers.target import attention_target
 
@@ -47,7 +47,7 @@ class Heads(NamedTuple):
         return cls(*vectors, priorities=randn(1, heads, length).to(device, torch.float64))  # type: ignore[misc]
 
     def cost(self, seen: int, products: int) -> Cost:
-        """Of so many matmuls over the `seen` pairs of each head."""
+        """Return the cost of so many matmuls over the `seen` pairs of each head."""
         nbytes = 2 * self.query.nbytes + self.keys.nbytes + self.values.nbytes
         return Cost(2 * products * seen * _DIM * self.query.shape[1], nbytes, "bfloat16")
 
@@ -70,7 +70,7 @@ def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
-    """FlexAttention has a backward pass only on CUDA. Its mask is built outside the timing."""
+    """Time both passes. FlexAttention has a backward pass only on CUDA, and its mask is built outside the timing."""
     length = workload.length(LENGTH)
     budget = workload.budget
     heads = Heads.draw(length, model.device)
@@ -104,7 +104,7 @@ def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def flex_mask(ends: Tensor, group: int, create: Callable[..., BlockMask] = create_block_mask) -> BlockMask:
-    """The lifetimes `[1, H, S]` as FlexAttention takes them."""
+    """Return the lifetimes `[1, H, S]` as FlexAttention takes them."""
     _, heads, length = ends.shape
 
     def sees(row: Tensor, head: Tensor, query: Tensor, token: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ def flex_mask(ends: Tensor, group: int, create: Callable[..., BlockMask] = creat
 
 
 def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
-    """With the LSE in hand, as it is after the attention that training runs anyway."""
+    """Time the target pass with the LSE in hand, as it is after the attention that training runs anyway."""
     length = workload.length(LENGTH)
     budget = workload.budget
     heads = Heads.draw(length, model.device)
@@ -136,7 +136,7 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def decode(model: PreTrainedModel, workload: Workload) -> Result:
-    """In the model's dtype. Ours also evicts a token and writes one; SDPA only attends."""
+    """Time a step in the model's dtype. Ours also evicts a token and writes one; SDPA only attends."""
     slots = workload.budget.slots
     device = model.device
     heads = KV_HEADS["cuda"]
@@ -145,16 +145,15 @@ def decode(model: PreTrainedModel, workload: Workload) -> Result:
 
     def stepping(sizes: list[int]) -> Callable[[], object]:
         layer = dirty_layer(BATCH, sizes, min(workload.budget.window, sizes[0] - 1), query, Attention(_SCALE))
-        *vectors, priorities, positions = layer.views(query)
-        for field in (*vectors, priorities):
-            field.normal_()
-        positions[:, : sum(sizes)] = torch.cat([torch.arange(size) for size in sizes])
+        for name in ("keys", "values", "priorities"):
+            layer.view(name).normal_()
+        layer.view("positions").copy_(torch.cat([torch.arange(size) for size in sizes]))
         requests = requests_of(list(range(BATCH)), [1] * BATCH, [max(sizes)] * BATCH, 0, device)
         tokens = query[:, :, 0], *randn(2, BATCH, heads, _DIM), new_output(query[:, :, 0])
 
         def step() -> None:
             paged_step(layer, requests, *tokens)
-            requests.table[:, 3] += 1
+            requests.seen.add_(1)
 
         return step
 
@@ -183,6 +182,6 @@ def _timed(
     device: torch.device,
     workload: Workload,
 ) -> dict[str, Figure]:
-    """A call takes seconds on a CPU, and milliseconds on a GPU."""
+    """Time the rivals in turn. A call takes seconds on a CPU, and milliseconds on a GPU."""
     rounds, calls = (workload.rounds, workload.steps) if device.type == "cuda" else (workload.repeats, 1)
     return interleaved(rivals, device, rounds=rounds, calls=calls, warm_up=1, costs=costs)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kvpop import kernels
+from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.errors import KvpopError
 from kvpop.kernels.future import reference as future
 from kvpop.kernels.paged import reference as paged
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.kernels.sparse import reference as sparse
 from kvpop.kernels.topk import reference as topk
 
@@ -25,7 +25,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
 def check_kernels(device: torch.device) -> dict[str, float]:
-    """Each one's largest error, over the twin's largest value."""
+    """Return each kernel's largest error, over the twin's largest value."""
     errors = {}
     for name, found, expected, tolerance in _cases(device):
         finite = expected.isfinite()
@@ -92,12 +92,13 @@ def _through_pages(
     quantizer: kernels.Quantizer | None = None,
     rope: kernels.Rope | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs of two chunks and of the step after them, in uneven heads."""
+    """Return the outputs of two chunks and of the step after them, in uneven heads."""
     vectors = [each[0].transpose(0, 1) for each in (query, keys, values)]
     layer = dirty_layer(
         2, [_SLOTS // 3, _SLOTS], _WINDOW, keys, kernels.Attention(_SCALE, rope=rope), quantizer
     )
-    layer, priorities = layer._replace(streams=streams), priorities.to(layer.views(keys)[2].dtype)
+    layer = layer._replace(streams=streams)
+    priorities = priorities.to(layer.view("priorities").dtype)
     out = kernels.new_output(vectors[0])
     for seen, stop in ((0, _LENGTH // 2), (_LENGTH // 2, _LENGTH - 1), (_LENGTH - 1, _LENGTH)):
         call = (

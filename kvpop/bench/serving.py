@@ -171,4 +171,4 @@ def _drive(llm: Any, load: Load) -> Run:
 def _has_evicted(model: Any) -> bool:
     """Whether some head holds a position beyond its count of slots."""
     pool = model.pages.engine.pool
-    return bool(pool.view("positions").max() >= min(map(min, pool.layout.sizes)))
+    return bool(pool.view("positions").max() >= min(map(min, pool.spec.sizes)))

@@ -1,138 +1,230 @@
 """Attention through a pool of pages, for a policy that frees one slot for each token."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from kvpop.cache.batch import Batch, Group
 from kvpop.cache.pool import Pool
-from kvpop.kernels import EMPTY, PagedLayer, Requests, new_output, paged_chunk, paged_step
-from kvpop.policy import Eviction, Policy, Tokens
+from kvpop.kernels import EMPTY, Attention, PagedLayer, Requests, new_output, paged_chunk, paged_step
+from kvpop.policy import Eviction, LayerRule, Policy, Tokens
+
+Observer = Callable[[int, Tensor, Tensor], None]
+"""Is told of a chunk's evictions: the layer, positions `[b, H, n]` (-1 for none), and the position of each end."""
+
+
+class LayerCall(NamedTuple):
+    """One layer's tensors for all of a call's tokens. `Engine.attend` gives their shapes."""
+
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    hidden: Tensor
+    out: Tensor
+
+
+class _Unscored(NamedTuple):
+    """One layer's new tokens, each `[R, longest, ...]`."""
+
+    keys: Tensor
+    values: Tensor
+    hidden: Tensor
 
 
 class Engine:
-    """Call `attend` for each of the pool's layers in turn, with gradients off. The host reads nothing back."""
+    """Call `attend` for each of the pool's layers in turn, with gradients off. The host reads nothing back.
 
-    def __init__(self, pool: Pool, policy: Policy) -> None:
+    `rules` and `attention` have an entry for each of the pool's layers. An `index` counts from the first of those.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        policy: Policy,
+        rules: Sequence[LayerRule],
+        attention: Sequence[Attention],
+        observer: Observer | None = None,
+    ) -> None:
         self.policy = policy
-        self.first_layer = pool.layout.rules[0].layer
+        self.rules = rules
+        self.attention = attention
+        self.observer = observer
+        self.first_layer = rules[0].layer
+        self._policy_state = [name for name in pool.spec.state if name not in self.own_state()]
         self.use(pool)
 
-    def use(self, pool: Pool) -> None:
-        layout = pool.layout
-        device = pool.memory.device
-        self.pool = pool
-        self.layers = []
-        self._unscored: list[tuple[Tensor, ...]] = []
-        self._windows = torch.tensor(layout.windows, device=device)[:, None, None, None]
-        for index, attention in enumerate(layout.attention):
-            streams = self.policy.streams(self.first_layer + index)
-            streams = None if streams is None else streams.to(device)
-            eviction = (self.policy.eviction if layout.is_scored[index] else Eviction.RANKED).value
-            bounds = pool.bounds["priorities"][index]
-            place = layout.offsets(index), bounds - bounds[0], layout.sizes[index], layout.windows[index]
-            self.layers.append(
-                PagedLayer(pool.memory, *place, streams, eviction, attention, layout.quantizers[index])
-            )
-        self.move(pool.memory)
+    @staticmethod
+    def own_state() -> dict[str, Tensor]:
+        """Return what this kind of engine keeps in a page beside the policy's state: one layer's part, all zeros."""
+        return {}
 
-    def move(self, memory: Tensor) -> None:
-        """To other pages of the same layout. All else stays where it is, since CUDA graphs hold its addresses."""
-        self.pool.memory = memory
-        self.layers = [layer._replace(memory=memory) for layer in self.layers]
+    def use(self, pool: Pool) -> None:
+        """Work in another pool, whose spec may differ."""
+        device = pool.pages.device
+        self.pool = pool
+        self.layers = [self._paged_layer(index) for index in range(len(self.rules))]
+        self._pending: list[_Unscored] = []
+        self._windows = torch.tensor([slots.window for slots in pool.spec.layers], device=device)
+        # Each is [layers, H]. Values lie as keys do, and positions as priorities.
+        self.first_rows = {
+            name: torch.tensor(pool.spec.first_rows(name), dtype=torch.int32, device=device)
+            for name in ("keys", "priorities")
+        }
+        self.move(pool.pages)
+
+    def move(self, pages: Tensor) -> None:
+        """Work in other pages of the same spec. All else stays where it is, since CUDA graphs hold its addresses."""
+        self.pool.pages = pages
+        self.layers = [layer._replace(pages=pages) for layer in self.layers]
         # A promise to the compiler, which lets a CUDA graph write to the pages.
-        torch._dynamo.mark_static_address(memory)
+        torch._dynamo.mark_static_address(pages)
 
     def attend(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, batch: Batch
     ) -> Tensor:
-        """`query` and the result are `[T, Hq, D]`, `keys` and `values` `[T, H, D]`, `hidden` `[T, hidden_size]`."""
-        vectors = [self.pool.layout.store.encode(each) for each in (query, keys, values)]
-        out = new_output(vectors[0])
+        """Score a layer's new tokens, evict, attend and write them to their pages.
+
+        `query` and the result are `[T, Hq, D]`, `keys` and `values` `[T, H, D]`, and `hidden` `[T, hidden_size]`.
+        """
+        index = layer - self.first_layer
+        # Autocast may have been switched since the pages were made.
+        dtype = self.layers[index].slots.dtype
+        cast_query = query.to(dtype)
+        call = LayerCall(cast_query, keys.to(dtype), values.to(dtype), hidden, out=new_output(cast_query))
         for group in batch.groups:
-            self._advance(layer - self.first_layer, group.to(query.device), vectors, hidden, out)
-        return out.to(query.dtype)
+            self._advance(index, group.to(query.device), call)
+        return call.out.to(query.dtype)
 
-    def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
+    def _paged_layer(self, index: int) -> PagedLayer:
+        device = self.pool.pages.device
+        rule = self.rules[index]
+        slots = self.pool.spec.layers[index]
+        streams = self.policy.streams(rule.layer)
+        eviction = self.policy.eviction if rule.is_scored else Eviction.RANKED
+        return PagedLayer(
+            pages=self.pool.pages,
+            slots=slots,
+            segments=slots.segments(device),
+            attention=self.attention[index],
+            streams=None if streams is None else streams.to(device),
+            eviction=eviction.value,
+        )
+
+    def _advance(self, index: int, group: Group, call: LayerCall) -> None:
+        """Take one group's tokens through one layer."""
         requests = group.requests
-        new = group.rows(*vectors[1:], hidden)
+        new_tokens = _Unscored(*group.rows(call.keys, call.values, call.hidden))
         if requests.longest > 1:
-            scores = self._score(index, [new], group)[0] if self.pool.layout.is_scored[index] else None
-            self._run(index, requests, vectors, out, scores)
+            is_scored = self.rules[index].is_scored
+            priorities = self._score([new_tokens], group, first_index=index)[0] if is_scored else None
+            self._run(index, requests, call, priorities)
             return
-        self._run(index, requests, vectors, out)
-        # No token is judged in the step that writes it, so all layers are scored together, afterwards.
-        self._unscored[index:] = [new]
+
+        self._run(index, requests, call)
+        # No token is judged in the step that writes it, so all layers are scored together, after the last.
+        # An interrupted step may have left entries behind, which this one replaces.
+        self._pending[index:] = [new_tokens]
         if index == len(self.layers) - 1:
-            priorities = self._score(0, self._unscored, group)
-            pages, _, count, seen, _ = _columns(requests)
-            slots = self._ring_slots("priorities", slice(None), seen - self.policy.delay)
-            self._write("priorities", pages, slots, priorities, count)
-            self._unscored.clear()
+            self._score_step(group)
 
-    def _run(
-        self, index: int, requests: Requests, vectors: list[Tensor], out: Tensor, scores: Tensor | None = None
-    ) -> None:
-        """Evict, attend and write. Without `scores`, the new tokens get a priority of 0."""
+    def _score_step(self, group: Group) -> None:
+        """Score a step's pending tokens in all layers, and write the priorities into the rings."""
+        requests = group.requests
+        priorities = self._score(self._pending, group, first_index=0)
+        # With a delay, this step's score belongs to an earlier token, which is still in the ring.
+        scored_position = requests.seen[:, None, None] - self.policy.delay
+        rows = self._ring_rows("priorities", slice(None), scored_position)
+        self._write("priorities", requests.page[:, None, None], rows, priorities, requests.count)
+        self._pending.clear()
+
+    def _run(self, index: int, requests: Requests, call: LayerCall, priorities: Tensor | None = None) -> None:
+        """Evict, attend and write. Without `priorities` `[R, H, longest]`, the new tokens get 0."""
         layer = self.layers[index]
-        query, keys, values = vectors
-        delay = self.policy.delay
         if requests.longest == 1:
-            paged_step(layer, requests, query, keys, values, out)
+            paged_step(layer, requests, call.query, call.keys, call.values, call.out)
             return
-        if scores is None:
-            size = len(requests.table), len(layer.sizes), requests.longest
-            scores = out.new_zeros(size, dtype=self.pool.layout.fields["priorities"].dtype)
-            delay = 0
-        ends = paged_chunk(layer, requests, query, keys, values, out, scores.to(out.device), delay)
-        if self.policy.observer is not None:
-            _, _, count, seen, _ = _columns(requests)
-            positions = seen + torch.arange(requests.longest, device=out.device)
-            self.policy.observer(self.first_layer + index, positions.where(ends < count, EMPTY), seen + ends)
 
-    def _score(self, first: int, new: list[tuple[Tensor, ...]], group: Group) -> Tensor:
-        """`[layers, R, H, longest]`, from each layer's keys, values and hidden states as `Group.rows` gives them."""
-        pages, _, count, seen, _ = _columns(group.requests)
-        longest = group.requests.longest
-        positions = (seen + torch.arange(longest, device=seen.device).minimum(count - 1)).clamp(min=0).int()
-        counts = None if group.regular or longest == 1 else count.flatten()
-        positions = positions.expand(-1, self.pool.layout.kv_heads, -1)
-        layers = []
-        for layer, (keys, values, hidden) in enumerate(new, self.first_layer + first):
-            keys = keys.transpose(1, 2)
-            values = values.transpose(1, 2)
-            layers.append(Tokens(layer, keys, values, positions, hidden, counts=counts))
-        if delay := self.policy.delay:
-            slots = self._ring_slots("keys", slice(first, first + len(new)), positions[..., :delay] - delay)
-            rings = (self.pool.read(name, pages, slots) for name in ("keys", "values"))
-            for tokens, *held in zip(layers, *rings, strict=True):
-                older = zip(held, (tokens.keys, tokens.values), strict=True)
-                keys, values = (torch.cat([ring, own[:, :, :-delay]], 2) for ring, own in older)
-                tokens.lagged = keys, values
-        rows = torch.arange(first, first + len(new), device=seen.device)[:, None]
-        pages = pages.flatten()
-        state = {name: self.pool.read(name, pages, rows) for name in self.pool.layout.state}
-        state = {name: held.where(_by_request(seen, held) > 0, 0) for name, held in state.items()}
+        delay = self.policy.delay
+        if priorities is None:
+            size = (len(requests.table), len(layer.slots.sizes), requests.longest)
+            priorities = call.out.new_zeros(size, dtype=layer.slots.fields["priorities"].dtype)
+            delay = 0
+        priorities = priorities.to(call.out.device)
+        ends = paged_chunk(layer, requests, call.query, call.keys, call.values, call.out, priorities, delay)
+
+        if self.observer is not None:
+            seen = requests.seen[:, None, None]
+            positions = seen + torch.arange(requests.longest, device=seen.device)
+            evicted = ends < requests.count[:, None, None]
+            self.observer(self.first_layer + index, positions.where(evicted, EMPTY), seen + ends)
+
+    def _score(self, new_tokens: list[_Unscored], group: Group, first_index: int) -> Tensor:
+        """Return the priorities `[layers, R, H, longest]` of consecutive layers, and update the policy's state."""
+        requests = group.requests
+        indices = slice(first_index, first_index + len(new_tokens))
+        layers = self._policy_inputs(new_tokens, group, indices)
+
+        page = requests.page
+        state_rows = torch.arange(first_index, first_index + len(new_tokens), device=page.device)[:, None]
+        state = {}
+        for name in self._policy_state:
+            stored = self.pool.read(name, page, state_rows)
+            # A request that has seen nothing may have a dirty page.
+            state[name] = stored.where(_by_request(requests.seen, stored) > 0, 0)
         priorities = self.policy.prioritize(layers, state)
         for name, tensor in state.items():
-            self._write(name, pages, rows, tensor, count)
+            self._write(name, page, state_rows, tensor, requests.count)
+
         # Rounded here, so that a token meets the same priorities within a chunk as it would in the page.
-        limits = torch.finfo(dtype := self.pool.layout.fields["priorities"].dtype)
-        return priorities if priorities.dtype == dtype else priorities.clamp(limits.min, limits.max).to(dtype)
+        dtype = self.pool.spec.regions["priorities"].dtype
+        if priorities.dtype == dtype:
+            return priorities
+        limits = torch.finfo(dtype)
+        return priorities.clamp(limits.min, limits.max).to(dtype)
 
-    def _ring_slots(self, name: str, layers: slice, positions: Tensor) -> Tensor:
-        """`[layers, R, H, n]`: where the tokens at `positions` `[R, H or 1, n]` are while they are in the window."""
-        return self.pool.bounds[name][layers, None, :-1, None] + positions % self._windows[layers]
+    def _policy_inputs(self, new_tokens: list[_Unscored], group: Group, indices: slice) -> list[Tokens]:
+        """Arrange the new tokens of the layers at `indices` as a policy takes them."""
+        requests = group.requests
+        seen = requests.seen[:, None, None]
+        # Filler repeats a row's last position.
+        last_offset = requests.count[:, None, None] - 1
+        offsets = torch.arange(requests.longest, device=seen.device).minimum(last_offset)
+        heads = new_tokens[0].keys.shape[2]
+        positions = (seen + offsets).clamp(min=0).int().expand(-1, heads, -1)
+        counts = None if group.regular or requests.longest == 1 else requests.count
 
-    def _write(self, name: str, pages: Tensor, rows: Tensor, data: Tensor, count: Tensor) -> None:
-        """`data` is `[layers, R, ...]`. A request with no token keeps what it had."""
-        kept = self.pool.read(name, pages, rows)
-        self.pool.write(name, pages, rows, data.to(kept.device).where(_by_request(count, kept) > 0, kept))
+        layers = []
+        for layer, new in enumerate(new_tokens, self.first_layer + indices.start):
+            keys = new.keys.transpose(1, 2)
+            values = new.values.transpose(1, 2)
+            layers.append(Tokens(layer, keys, values, positions, new.hidden, counts=counts))
 
+        if delay := self.policy.delay:
+            # The first `delay` of the lagged tokens came before this call, and are still in the ring.
+            page = requests.page[:, None, None]
+            rows = self._ring_rows("keys", indices, positions[..., :delay] - delay)
+            ring_keys = self.pool.read("keys", page, rows)
+            ring_values = self.pool.read("values", page, rows)
+            for tokens, earlier_keys, earlier_values in zip(layers, ring_keys, ring_values, strict=True):
+                lagged_keys = torch.cat([earlier_keys, tokens.keys[:, :, :-delay]], 2)
+                lagged_values = torch.cat([earlier_values, tokens.values[:, :, :-delay]], 2)
+                tokens.lagged = (lagged_keys, lagged_values)
+        return layers
 
-def _columns(requests: Requests) -> tuple[Tensor, ...]:
-    """The columns of their table, each `[R, 1, 1]`."""
-    return requests.table[:, :, None, None].unbind(1)
+    def _ring_rows(self, name: str, indices: slice, positions: Tensor) -> Tensor:
+        """Return a field's rows `[layers, R, H, n]` for tokens in the ring at `positions` `[R, H or 1, n]`."""
+        first_rows = self.first_rows[name][indices, None, :, None]
+        return first_rows + positions % self._windows[indices, None, None, None]
+
+    def _write(self, name: str, page: Tensor, rows: Tensor, data: Tensor, count: Tensor) -> None:
+        """Write `data` `[layers, R, ...]`. A request whose `count` of tokens is 0 keeps what it had."""
+        stored = self.pool.read(name, page, rows)
+        has_tokens = _by_request(count, stored) > 0
+        self.pool.write(name, page, rows, data.to(stored.device).where(has_tokens, stored))
 
 
 def _by_request(column: Tensor, like: Tensor) -> Tensor:
+    """Shape a `column` `[R]` to broadcast against `like` `[layers, R, ...]`."""
     return column.view(-1, *[1] * (like.ndim - 2))

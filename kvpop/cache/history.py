@@ -28,14 +28,21 @@ class Rows(NamedTuple):
 
     @classmethod
     def before(cls, input_ids: Tensor | None, real: Tensor, protected: list[int]) -> "Rows":
-        """Of a first prompt `[b, T]`, which is `real` where it is not padding."""
+        """Build the counters before a first prompt `[b, T]`, which is `real` where it is not padding."""
         lengths = real.sum(1)
         opening = (lengths - REWRITTEN).maximum((lengths + 1) // 2)
         zeros = torch.zeros_like(lengths)
         sums = zeros + UNKNOWN
         if input_ids is not None:
             sums = _prefix_checksums(input_ids, real).gather(1, opening[:, None]).flatten()
-        return cls(zeros, zeros, torch.tensor(protected), zeros, opening, sums)
+        return cls(
+            lengths=zeros,
+            columns=zeros,
+            protected=torch.tensor(protected),
+            checksums=zeros,
+            opening_lengths=opening,
+            opening_checksums=sums,
+        )
 
     def select(self, index: Tensor, device: torch.device) -> "Rows":
         rows = Rows(*(tensor.to(device)[index.to(device)] for tensor in self))
@@ -53,7 +60,7 @@ class Rows(NamedTuple):
         self.columns.add_(real.shape[1])
 
     def seen_in(self, input_ids: Tensor | None, real: Tensor) -> Tensor:
-        """`[b, batch]`: whether each row given begins with all that each sequence has seen, however it is padded."""
+        """Say whether each row given begins with all that each sequence has seen, however padded: `[b, batch]`."""
         as_many = real[:, : int(self.columns[0])].sum(1, keepdim=True) == self.lengths
         # Without the tokens, a row can only be taken for the sequence in its own place.
         own = torch.eye(len(real)).to(as_many) if len(real) == len(self.lengths) else len(self.lengths) == 1
@@ -74,7 +81,7 @@ def _token_checksums(input_ids: Tensor, real: Tensor, seen: Tensor | int) -> Ten
 
 
 def _prefix_checksums(input_ids: Tensor, real: Tensor) -> Tensor:
-    """`[b, T + 1]`: of each row's first so many real tokens."""
+    """Return `[b, T + 1]`: the checksums of each row's first so many real tokens."""
     terms = _token_checksums(input_ids, real, 0)
     return terms.new_zeros(len(real), real.shape[1] + 1).scatter_add_(1, real.cumsum(1), terms).cumsum(1)
 

@@ -4,47 +4,47 @@ import psutil
 import torch
 from torch import Tensor
 
-from kvpop.cache.layout import Layout
 from kvpop.errors import KvpopError
-from kvpop.kernels import EMPTY
+from kvpop.kernels import EMPTY, PageSpec
 
 
 class Pool:
-    """`memory` is uint8 `[pages, at least layout.nbytes]`. It may be a server's, and its pages may be dirty."""
+    """`pages` is uint8 `[pages, at least spec.nbytes]`. They may be a server's, and they may be dirty."""
 
-    def __init__(self, layout: Layout, memory: Tensor) -> None:
-        self.layout = layout
-        self.memory = memory
-        self.bounds = {name: layout.bounds(name).to(memory.device) for name in ("keys", "priorities")}
+    def __init__(self, spec: PageSpec, pages: Tensor) -> None:
+        self.spec = spec
+        self.pages = pages
 
     @classmethod
-    def blank(cls, layout: Layout, pages: int, device: torch.device) -> "Pool":
-        room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-        if pages * layout.nbytes > room:
+    def blank(cls, spec: PageSpec, count: int, device: torch.device) -> "Pool":
+        """Allocate `count` pages that hold no token."""
+        on_cuda = device.type == "cuda"
+        device_bytes = torch.cuda.mem_get_info(device)[1] if on_cuda else psutil.virtual_memory().total
+        if count * spec.nbytes > device_bytes:
             raise KvpopError(
-                f"At this budget a sequence takes {layout.nbytes:,} bytes, and {pages} of them do not fit the "
-                f"{room:,} bytes of {device}. Lower the budget or the batch size."
+                f"At this budget a sequence takes {spec.nbytes:,} bytes, and {count} of them do not fit the "
+                f"{device_bytes:,} bytes of {device}. Lower the budget or the batch size."
             )
-        pool = cls(layout, torch.empty(pages, layout.nbytes, dtype=torch.uint8, device=device))
+        pool = cls(spec, torch.empty(count, spec.nbytes, dtype=torch.uint8, device=device))
         pool.clear()
         return pool
 
     def clear(self) -> None:
-        self.memory.zero_()
+        self.pages.zero_()
         self.view("positions").fill_(EMPTY)
 
     def view(self, name: str) -> Tensor:
-        """One field of every page: `[pages, ...]`."""
-        return self.layout.fields[name].view(self.memory)
+        """Return one field of every page, as `[pages, rows, ...]`."""
+        return self.spec.regions[name].view(self.pages)
 
     def heads(self, name: str, index: int) -> list[Tensor]:
-        """A slot field for each head of the layout's layer `index`: views of `[pages, slots, ...]`."""
-        first = self.layout.first(name, index)
-        sizes = self.layout.counts[name][index]
-        return list(self.view(name).narrow(1, first, sum(sizes)).split(sizes, 1))
+        """Return a slot field for each head of the spec's layer `index`, as views `[pages, rows, ...]`."""
+        return self.spec.layers[index].head_views(self.pages, name)
 
-    def read(self, name: str, pages: Tensor, rows: Tensor) -> Tensor:
-        return self.layout.fields[name].read(self.memory, pages, rows)
+    def read(self, name: str, page: Tensor, rows: Tensor) -> Tensor:
+        """Return a copy of `view(name)[page, rows]`, in a way that `torch.compile` can trace."""
+        return self.spec.regions[name].read(self.pages, page, rows)
 
-    def write(self, name: str, pages: Tensor, rows: Tensor, data: Tensor) -> None:
-        self.layout.fields[name].write(self.memory, pages, rows, data.to(self.memory.device))
+    def write(self, name: str, page: Tensor, rows: Tensor, data: Tensor) -> None:
+        """Set `view(name)[page, rows]`, in a way that `torch.compile` can trace."""
+        self.spec.regions[name].write(self.pages, page, rows, data.to(self.pages.device))

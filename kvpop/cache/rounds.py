@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.batch import Group
-from kvpop.cache.engine import Engine
+from kvpop.cache.engine import Engine, LayerCall
 from kvpop.kernels import EMPTY, Requests
-from kvpop.policy import Held, RoundPolicy
+from kvpop.policy import CachedTokens, RoundPolicy
 
 # Bounds the attention weights that exist at once while they are summed.
 _QUERIES_AT_ONCE = 128
@@ -17,70 +17,99 @@ class RoundsEngine(Engine):
 
     policy: RoundPolicy
 
-    def _advance(self, index: int, group: Group, vectors: list[Tensor], hidden: Tensor, out: Tensor) -> None:
-        rule = self.pool.layout.rules[index]
-        policy = self.policy
+    def _advance(self, index: int, group: Group, call: LayerCall) -> None:
+        rule = self.rules[index]
+        requests = group.requests
         if not rule.is_scored:
-            self._run(index, group.requests, vectors, out)
+            self._run(index, requests, call)
             return
-        pages, first, left, seen, protected = group.requests.table.T
-        freed = (rule.slots - rule.window + 1 - protected).clamp(max=policy.freed)
-        while left.any():
-            past = seen - rule.slots
-            until_round = torch.where(past < 0, -past, freed - past % freed)
-            count = until_round.minimum(left).clamp(max=_QUERIES_AT_ONCE)
-            piece = Group(Requests(torch.stack([pages, first, count, seen, protected], 1), int(count.max())))
-            if (due := (left > 0) & (past >= 0) & (past % freed == 0)).any():
-                self._round(index, piece.requests.table[due], freed[due])
-            self._run(index, piece.requests, vectors, out)
-            self._note_queries(index, piece, *piece.rows(vectors[0]))
-            first = first + count
-            left = left - count
+        page = requests.page
+        protected = requests.protected
+        start = requests.start
+        seen = requests.seen
+        remaining = requests.count
+        freed = (rule.slots - rule.window + 1 - protected).clamp(max=self.policy.freed)
+        while remaining.any():
+            # The first round comes when the head is full, and another after every `freed` tokens.
+            since_full = seen - rule.slots
+            until_round = torch.where(since_full < 0, -since_full, freed - since_full % freed)
+            count = until_round.minimum(remaining).clamp(max=_QUERIES_AT_ONCE)
+            piece = Requests.of(
+                page=page, start=start, count=count, seen=seen, protected=protected, longest=int(count.max())
+            )
+            due = (remaining > 0) & (since_full >= 0) & (since_full % freed == 0)
+            if due.any():
+                self._round(index, piece._replace(table=piece.table[due]), freed[due])
+            self._run(index, piece, call)
+            (queries,) = Group(piece).rows(call.query)
+            self._note_queries(index, piece, queries)
+            start = start + count
             seen = seen + count
+            remaining = remaining - count
 
-    def _round(self, index: int, table: Tensor, freed: Tensor) -> None:
-        pages = table[:, 0, None, None]
-        now = table[:, 3, None]
-        slots = self._slots(index)
-        slots = slots[:, :1] + self.pool.read("positions", pages, slots).argsort(-1)
-        ring = torch.arange(self.policy.queries, device=now.device)
-        queries = self.pool.view("queries")[pages.flatten(), index] if len(ring) else ring
-        asked = (now - 1 - (now - 1 - ring) % max(1, len(ring))).clamp(min=-1)
-        held = self._held(index, table, slots, queries, asked)
-        order = held.bounded(self.policy.rate(held)).argsort(dim=-1, stable=True)
-        positions = held.positions.gather(-1, order)
-        goes = torch.arange(order.shape[2]).to(freed) < freed[:, None, None]
-        self.pool.write("positions", pages, slots.gather(-1, order), positions.masked_fill(goes, EMPTY))
-        if self.policy.observer is not None:
-            self.policy.observer(held.rule.layer, positions.where(goes, EMPTY), held.now.expand_as(positions))
+    def _round(self, index: int, requests: Requests, freed: Tensor) -> None:
+        """Empty the `freed` `[R]` slots that the policy rates lowest, in each head of each request."""
+        page = requests.page[:, None, None]
+        rows = self._rows(index)
+        oldest_first = rows[:, :1] + self.pool.read("positions", page, rows).argsort(-1)
+        queries, query_positions = self._recent_queries(index, requests)
+        cached = self._cached_tokens(index, requests, oldest_first, queries, query_positions)
 
-    def _note_queries(self, index: int, piece: Group, queries: Tensor) -> None:
-        """`queries` `[R, longest, Hq, D]` enter the policy's ring of them, or add to the attention received."""
-        table = piece.requests.table
+        worst_first = cached.bounded(self.policy.rate(cached)).argsort(dim=-1, stable=True)
+        positions = cached.positions.gather(-1, worst_first)
+        evicted = torch.arange(worst_first.shape[2]).to(freed) < freed[:, None, None]
+        rows = oldest_first.gather(-1, worst_first)
+        self.pool.write("positions", page, rows, positions.masked_fill(evicted, EMPTY))
+        if self.observer is not None:
+            self.observer(cached.rule.layer, positions.where(evicted, EMPTY), cached.now.expand_as(positions))
+
+    def _recent_queries(self, index: int, requests: Requests) -> tuple[Tensor, Tensor]:
+        """Return the policy's ring of queries `[R, Hq, m, D]`, and their positions `[R, m]`, -1 for none."""
+        size = self.policy.queries
+        newest = requests.seen[:, None] - 1
+        ring = torch.arange(size, device=newest.device)
+        positions = (newest - (newest - ring) % max(1, size)).clamp(min=-1)
+        queries = self.pool.view("queries")[requests.page, index] if size else ring
+        return queries, positions
+
+    def _note_queries(self, index: int, requests: Requests, queries: Tensor) -> None:
+        """Enter `queries` `[R, longest, Hq, D]` in the policy's ring of them, or add to the attention received."""
         offsets = torch.arange(queries.shape[1], device=queries.device)
-        pages = table[:, 0]
-        count = table[:, 2, None]
-        asked = table[:, 3, None] + offsets
+        count = requests.count[:, None]
+        is_real = offsets < count
+        positions = requests.seen[:, None] + offsets
         if size := self.policy.queries:
-            rows, newest = ((offsets < count) & (offsets >= count - size)).nonzero().T
+            request, token = (is_real & (offsets >= count - size)).nonzero().T
             rings = self.pool.view("queries")[:, index]
-            rings[pages[rows], :, asked[rows, newest] % size] = queries[rows, newest].float()
+            rings[requests.page[request], :, positions[request, token] % size] = queries[
+                request, token
+            ].float()
         if self.policy.sums_attention:
-            slots = self._slots(index)
-            held = self._held(index, table, slots, queries.transpose(1, 2), asked.where(offsets < count, -1))
-            received = held.received + held.attention().mean(2).sum(2)
-            self.pool.write("priorities", pages[:, None, None], slots, received)
+            rows = self._rows(index)
+            query_positions = positions.where(is_real, -1)
+            cached = self._cached_tokens(index, requests, rows, queries.transpose(1, 2), query_positions)
+            received = cached.received + cached.attention().mean(2).sum(2)
+            self.pool.write("priorities", requests.page[:, None, None], rows, received)
 
-    def _slots(self, index: int) -> Tensor:
-        """`[H, n]`. A round needs a layer's heads to be alike."""
-        starts = self.pool.bounds["priorities"][index, :-1, None]
-        return starts + torch.arange(self.layers[index].sizes[0], device=starts.device)
+    def _rows(self, index: int) -> Tensor:
+        """Return the rows `[H, n]` of a layer's slots. Its heads are alike, and all slots are in full precision."""
+        first_rows = self.first_rows["priorities"][index, :, None]
+        return first_rows + torch.arange(self.layers[index].slots.sizes[0], device=first_rows.device)
 
-    def _held(self, index: int, table: Tensor, slots: Tensor, queries: Tensor, asked: Tensor) -> Held:
-        layout = self.pool.layout
-        pages, _, _, now, protected = table[:, :, None, None].unbind(1)
-        keys, values, received, positions = (
-            self.pool.read(name, pages, slots) for name in layout.slot_fields
+    def _cached_tokens(
+        self, index: int, requests: Requests, rows: Tensor, queries: Tensor, query_positions: Tensor
+    ) -> CachedTokens:
+        """Copy the tokens in `rows` `[R or none, H, n]` out of the pages, for the policy to rate."""
+        page = requests.page[:, None, None]
+        return CachedTokens(
+            rule=self.rules[index],
+            layer_attention=self.attention[index],
+            protected=requests.protected[:, None, None],
+            now=requests.seen[:, None, None],
+            keys=self.pool.read("keys", page, rows),
+            values=self.pool.read("values", page, rows),
+            received=self.pool.read("priorities", page, rows),
+            positions=self.pool.read("positions", page, rows),
+            queries=queries,
+            query_positions=query_positions,
         )
-        about = layout.rules[index], layout.attention[index], protected, now
-        return Held(*about, keys, values, received, positions, queries, asked)

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 
 from kvpop.cache.batch import Batch, Group
-from kvpop.cache.engine import Engine
+from kvpop.cache.build import build_engine, page_spec
+from kvpop.cache.engine import Engine, Observer
 from kvpop.cache.growing import GrowingEngine
 from kvpop.cache.history import Rows
-from kvpop.cache.layout import Layout, Store
 from kvpop.cache.pool import Pool
-from kvpop.cache.rounds import RoundsEngine
 from kvpop.kernels import Attention, Requests
-from kvpop.policy import Budget, Eviction, ModelIdentity, ModelShape, Policy
-
-ENGINES = {Eviction.RANKED: Engine, Eviction.ROUNDS: RoundsEngine, Eviction.GATED: GrowingEngine}
+from kvpop.policy import Budget, ModelIdentity, ModelShape, Policy
 
 
 class BoundPlan(NamedTuple):
@@ -33,6 +30,7 @@ class BoundPlan(NamedTuple):
     origin: dict[str, str]
     """The policy and the settings that fill the cache. A saved one is tied to them, and to the `model`."""
     seed: int = 0
+    observer: Observer | None = None
 
     @property
     def smoothed(self) -> bool:
@@ -47,17 +45,15 @@ class Sequences:
         self.plan = plan
         self.room = room
         self.dtype = dtype
-        self.engines = []
+        self.engines: list[Engine] = []
         self.rules = plan.budget.rules(plan.shape, room)
-        policy = plan.policy
-        store = Store.of(plan.budget, plan.shape, dtype)
-        state = policy.new_state(1)
-        owner = plan.devices if policy.eviction.bounded else range(len(self.rules))
-        for rules in (list(run) for _, run in groupby(self.rules, lambda rule: owner[rule.layer])):
-            attention = [plan.attention[rule.layer] for rule in rules]
-            layout = Layout(rules, attention, plan.shape.kv_heads, store, state)
-            pool = Pool.blank(layout, len(rows.lengths), plan.devices[rules[0].layer])
-            self.engines.append(ENGINES[policy.eviction](pool, policy))
+        # A gated policy's layers grow each at its own pace, so each has an engine.
+        owner = plan.devices if plan.policy.eviction.bounded else range(len(self.rules))
+        for _, run in groupby(self.rules, lambda rule: owner[rule.layer]):
+            rules = list(run)
+            spec = page_spec(plan.policy, plan.budget, rules, plan.shape, dtype)
+            pool = Pool.blank(spec, len(rows.lengths), plan.devices[rules[0].layer])
+            self.engines.append(build_engine(pool, plan.policy, rules, plan.attention, plan.observer))
         self._owners = [number for number, engine in enumerate(self.engines) for _ in engine.layers]
         self.rows = rows.select(torch.arange(len(rows.lengths)), plan.devices[0])
         self.linear: dict[str, Tensor] = {}
@@ -84,6 +80,7 @@ class Sequences:
         for state in self.linear.values():
             state.zero_()
         for engine in self.engines:
+            engine.observer = plan.observer
             engine.pool.clear()
 
     def __len__(self) -> int:
@@ -95,47 +92,59 @@ class Sequences:
 
     @property
     def _tensors(self) -> list[Tensor]:
-        return [*self.rows, *self.linear.values(), *(engine.pool.memory for engine in self.engines)]
+        return [*self.rows, *self.linear.values(), *(engine.pool.pages for engine in self.engines)]
 
     def engine(self, layer: int) -> Engine:
         return self.engines[self._owners[layer]]
 
     def heads(self, name: str, layer: int) -> list[Tensor]:
-        return self.engine(layer).pool.heads(name, layer - self.engine(layer).first_layer)
+        """Return a slot field for each of a layer's heads, as views `[batch, rows, ...]`."""
+        engine = self.engine(layer)
+        return engine.pool.heads(name, layer - engine.first_layer)
 
     def state(self, name: str, layer: int) -> Tensor:
-        return self.engine(layer).pool.view(name)[:, layer - self.engine(layer).first_layer]
+        """Return a layer's part of the policy's or the engine's state, as a view `[batch, ...]`."""
+        engine = self.engine(layer)
+        return engine.pool.view(name)[:, layer - engine.first_layer]
 
     def batch(self, width: int, counts: Tensor | None) -> Batch:
-        """Each row has a range of `width` tokens, and takes the first `counts` of them, or all."""
-        pages = torch.arange(len(self), device=self.rows.lengths.device)
-        tokens = torch.full_like(pages, width) if counts is None else counts
-        table = torch.stack([pages, pages * width, tokens, self.rows.lengths, self.rows.protected], 1).int()
-        return Batch([Group(Requests(table, width), regular=counts is None or width == 1)])
+        """Describe a call in which each row has a range of `width` tokens, and takes the first `counts`, or all."""
+        page = torch.arange(len(self), device=self.rows.lengths.device)
+        requests = Requests.of(
+            page=page,
+            start=page * width,
+            count=torch.full_like(page, width) if counts is None else counts,
+            seen=self.rows.lengths,
+            protected=self.rows.protected,
+            longest=width,
+        )
+        return Batch([Group(requests, regular=counts is None or width == 1)])
 
     @torch.inference_mode(False)
     def select(self, index: Tensor | None = None) -> "Sequences":
-        """A copy of the rows `index`, or of all."""
+        """Return a copy of the rows `index`, or of all."""
         index = torch.arange(len(self)) if index is None else index
         twin = copy.copy(self)
         twin.rows = self.rows.select(index, self.plan.devices[0])
         twin.linear = {name: state[index.to(state.device)] for name, state in self.linear.items()}
         twin.engines = list(map(copy.copy, self.engines))
         for engine in twin.engines:
-            memory = engine.pool.memory
-            engine.use(Pool(engine.pool.layout, memory.index_select(0, index.to(memory.device))))
+            pages = engine.pool.pages
+            engine.use(Pool(engine.pool.spec, pages.index_select(0, index.to(pages.device))))
         return twin
 
     def reorder(self, index: Tensor) -> None:
-        """In place, so that a CUDA graph of the step stays valid."""
+        """Make row `i` what row `index[i]` was. It works in place, so that a CUDA graph of the step stays valid."""
         for tensor in self._tensors:
             tensor.copy_(tensor.index_select(0, index.to(tensor.device)))
 
     def peak_slots(self) -> Tensor:
-        """The most tokens that any head of each sequence has held, `[batch]`."""
-        grown = [
-            rule.layer for rule in self.rules if rule.is_scored and not self.plan.policy.eviction.bounded
-        ]
-        largest = max((rule.capacity for rule in self.rules if rule.layer not in grown), default=0)
-        fixed = self.rows.lengths.clamp(max=largest)
-        return torch.stack([fixed, *(self.state("peak", layer).to(fixed) for layer in grown)]).amax(0)
+        """Return the most tokens that any head of each sequence has held, `[batch]`."""
+        lengths = self.rows.lengths
+        peak = torch.zeros_like(lengths)
+        for engine in self.engines:
+            if isinstance(engine, GrowingEngine) and engine.rules[0].is_scored:
+                peak = peak.maximum(engine.peak.to(peak))
+            else:
+                peak = peak.maximum(lengths.clamp(max=max(rule.capacity for rule in engine.rules)))
+        return peak

@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
+from kvpop.cache.build import page_spec
 from kvpop.cache.history import Rows
-from kvpop.cache.layout import CACHE_LINE, Layout, Store
 from kvpop.errors import KvpopError
+from kvpop.kernels import CACHE_LINE
 from kvpop.policy import Budget, ModelShape, Policy
 
 _COUNTERS = 8 * len(Rows._fields)
@@ -20,13 +21,12 @@ _NEVER_FULL = 2**30
 def sequence_bytes(
     policy: Policy, budget: Budget, shape: ModelShape, dtype: torch.dtype, devices: int = 1
 ) -> int:
-    """What one sequence takes in a cache, under a `policy` that is bound. On several `devices`, the most it may."""
+    """Return the bytes of one sequence under a bound `policy`. On several `devices`, that is the most it may take."""
     rules = budget.rules(shape, budget.protected(0))
-    store = Store.of(budget, shape, dtype)
-    layout = Layout(rules, [], shape.kv_heads, store, policy.new_state(1))
+    spec = page_spec(policy, budget, rules, shape, dtype)
     # Each device's part of a page pads its own fields.
-    padding = (devices - 1) * len(layout.fields) * CACHE_LINE
-    return layout.nbytes + padding + _COUNTERS + shape.linear_bytes(dtype.itemsize)
+    padding = (devices - 1) * (len(spec.slot_fields) + len(spec.state)) * CACHE_LINE
+    return spec.nbytes + padding + _COUNTERS + shape.linear_bytes(dtype.itemsize)
 
 
 def most_slots(

@@ -138,7 +138,7 @@ def _wrap_stored_vectors(held: Sequences) -> None:
         if (rope := attention.rope) is None or held.rows.lengths.max() <= rope.period:
             continue
         pairs = list(zip(held.heads("keys", layer), held.heads("positions", layer), strict=True))
-        if "queries" in held.engine(layer).pool.layout.state:
+        if "queries" in held.engine(layer).pool.spec.state:
             queries = held.state("queries", layer)
             last = held.rows.lengths.to(queries.device)[:, None, None] - 1
             size = queries.shape[2]

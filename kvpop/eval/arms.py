@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import torch
 
-from kvpop.cache import Store
+from kvpop.cache import slot_bytes
 from kvpop.cache_config import CacheConfig, Placement, default_size, resolve
 from kvpop.errors import KvpopError, shown
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE
@@ -188,7 +188,7 @@ class PolicySet:
         loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         if charge_state and loaded.policy.eviction.bounded:
             state = sum(tensor.nbytes for tensor in loaded.policy.new_state(1).values())
-            slot = shape.layers * shape.kv_heads * Store.of(limits, shape, dtype).slot_bytes
+            slot = slot_bytes(limits, shape, dtype)
             limits = replace(limits, slots=limits.slots - math.ceil(state / slot))
             loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
         # A user's policy may draw from torch's generator, which is seeded for it.

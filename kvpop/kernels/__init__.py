@@ -14,20 +14,23 @@ from kvpop.kernels.dispatch import (
     sparse_attention,
 )
 from kvpop.kernels.draws import random_draws, random_streams, uniform_draws
-from kvpop.kernels.paged.arguments import EMPTY, Attention, PagedLayer, Requests, slot_fields
-from kvpop.kernels.paged.fields import Field
+from kvpop.kernels.paged.arguments import Attention, PagedLayer
 from kvpop.kernels.paged.quantizer import FULL_PRECISION, Quantizer
+from kvpop.kernels.paged.requests import Requests
 from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.paged.smoothing import Smoothing
+from kvpop.kernels.paged.spec import CACHE_LINE, EMPTY, LayerSlots, PageSpec
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
 
 __all__ = [
+    "CACHE_LINE",
     "EMPTY",
     "FULL_PRECISION",
     "Attention",
-    "Field",
     "Gates",
+    "LayerSlots",
+    "PageSpec",
     "PagedLayer",
     "Quantizer",
     "Requests",
@@ -41,7 +44,6 @@ __all__ = [
     "random_draws",
     "random_streams",
     "running_topk",
-    "slot_fields",
     "soft_capped",
     "sparse_attention",
     "uniform_draws",

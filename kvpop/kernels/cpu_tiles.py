@@ -45,9 +45,9 @@ def pieces_of(count: int) -> int:
 def new_tiles(count: int, rows: int) -> np.ndarray:
     """Zeros, `[count, rows, LANES]`. A load across two cache lines would cost two."""
     size = count * rows * LANES
-    room = np.zeros(size + _CACHE_LINE // 4, np.float32)
-    first = -np.intp(room.ctypes.data) % _CACHE_LINE // 4
-    return room[first : first + size].reshape(count, rows, LANES)
+    padded = np.zeros(size + _CACHE_LINE // 4, np.float32)
+    first = -np.intp(padded.ctypes.data) % _CACHE_LINE // 4
+    return padded[first : first + size].reshape(count, rows, LANES)
 
 
 @compiled

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
-from kvpop.kernels.paged.arguments import Attention, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import Attention, PagedLayer
 from kvpop.kernels.paged.quantizer import Quantizer
+from kvpop.kernels.paged.requests import Requests
 from kvpop.kernels.paged.rope import Rope
 from kvpop.kernels.paged.smoothing import Smoothing
+from kvpop.kernels.paged.spec import LayerSlots
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
 from kvpop.kernels.topk.ranking import TopK
@@ -116,12 +118,16 @@ def paged_step(
     """
     if torch.compiler.is_compiling():
         attention = layer.attention
+        slots = layer.slots
         _step_operator(
-            memory=layer.memory,
-            offsets=layer.offsets,
-            bounds=layer.bounds,
-            sizes=layer.sizes,
-            window=layer.window,
+            pages=layer.pages,
+            field_names=" ".join(list(slots.offsets.keys())),
+            offsets=list(slots.offsets.values()),
+            segments=layer.segments,
+            sizes=slots.sizes,
+            window=slots.window,
+            bits=slots.quantizer.bits if slots.quantizer else None,
+            sinks=slots.quantizer.sinks if slots.quantizer else 0,
             streams=layer.streams,
             eviction=layer.eviction,
             scale=attention.scale,
@@ -131,7 +137,6 @@ def paged_step(
             frequencies=attention.rope.frequencies if attention.rope else None,
             period=attention.period,
             smoothing=attention.smoothing.table if attention.smoothing else None,
-            quantizer=list(layer.quantizer or ()),
             table=requests.table,
             query=query,
             keys=keys,
@@ -166,7 +171,7 @@ def paged_chunk(
 
 
 def new_output(query: Tensor) -> Tensor:
-    """Zeros for the paged kernels to write into. The CPU's compute and store in fp32."""
+    """Return zeros for the paged kernels to write into. The CPU's compute and store in fp32."""
     return query.new_zeros(query.shape, dtype=query.dtype if _on_cuda(query) else torch.float32)
 
 
@@ -175,13 +180,16 @@ def _paged(query: Tensor) -> Any:
 
 
 # An operator that declares what it writes is run in place; a traced write to a view would clone every page.
-@torch.library.custom_op("kvpop::paged_step", mutates_args=("memory", "out"))
+@torch.library.custom_op("kvpop::paged_step", mutates_args=("pages", "out"))
 def _step_operator(
-    memory: Tensor,
+    pages: Tensor,
+    field_names: str,
     offsets: list[int],
-    bounds: Tensor,
+    segments: Tensor,
     sizes: list[int],
     window: int,
+    bits: int | None,
+    sinks: int,
     streams: Tensor | None,
     eviction: str,
     scale: float,
@@ -191,19 +199,32 @@ def _step_operator(
     frequencies: Tensor | None,
     period: int,
     smoothing: Tensor | None,
-    quantizer: list[int],
     table: Tensor,
     query: Tensor,
     keys: Tensor,
     values: Tensor,
     out: Tensor,
 ) -> None:
-    rope = None if frequencies is None else Rope(frequencies, period)
+    """Put the records together again, since an operator takes only tensors and simple values, and run the step."""
     attention = Attention(
-        scale, sliding_window, softcap, sink_logits, rope, None if smoothing is None else Smoothing(smoothing)
+        scale=scale,
+        sliding_window=sliding_window,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        rope=None if frequencies is None else Rope(frequencies, period),
+        smoothing=None if smoothing is None else Smoothing(smoothing),
     )
-    quantized = Quantizer(*quantizer) if quantizer else None
-    layer = PagedLayer(memory, offsets, bounds, sizes, window, streams, eviction, attention, quantized)
+    slots = LayerSlots(
+        sizes=sizes,
+        window=window,
+        head_dim=keys.shape[-1],
+        dtype=keys.dtype,
+        quantizer=None if bits is None else Quantizer(bits=bits, sinks=sinks),
+        offsets=dict(zip(field_names.split(), offsets, strict=True)),
+    )
+    layer = PagedLayer(
+        pages=pages, slots=slots, segments=segments, attention=attention, streams=streams, eviction=eviction
+    )
     _paged(query).paged_step(layer, Requests(table, 1), query, keys, values, out)
 
 

@@ -4,7 +4,7 @@ from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Eviction, Policy, PolicyState, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.identity import ModelIdentity
-from kvpop.policy.rounds import Held, RoundPolicy
+from kvpop.policy.rounds import CachedTokens, RoundPolicy
 from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import LinearState, ModelShape
 from kvpop.policy.sizes import parse_bytes
@@ -13,8 +13,8 @@ __all__ = [
     "EVEN",
     "Allocation",
     "Budget",
+    "CachedTokens",
     "Eviction",
-    "Held",
     "LayerRule",
     "LinearState",
     "ModelIdentity",

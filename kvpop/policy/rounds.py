@@ -14,11 +14,11 @@ from kvpop.policy.shape import ModelShape
 
 
 @dataclass
-class Held:
+class CachedTokens:
     """One layer's tokens, oldest first, as the token at position `now` is about to arrive.
 
     `protected` and `now` are `[b, 1, 1]`; `keys` and `values` `[b, H, n, D]`; `positions` and `received` (attention
-    so far) `[b, H, n]`. The `queries` `[b, Hq, m, D]` are those at the positions `asked` `[b, m]`, -1 for none.
+    so far) `[b, H, n]`. The `queries` `[b, Hq, m, D]` stand at `query_positions` `[b, m]`, -1 for none.
     """
 
     rule: LayerRule
@@ -30,24 +30,24 @@ class Held:
     received: Tensor
     positions: Tensor
     queries: Tensor
-    asked: Tensor
+    query_positions: Tensor
 
     def attention(self) -> Tensor:
-        """Each query's attention over the held tokens that it can see: fp32 `[b, H, group, m, n]`."""
+        """Return each query's attention over the tokens that it can see: fp32 `[b, H, group, m, n]`."""
         heads = self.keys.shape[1]
         group = self.queries.shape[1] // heads
         queries = self.queries.reshape(len(self.keys), heads, -1, self.keys.shape[3])
-        asked = self.asked.repeat(1, group)[:, None]
-        products = self.layer_attention.products(queries, asked, self.keys, self.positions)
+        query_positions = self.query_positions.repeat(1, group)[:, None]
+        products = self.layer_attention.products(queries, query_positions, self.keys, self.positions)
         positions = self.positions.repeat_interleave(group, dim=1)[:, :, None]
-        age = self.asked[:, None, :, None] - positions
+        age = self.query_positions[:, None, :, None] - positions
         visible = (positions != EMPTY) & (age >= 0)
         if self.rule.sliding_window is not None:
             visible &= age < self.rule.sliding_window
         return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
 
-    def before_window(self) -> "Held":
-        """Without the newest tokens, which cannot be evicted yet."""
+    def before_window(self) -> "CachedTokens":
+        """Leave out the newest tokens, which cannot be evicted yet."""
         count = self.positions.shape[-1] - self.rule.window + 1
         fields = {
             name: getattr(self, name)[:, :, :count] for name in ("keys", "values", "received", "positions")
@@ -55,7 +55,7 @@ class Held:
         return replace(self, **fields)
 
     def unwrapped_keys(self) -> Tensor:
-        """The keys as far behind a query that is rotated by all of `now` as attention finds them."""
+        """Return the keys as far behind a query that is rotated by all of `now` as attention finds them."""
         rope = self.layer_attention.rope
         if rope is None or (self.now < rope.period).all():
             return self.keys
@@ -63,7 +63,7 @@ class Held:
         return rope.rotated(self.keys, self.now - self.now % rope.period - shifts)
 
     def bounded(self, scores: Tensor) -> Tensor:
-        """`scores` `[b, H, n]`, with +inf on the tokens that must stay and -inf on those out of sight."""
+        """Return `scores` `[b, H, n]` with +inf on the tokens that must stay and -inf on those out of sight."""
         safe = (self.positions > self.now - self.rule.window) | (self.positions < self.protected)
         scores = scores.double().nan_to_num().masked_fill(safe, torch.inf)
         if self.rule.sliding_window is None:
@@ -78,14 +78,14 @@ class RoundPolicy(Policy):
     queries = 0
     """How many recent queries `rate` needs. They are stored, and count in the cache's bytes."""
     sums_attention = False
-    """Whether `rate` needs `Held.received`."""
+    """Whether `rate` needs `CachedTokens.received`."""
 
     def __init__(self, interval: int | None = None) -> None:
         if interval is not None and interval < 1:
             raise KvpopError(f"interval must be 1 or more; got {interval}.")
         self.interval = interval
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         """Scores `[b, H, n]`, of which the lowest go."""
         raise NotImplementedError
 

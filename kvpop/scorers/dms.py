@@ -21,9 +21,6 @@ class DmsScorer(Scorer):
         self.reads_hidden = True
         self.weight = nn.Parameter(torch.zeros(shape.layers, shape.kv_heads, shape.hidden_size))
 
-    def new_state(self, layers: int, batch: int, device: torch.device) -> PolicyState:
-        return {"peak": torch.zeros(layers, batch, dtype=torch.int64, device=device)}
-
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
         assert inputs.hidden is not None
         hidden = functional.rms_norm(inputs.hidden.float(), (self.shape.hidden_size,), eps=1e-6)

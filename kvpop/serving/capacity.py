@@ -32,7 +32,7 @@ class Demand:
     @classmethod
     def of(cls, service: Service, ranks: int, prefix_caching: bool) -> "Demand":
         # Every rank allocates as much as the one with the largest heads.
-        page = max(service.layout((), rank, ranks).nbytes for rank in range(ranks))
+        page = max(service.layout(rank, ranks).nbytes for rank in range(ranks))
         # With prefix caching, a request goes on in a copy of its page.
         return cls(page, 2 if prefix_caching else 1)
 

@@ -74,16 +74,16 @@ class KvpopForCausalLM(TransformersForCausalLM):
 
     def process_weights_after_loading(self) -> None:
         """vLLM calls this once the weights can be run, and before it makes the pages."""
-        layout = self.pages.layout
-        if layout.store.bits == FULL_PRECISION:
+        pages = self.pages
+        if pages.service.budget.bits == FULL_PRECISION:
             return
         with set_default_torch_dtype(torch.float32):
             # `forward` goes round vLLM's compiler.
             found = find_smoothing(
-                self.model.forward, self.model, layout.attention, self._device, self._traits
+                self.model.forward, self.model, pages.attention, self._device, self._traits
             )
-        layout.attention = [
-            each._replace(smoothing=own) for each, own in zip(layout.attention, found, strict=True)
+        pages.attention = [
+            each._replace(smoothing=own) for each, own in zip(pages.attention, found, strict=True)
         ]
 
     @classmethod

@@ -17,9 +17,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
-from kvpop.cache import Batch, Engine, Pool
-from kvpop.cache.sequences import ENGINES
-from kvpop.kernels import Attention
+from kvpop.cache import Batch, Engine, Pool, build_engine
+from kvpop.kernels import Attention, Requests
 from kvpop.serving.settings import Service
 from kvpop.serving.sharding import OwnHeads
 
@@ -36,11 +35,12 @@ class Pages(nn.Module, MambaBase):
         super().__init__()
         rank = get_tensor_model_parallel_rank()
         ranks = config.parallel_config.tensor_parallel_size
-        layouts = [service.layout(attention, each, ranks) for each in range(ranks)]
-        # vLLM wants one size of block on all ranks.
+        specs = [service.layout(each, ranks) for each in range(ranks)]
         self.service = service
-        self.layout = layouts[rank]
-        self.nbytes = max(each.nbytes for each in layouts)
+        self.attention = attention
+        self.spec = specs[rank]
+        # vLLM wants one size of block on all ranks.
+        self.nbytes = max(spec.nbytes for spec in specs)
         self.policy = OwnHeads(service, rank, ranks) if ranks > 1 else service.policy
         config.compilation_config.static_forward_context[LAYER] = self
 
@@ -56,14 +56,16 @@ class Pages(nn.Module, MambaBase):
     @property
     def kv_cache(self) -> Sequence[Tensor]:
         """On a GPU, vLLM sets this for a trial, empties it, sets it for good, and extends it after capturing graphs."""
-        return (self.engine.pool.memory,)
+        return (self.engine.pool.pages,)
 
     @kv_cache.setter
     def kv_cache(self, states: Sequence[Tensor]) -> None:
         if hasattr(self, "engine"):
             self.engine.move(states[0] if states else torch.empty(0))
         elif states:
-            self.engine = ENGINES[self.policy.eviction](Pool(self.layout, states[0]), self.policy)
+            # The rules are those of whole layers, so all ranks score a layer if any of them has to.
+            pool = Pool(self.spec, states[0])
+            self.engine = build_engine(pool, self.policy, self.service.rules, self.attention)
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -76,7 +78,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         self._service: Service = vllm_config.compilation_config.static_forward_context[LAYER].service
         padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         rows = max(vllm_config.scheduler_config.max_num_seqs, padded)
-        self._table = torch.zeros(rows, 5, dtype=torch.int32, device=device)
+        self._table = Requests.idle(rows, device).table
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
@@ -87,21 +89,26 @@ class BatchBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
         call = common_attn_metadata
-        rows = common_attn_metadata.num_reqs
+        rows = call.num_reqs
         caching = self.vllm_config.cache_config.enable_prefix_caching
         lengths = call.seq_lens[:rows]
         blocks = mamba_get_block_table_tensor(
             call.block_table_tensor[:rows], lengths, self.kv_cache_spec, caching, 0
         )
-        pages = blocks[:, 0]
-        first = call.query_start_loc[:rows]
-        tokens = call.query_start_loc[: rows + 1].diff()
-        # Page 0 is nobody's. Rows that only fill a graph's batch point there, and are left alone.
-        real = (pages > 0) & (tokens > 0)
-        table = (
-            torch.stack([pages, first, tokens, lengths - tokens, self._protected(call)], 1) * real[:, None]
+        count = call.query_start_loc[: rows + 1].diff()
+        host_counts = call.query_start_loc_cpu[: rows + 1].diff().tolist()
+        requests = Requests.of(
+            page=blocks[:, 0],
+            start=call.query_start_loc[:rows],
+            count=count,
+            seen=lengths - count,
+            protected=self._protected(call),
+            longest=max(host_counts, default=1),
         )
-        return Batch.of(self._table[:rows].copy_(table), call.query_start_loc_cpu[: rows + 1].diff().tolist())
+        # Page 0 is nobody's. Rows that only fill a graph's batch point there, and are left alone.
+        real = (requests.page > 0) & (count > 0)
+        table = self._table[:rows].copy_(requests.table * real[:, None])
+        return Batch.of(requests._replace(table=table), host_counts)
 
     def _protected(self, call: CommonAttentionMetadata) -> Tensor:
         service = self._service

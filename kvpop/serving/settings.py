@@ -1,19 +1,17 @@
 """What a user asks a server for, and the pages that follow from it. This file needs no vLLM."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool, StrictInt, ValidationError
 from transformers import PretrainedConfig
 
-from kvpop.cache import Layout, Store
+from kvpop.cache import page_spec
 from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.errors import KvpopError
 from kvpop.export.bundled import BundledScorers
 from kvpop.hf.configs import shape_of
-from kvpop.kernels import Attention
+from kvpop.kernels import PageSpec
 from kvpop.loading import open_policy
 from kvpop.serving import ARCHITECTURE, NAME
 
@@ -87,7 +85,7 @@ class Service:
         self.loaded = plan.loaded
         self.policy = plan.loaded.policy
         self.budget = plan.budget
-        self.store = Store.of(self.budget, self.shape, dtype)
+        self.dtype = dtype
         self.protects_prompts = self.budget.protect_prompt is True
         if settings.longest_prompt and not self.protects_prompts:
             raise KvpopError(
@@ -116,12 +114,8 @@ class Service:
         first = rank * self.shape.kv_heads // ranks
         return slice(first, first + max(1, self.shape.kv_heads // ranks))
 
-    def layout(self, attention: Sequence[Attention] = (), rank: int = 0, ranks: int = 1) -> Layout:
-        """Of one rank's part of a page. Its size is known without the layers' `attention`."""
-        heads = self.heads(rank, ranks)
-        rules = [replace(rule, head_slots=rule.head_slots and rule.head_slots[heads]) for rule in self.rules]
-        # Ranks score together, even one whose own heads have a slot for all that a sliding window sees.
-        scoring = [rule.is_scored for rule in self.rules]
-        return Layout(
-            rules, list(attention), heads.stop - heads.start, self.store, self.policy.new_state(1), scoring
+    def layout(self, rank: int = 0, ranks: int = 1) -> PageSpec:
+        """Lay out one rank's part of a page."""
+        return page_spec(
+            self.policy, self.budget, self.rules, self.shape, self.dtype, self.heads(rank, ranks)
         )

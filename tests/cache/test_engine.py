@@ -7,11 +7,11 @@ import pytest
 import torch
 from support import BUDGET, WINDOW, assert_close, budget_of, reference, tokens, untrained_export
 
-from kvpop.cache import Batch, Engine, Layout, Pool, Store
+from kvpop.cache import Batch, Pool, build_engine, page_spec
 from kvpop.hf.configs import shape_of
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import tiny_model
-from kvpop.kernels import Attention
+from kvpop.kernels import Attention, Requests
 from kvpop.loading import load_policy
 
 PAGES, UNEVEN = 5, [[1, 4], [3, 2]]
@@ -30,12 +30,12 @@ def engine_in_dirty_memory(model, name, allocation, device):
     loaded.policy.bind(shape, budget, 0, torch.device(device))
     layers = zip(model.model.layers, shape.sliding_windows, strict=True)
     attention = [Attention(layer.self_attn.scaling, sliding_window) for layer, sliding_window in layers]
-    store, state = Store(torch.float32, shape.head_dim), loaded.policy.new_state(1)
-    layout = Layout(budget.rules(shape), attention, shape.kv_heads, store, state)
+    rules = budget.rules(shape)
+    spec = page_spec(loaded.policy, budget, rules, shape, torch.float32)
     # All ones is NaN in every float type, and pages have a gap between them.
-    memory = torch.full((PAGES, layout.nbytes + 192), 255, dtype=torch.uint8, device=device)
-    memory[::2] = torch.randint(256, memory[::2].shape, generator=torch.Generator().manual_seed(0))
-    return Engine(Pool(layout, memory[:, : layout.nbytes]), loaded.policy)
+    pages = torch.full((PAGES, spec.nbytes + 192), 255, dtype=torch.uint8, device=device)
+    pages[::2] = torch.randint(256, pages[::2].shape, generator=torch.Generator().manual_seed(0))
+    return build_engine(Pool(spec, pages[:, : spec.nbytes]), loaded.policy, rules, attention)
 
 
 @torch.no_grad()
@@ -48,11 +48,22 @@ def one_call(model, engine, live, rng):
             rng.choice([0, 0, 3]),
             len(live[page].text),
         )
-        requests.append([page, len(text), count, seen, live[page].protected])
+        requests.append(
+            {
+                "page": page,
+                "start": len(text),
+                "count": count,
+                "seen": seen,
+                "protected": live[page].protected,
+            }
+        )
         text += tokens(count + padding, rng.randrange(10**6))[0].tolist()
         positions += range(seen, seen + count + padding)
-    table = torch.tensor(requests, dtype=torch.int32, device=model.device)
-    batch = Batch.of(table, table[:, 2].tolist())
+    columns = {
+        name: torch.tensor([row[name] for row in requests], device=model.device) for name in requests[0]
+    }
+    counts = columns["count"].tolist()
+    batch = Batch.of(Requests.of(**columns, longest=max(counts)), counts)
 
     def attend(layer, query, keys, values, hidden, _):
         flat = (each[0].transpose(0, 1) for each in (query, keys, values))
@@ -60,9 +71,10 @@ def one_call(model, engine, live, rng):
 
     ids, positions = (torch.tensor([[*each, 0]], device=model.device) for each in (text, positions))
     logits = model(ids, use_cache=False, **routing_arguments(attend, positions)).logits[0]
-    for page, first, count, *_ in requests:
-        live[page].text += text[first : first + count]
-        live[page].logits += logits[first : first + count]
+    for row in requests:
+        own = slice(row["start"], row["start"] + row["count"])
+        live[row["page"]].text += text[own]
+        live[row["page"]].logits += logits[own]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +93,7 @@ def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, prot
                 live[rng.choice(free)] = Live(protected=rng.choice(protections))
             elif free and event < 0.55:
                 page, source, forks = rng.choice(free), rng.choice(sorted(live)), forks + 1
-                engine.pool.memory[page] = engine.pool.memory[source]
+                engine.pool.pages[page] = engine.pool.pages[source]
                 live[page] = replace(live[source], text=live[source].text[:], logits=live[source].logits[:])
             elif len(live) > 1 and event > 0.7:
                 left.append(live.pop(rng.choice(sorted(live))))

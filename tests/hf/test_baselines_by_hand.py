@@ -12,7 +12,7 @@ from kvpop.baselines.triattention import QueryStatistics, TriAttention
 from kvpop.hf.configs import shape_of
 from kvpop.hf.tiny import tiny_model
 from kvpop.kernels import Attention
-from kvpop.policy import Budget, Held, LayerRule
+from kvpop.policy import Budget, CachedTokens, LayerRule
 from kvpop.train.distiller import Distiller
 from kvpop.train.recipe import Recipe
 
@@ -22,7 +22,7 @@ WEIGHTS = [1, 2, 3, 4, 5, 5]
 def six_tokens(window=1, **fields):
     """One head is full. The last query gives token t the attention WEIGHTS[t] / 20."""
     keys = torch.tensor([[math.log(weight), 0.0] for weight in WEIGHTS])[None, None]
-    case = Held(
+    case = CachedTokens(
         rule=LayerRule(0, 6, window, None),
         layer_attention=Attention(1.0),
         protected=torch.tensor([[[0]]]),
@@ -32,7 +32,7 @@ def six_tokens(window=1, **fields):
         received=torch.tensor([[[3.0, 0.2, 1.5, 0.9, 0.1, 0.3]]]),
         positions=torch.arange(6)[None, None],
         queries=torch.tensor([[[[1.0, 0.0]]]]),
-        asked=torch.tensor([[5]]),
+        query_positions=torch.tensor([[5]]),
     )
     return replace(case, **fields)
 

@@ -98,7 +98,7 @@ def test_the_budget_is_what_is_held(model, policy):
 
 def owned_tensors(cache):
     held = cache._session.held
-    return [*held.rows, *(engine.pool.memory for engine in held.engines)]
+    return [*held.rows, *(engine.pool.pages for engine in held.engines)]
 
 
 def test_nbytes_is_what_the_tensors_occupy_for_kv_heads_alone(model, policy, trained):

@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
+from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.kernels import Attention, Gates, Quantizer, Rope, Smoothing, gpu_tiles, random_streams
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.paged import gpu as paged
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 from kvpop.kernels.sparse import gpu as sparse
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.topk import gpu as topk
@@ -93,15 +93,15 @@ def launch_attention(dim, dtype, length=16):
 def launch_paged(dim, dtype):
     tokens = torch.zeros(2, 1, dim, dtype=dtype)
     attention = Attention(1.0, rope=Rope(torch.zeros(dim // 2), 8192))
-    plain = dirty_layer(1, [32], 8, tokens, attention)
+    full_precision = dirty_layer(1, [32], 8, tokens, attention)
     quantized = [dirty_layer(1, [32], 8, tokens, attention, Quantizer(bits, 4)) for bits in (4, 8)]
     smoothing = Smoothing(torch.zeros(1, 4, dim))
     quantized.append(quantized[0]._replace(attention=attention._replace(smoothing=smoothing)))
-    capped = plain._replace(
+    capped = full_precision._replace(
         attention=Attention(1.0, 64, 30.0, torch.zeros(1), attention.rope), streams=random_streams(0, 0, 1)
     )
-    for layer in (plain, capped, plain._replace(eviction="gated"), *quantized):
-        priorities = torch.zeros(1, 1, 2, dtype=layer.views(tokens)[2].dtype)
+    for layer in (full_precision, capped, full_precision._replace(eviction="gated"), *quantized):
+        priorities = torch.zeros(1, 1, 2, dtype=layer.view("priorities").dtype)
         paged.paged_step(layer, requests_of([0], [1], [0], 0, "cpu"), *[tokens] * 4)
         paged.paged_chunk(layer, requests_of([0], [2], [0], 0, "cpu"), *[tokens] * 4, priorities, 0)
 

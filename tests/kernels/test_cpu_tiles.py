@@ -11,6 +11,7 @@ import numba
 import pytest
 import torch
 import torch.nn.functional as F
+from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
 from kvpop.kernels import (
     Attention,
@@ -26,7 +27,6 @@ from kvpop.kernels import (
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_tiles import exp2, log2_sigmoid
 from kvpop.kernels.cpu_vectors import LANES, load, store, widen
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
 A_DECODING_STEP = 8 * 9 * 512
 

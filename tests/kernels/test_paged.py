@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from kvpop import kernels
+from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.kernels import (
     EMPTY,
     Attention,
@@ -16,7 +17,6 @@ from kvpop.kernels import (
     running_topk,
 )
 from kvpop.kernels.paged import reference
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 PAGES, GROUP, WINDOW = [2, 0], 3, 4
@@ -24,21 +24,18 @@ PAGES, GROUP, WINDOW = [2, 0], 3, 4
 CALLS = [(3, 14), (1, 1), (0, 1), (19, 2), (1, 0), (0, 5), (1, 1)]
 
 
-def held(layer, like):
-    """By request and head, each token's position, priority, key and value, oldest first."""
+def cached_tokens(layer):
+    """List, by request and head, each token's key, value, priority and position, oldest first."""
     found = []
-    for page, head in product(PAGES, range(len(layer.sizes))):
-        keys, values, priorities, positions, *quantized = (
-            view[page].cpu() for view in layer.head_views(like, head)
-        )
-        if quantized:
-            dequantized = layer.quantizer.dequantize(*quantized)
-            keys, values = (
-                torch.cat([plain.float(), more])
-                for plain, more in zip((keys, values), dequantized, strict=True)
-            )
+    for page, head in product(PAGES, range(len(layer.slots.sizes))):
+        fields = {name: view.cpu() for name, view in layer.head_fields(page, head).items()}
+        if quantizer := layer.slots.quantizer:
+            keys, values = quantizer.dequantize(fields.pop("codes"), fields.pop("scales"))
+            fields["keys"] = torch.cat([fields["keys"].float(), keys])
+            fields["values"] = torch.cat([fields["values"].float(), values])
+        positions = fields["positions"]
         order = positions.argsort()[(positions == EMPTY).sum() :]
-        found.append([field[order] for field in (keys, values, priorities, positions)])
+        found.append({name: field[order] for name, field in fields.items()})
     return found
 
 
@@ -56,7 +53,7 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
         own = own._replace(rope=period and Rope(0.5 ** torch.arange(dim * 3 // 8, device=device), period))
         moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in settings.items()}
         layers.append(dirty_layer(3, list(sizes), window, like, own, quantizer)._replace(**moved))
-    untouched = layers[0].memory[1].clone()
+    untouched = layers[0].pages[1].clone()
     for counts in calls:
         # One more token, which belongs to no request.
         vectors = [torch.randn(sum(counts) + 1, len(sizes) * n, dim).to(dtype) for n in (group, 1, 1)]
@@ -64,10 +61,10 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
             # Sums of these are exact in any order, so that no number is rounded up here and down there.
             vectors[1:] = [(each * 16).round() / 16 for each in vectors[1:]]
         # Few values, so that many tie.
-        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).to(layers[1].views(like)[2].dtype)
+        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).to(layers[1].view("priorities").dtype)
         results = []
         for layer, kernel in zip(layers, (path.kernel, lambda name: getattr(reference, name)), strict=True):
-            device = layer.memory.device
+            device = layer.pages.device
             query, keys, values = (each.to(device) for each in vectors)
             arguments = (
                 layer,
@@ -82,12 +79,12 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
             else:
                 ends = kernel("paged_chunk")(*arguments, priorities.to(device), delay)
                 ends = [row[:, :count].tolist() for row, count in zip(ends, counts, strict=True)]
-            results.append((arguments[-1].float().cpu(), ends, held(layer, keys)))
+            results.append((arguments[-1].float().cpu(), ends, cached_tokens(layer)))
         seen = [sum(pair) for pair in zip(seen, counts, strict=True)]
         torch.testing.assert_close(results[0][0], results[1][0], atol=TOLERANCES[dtype], rtol=0)
         assert results[0][1] == results[1][1]
         torch.testing.assert_close(results[0][2], results[1][2], atol=0, rtol=0, equal_nan=True)
-    assert torch.equal(layers[0].memory[1], untouched)
+    assert torch.equal(layers[0].pages[1], untouched)
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +117,7 @@ def small_tiles(request, monkeypatch):
         {"period": 10, "sliding_window": 12, "window": 7},
         {"period": 8, "quantizer": Quantizer(4, 2)},
     ],
-    ids=lambda settings: ",".join(settings) or "plain",
+    ids=lambda settings: ",".join(settings) or "default",
 )
 def test_matches_the_twin(path, settings):
     check(path, **settings)
@@ -163,7 +160,7 @@ def test_head_dims_that_fill_the_cpus_vectors_or_do_not(dim, dtype):
 
 
 @pytest.mark.parametrize("dim", [80, 128])
-def test_packed_vectors_of_several_hadamard_blocks(path, dim):
+def test_quantized_vectors_of_several_hadamard_blocks(path, dim):
     check(path, [(3, 14), (1, 1)], dim=dim, group=1, quantizer=Quantizer(4, 2))
 
 
@@ -207,7 +204,7 @@ def test_random_survival_follows_the_geometric_law():
 
 
 @pytest.mark.parametrize(("dim", "period"), [(16, None), (24, 10), (80, 32)])
-def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_plain_slots(path, dim, period):
+def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_full_precision(path, dim, period):
     """8 bits, so that the outputs are close whichever way a number on the edge between two levels goes."""
     rope = Rope(0.5 ** torch.arange(dim * 3 // 8), period or 2**20)
     means = 300 * torch.randn(2, dim)
@@ -233,16 +230,16 @@ def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_plain_slots(pat
             if count == 1:
                 kernel("paged_step")(*arguments)
             else:
-                kernel("paged_chunk")(*arguments, layer.views(keys)[2].new_zeros(1, 2, count), 0)
+                kernel("paged_chunk")(*arguments, layer.view("priorities").new_zeros(1, 2, count), 0)
             outputs.append(arguments[-1].cpu())
         return torch.cat(outputs), key_errors(layer)
 
     def key_errors(layer):
-        plain, _, _, positions, *quantized = (view[0].cpu() for view in layer.head_views(keys, 1))
-        if not quantized:
+        if not layer.slots.quantizer:
             return None
-        positions = positions[len(plain) :]
-        dequantized = layer.quantizer.dequantize(*quantized)[0]
+        fields = {name: view.cpu() for name, view in layer.head_fields(0, 1).items()}
+        positions = fields["positions"][len(fields["keys"]) :]
+        dequantized = layer.slots.quantizer.dequantize(fields["codes"], fields["scales"])[0]
         if layer.attention.smoothing:
             dequantized = smoothing.of_heads(1).restored(dequantized, positions % rope.period)
         return (dequantized - keys[positions, 1])[positions != EMPTY]

@@ -232,7 +232,7 @@ def test_pages_that_are_bound_again_free_the_old_and_keep_what_a_graph_points_at
             held = model.pages.engine
             return [
                 each.data_ptr()
-                for each in (*held.pool.bounds.values(), *(layer.bounds for layer in held.layers))
+                for each in (*held.first_rows.values(), *(layer.segments for layer in held.layers))
             ]
 
         before, old = addresses(), weakref.ref(model.pages.kv_cache[0])
@@ -240,7 +240,7 @@ def test_pages_that_are_bound_again_free_the_old_and_keep_what_a_graph_points_at
         clear_layer_kv_caches([model.pages])
         assert old() is None
         model.pages.bind_kv_cache(new.view(torch.int8)[:, None, None])
-        assert addresses() == before and model.pages.engine.layers[0].memory.data_ptr() == new.data_ptr()
+        assert addresses() == before and model.pages.engine.layers[0].pages.data_ptr() == new.data_ptr()
 
     settings, prompts = {"policy": "streaming", "budget": 32, "window": 8}, [list(range(5, 75))]
     with engine(llama[1], settings) as llm:

@@ -34,7 +34,7 @@ def test_a_page_is_what_attach_holds_and_ranks_share_its_slots(uneven):
     whole = service.layout()
     assert whole.nbytes == cache.nbytes - 6 * 8
     for ranks in (2, 4):
-        parts = [service.layout((), rank, ranks).sizes for rank in range(0, ranks, ranks // 2)]
+        parts = [service.layout(rank, ranks).sizes for rank in range(0, ranks, ranks // 2)]
         assert [first + second for first, second in zip(*parts, strict=True)] == whole.sizes
 
 
@@ -42,9 +42,9 @@ def test_all_ranks_score_a_layer_if_one_must(tmp_path):
     model = tiny_model("mistral", sliding_window=BUDGET + 4)
     export = untrained_export(model, "mlp", tmp_path, Allocation.of(UNEVEN))
     service = Service(Settings(policy=str(export)), model.config, torch.float32)
-    layouts = [service.layout((), rank, 2) for rank in range(2)]
-    assert not all(rule.is_scored for layout in layouts for rule in layout.rules)
-    assert [layout.is_scored for layout in layouts] == [[True, True]] * 2
+    smallest_heads = [min(sizes) for rank in range(2) for sizes in service.layout(rank, 2).sizes]
+    assert BUDGET + 4 in smallest_heads
+    assert [rule.is_scored for rule in service.rules] == [True, True]
 
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):

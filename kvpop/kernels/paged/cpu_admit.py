@@ -6,7 +6,7 @@ import numpy as np
 
 from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.draws import FIRST_MULTIPLIER, SECOND_MULTIPLIER
-from kvpop.kernels.paged.arguments import EMPTY
+from kvpop.kernels.paged.spec import EMPTY
 
 _EVICTED = -1
 _NEVER = 2**31 - 1
@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 
 
 class Tournament(NamedTuple):
-    """Over the slots after the ring. Node `n` holds the worse of its children's slots, so node 1 has the worst."""
+    """A tree over the slots after the ring. A node has the worse of its children's slots, so node 1 has the worst."""
 
     standings: np.ndarray
     ages: np.ndarray
@@ -38,7 +38,7 @@ def admit_tokens(
     positions: np.ndarray,
     arriving: np.ndarray,
     delay: int,
-    held_ends: np.ndarray,
+    old_ends: np.ndarray,
     new_ends: np.ndarray,
 ) -> None:
     """Let one token in for each of the `arriving` priorities, which belong to the tokens `delay` earlier.
@@ -52,7 +52,7 @@ def admit_tokens(
     if seen == 0:
         positions[:] = EMPTY
     for slot in range(min(len(positions), seen)):
-        held_ends[slot] = (
+        old_ends[slot] = (
             0 if positions[slot] == EMPTY else max(0, min(count, positions[slot] + sliding_window - seen))
         )
     for index in range(count):
@@ -83,7 +83,7 @@ def admit_tokens(
                 new_ends[loser - seen] = min(new_ends[loser - seen], index)
             elif loser != EMPTY:
                 source = loser % window if loser >= seen - window else window + slot
-                held_ends[source] = min(held_ends[source], index)
+                old_ends[source] = min(old_ends[source], index)
             if slot != _EVICTED:
                 kept[slot] = joiner
                 kept_priorities[slot] = priority
@@ -100,7 +100,7 @@ def admit_tokens(
 def _contest(
     tournament: Tournament, rule: Rule, kept: np.ndarray, priority: float, joiner: int, now: int
 ) -> int:
-    """The slot that `joiner` wins, or `_EVICTED`."""
+    """Return the slot that `joiner` wins, or `_EVICTED`."""
     safe = joiner < rule.protected
     worst: Any = np.int64(tournament.nodes[1])
     if len(kept) == 0 or (rule.gated and priority < 0 and not safe):
@@ -117,7 +117,9 @@ def _new_tournament(rule: Rule, priorities: np.ndarray, positions: np.ndarray) -
     leaves = 1
     while leaves < len(positions):
         leaves *= 2
-    tournament = Tournament(np.full(leaves, np.inf), np.full(leaves, _NEVER), np.empty(2 * leaves, np.uint32))
+    tournament = Tournament(
+        standings=np.full(leaves, np.inf), ages=np.full(leaves, _NEVER), nodes=np.empty(2 * leaves, np.uint32)
+    )
     for slot in range(len(positions)):
         _rate(tournament, rule, slot, priorities[slot], positions[slot], rule.seen)
     for slot in range(leaves):
@@ -146,7 +148,9 @@ def _rate(tournament: Tournament, rule: Rule, slot: int, priority: float, positi
 
 @inlined
 def _play(tournament: Tournament, node: np.uint64) -> None:
-    standings, ages, nodes = tournament
+    standings = tournament.standings
+    ages = tournament.ages
+    nodes = tournament.nodes
     left = nodes[node + node]
     right = nodes[node + node + np.uint64(1)]
     tied = standings[right] == standings[left]
@@ -156,7 +160,7 @@ def _play(tournament: Tournament, node: np.uint64) -> None:
 
 @compiled
 def _lowest_draw(rule: Rule, kept: np.ndarray, joiner: int, now: int) -> int:
-    """As `random_draws`. The slot rides below the draw: a plain minimum vectorises, an argmin does not."""
+    """Find the lowest of `random_draws`. The slot rides below the draw: a minimum vectorises, an argmin does not."""
     round_key = _mix(_mix(np.uint32(now ^ rule.stream)) ^ np.uint32(rule.stream >> 32))
     lowest = _draw(round_key, joiner, rule.protected) << 30 | len(kept)
     for slot in range(len(kept)):

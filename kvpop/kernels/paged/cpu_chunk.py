@@ -24,10 +24,10 @@ from kvpop.kernels.cpu_tiles import (
 from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less
 from kvpop.kernels.paged.cpu_admit import admit_tokens
 from kvpop.kernels.paged.cpu_pages import (
-    Call,
-    Head,
+    PagedCall,
+    PagedHead,
+    full_precision_pair,
     head_of,
-    plain_pair,
     quantized_slots,
     rule_of,
     write_vectors,
@@ -35,6 +35,7 @@ from kvpop.kernels.paged.cpu_pages import (
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, dequantize, quantize
 from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
 from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
+from kvpop.kernels.paged.requests import COUNT
 from kvpop.kernels.paged.rope import KINDS
 
 
@@ -50,12 +51,13 @@ class Lives(NamedTuple):
     scales: np.ndarray
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     """A head's queries from `first` to `stop` of the call, one to a lane, and the head's rows of the `Lives`."""
 
     seen: int
     first: int
     stop: int
+    quantized_from: int  # Tokens from this position on are quantized as they leave the ring.
     kinds: int  # Until the positions have wrapped round, all keys are of one.
     born: np.ndarray
     ends: np.ndarray
@@ -69,13 +71,13 @@ class Softmax(NamedTuple):
     totals: np.ndarray
     keys: np.ndarray  # `ROWS` of `new_vectors`: the next to be folded in.
     values: np.ndarray
-    room: np.ndarray  # Two tiles to work in.
+    scratch: np.ndarray  # Two tiles to work in.
 
 
 @compiled
 def admit(
     counter: np.ndarray,
-    call: Call,
+    call: PagedCall,
     quantizer: CpuQuantizer | None,
     lives: Lives,
     priorities: np.ndarray,
@@ -103,20 +105,22 @@ def admit(
 
 
 @compiled
-def _quantize_survivors(call: Call, quantizer: CpuQuantizer, head: Head, lives: Lives, request: int) -> None:
-    """Those that outlive their place in the ring."""
+def _quantize_survivors(
+    call: PagedCall, quantizer: CpuQuantizer, head: PagedHead, lives: Lives, request: int
+) -> None:
+    """Quantize the tokens that outlive their place in the ring."""
     codes = lives.codes[request, head.number]
     scales = lives.scales[request, head.number]
-    for query in range(max(0, call.plain - head.seen), head.tokens):
+    for query in range(max(0, len(head.keys) - head.seen), head.tokens):
         position = head.seen + query - call.window
         index = position % call.window if position < head.seen else lives.largest + position - head.seen
         if lives.ends[request, head.number, index] > query:
-            key, value = plain_pair(call, head, position)
+            key, value = full_precision_pair(call, head, position)
             quantize(quantizer, head.number, position, key, value, codes[query], scales[query])
 
 
 @compiled
-def commit(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> None:
+def commit(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
@@ -127,8 +131,8 @@ def commit(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> N
 
 
 @compiled
-def attend(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None, lives: Lives) -> None:
-    """A task is one block of queries, one to a lane, of one KV head."""
+def attend(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None, lives: Lives) -> None:
+    """Run the second pass. A task is one block of queries, one to a lane, of one KV head."""
     blocks = pieces_of(lives.ends.shape[2] - lives.largest)
     while True:
         row, from_last = divmod(next_task(counter), blocks)
@@ -137,27 +141,41 @@ def attend(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None, live
             return
         # Late blocks are the longest, and the last task should be short.
         first = (blocks - 1 - from_last) * LANES
-        if first < call.requests[request, 2]:
+        if first < call.requests[request, COUNT]:
             _attend_block(call, quantizer, head_of(call, request, number), lives, request, first)
 
 
 @compiled
 def _attend_block(
-    call: Call, quantizer: CpuQuantizer | None, head: Head, lives: Lives, request: int, first: int
+    call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead, lives: Lives, request: int, first: int
 ) -> None:
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
     stop = min(first + LANES, head.tokens)
     largest = lives.largest
-    work = new_vectors(ROWS, dim), new_vectors(ROWS, dim), new_tiles(2, ROWS)
-    softmax = Softmax(new_tiles(group, dim), new_tiles(1, group)[0], new_tiles(1, group)[0], *work)
+    softmax = Softmax(
+        sums=new_tiles(group, dim),
+        peaks=new_tiles(1, group)[0],
+        totals=new_tiles(1, group)[0],
+        keys=new_vectors(ROWS, dim),
+        values=new_vectors(ROWS, dim),
+        scratch=new_tiles(2, ROWS),
+    )
     for member in range(group):
         sinks = len(call.sink_logits) > 0
         softmax.peaks[member] = call.sink_logits[head.number * group + member] / LN_2 if sinks else NO_PEAK
         softmax.totals[member] = sinks
     born = lives.born[request, head.number]
     ends = lives.ends[request, head.number][: largest + stop]
-    block = Block(head.seen, first, stop, KINDS if head.seen + stop > call.period else 1, born, ends)
+    block = QueryBlock(
+        seen=head.seen,
+        first=first,
+        stop=stop,
+        quantized_from=head.seen + head.tokens if quantizer is None else len(head.keys) - call.window,
+        kinds=KINDS if head.seen + stop > call.period else 1,
+        born=born,
+        ends=ends,
+    )
     if quantizer is not None:
         _attend_quantized(
             call,
@@ -168,24 +186,24 @@ def _attend_block(
             lives.codes[request, head.number],
             lives.scales[request, head.number],
         )
-    _attend_plain(call, head, block, softmax, largest)
+    _attend_full_precision(call, head, block, softmax, largest)
     for member in range(group):
         scale_rows(softmax.sums[member], divide(1, load(softmax.totals, member)))
-        out = call.out[head.first + first : head.first + stop, head.number * group + member]
+        out = call.out[head.start + first : head.start + stop, head.number * group + member]
         from_lanes(out, softmax.sums[member])
 
 
 @compiled
 def _attend_quantized(
-    call: Call,
+    call: PagedCall,
     quantizer: CpuQuantizer,
-    head: Head,
-    block: Block,
+    head: PagedHead,
+    block: QueryBlock,
     softmax: Softmax,
     new_codes: np.ndarray,
     new_scales: np.ndarray,
 ) -> None:
-    """It comes first, so that these tokens' sums are multiplied by the Hadamard matrix once, and alone."""
+    """Attend to the quantized tokens. They come first, so that their sums take the Hadamard transform alone."""
     codes, scales = quantized_slots(quantizer, head)
     keys = softmax.keys.reshape(-1, LANES)
     values = softmax.values.reshape(-1, LANES)
@@ -193,29 +211,31 @@ def _attend_quantized(
     centres = np.empty((ROWS if smooths else 0, call.query.shape[2]), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(True))
-        asking = _asking(call, head, block, kind)
-        spread = asking.copy()
-        for member in range(len(spread) if smooths else 0):
-            divide_by_factors(quantizer.smoothing[head.number], spread[member].T)
-        _spread(quantizer, spread)
+        queries = _block_queries(call, head, block, kind)
+        transformed = queries.copy()
+        for member in range(len(transformed) if smooths else 0):
+            divide_by_factors(quantizer.smoothing[head.number], transformed[member].T)
+        _hadamard_transform(quantizer, transformed)
         for start in range(0, len(alive), ROWS):
             part = alive[start : start + ROWS]
             for row in range(len(part)):
-                slot = part[row, 0] - call.plain
-                query = block.born[part[row, 0]] + call.window - head.seen
-                if query < 0:
+                slot = part[row, 0] - len(head.keys)
+                leaves_at = block.born[part[row, 0]] + call.window - head.seen
+                if leaves_at < 0:
                     dequantize(quantizer, codes, scales, slot, keys, values, row)
                 else:
-                    dequantize(quantizer, new_codes, new_scales, query, keys, values, row)
+                    dequantize(quantizer, new_codes, new_scales, leaves_at, keys, values, row)
                 if smooths:
                     position = block.born[part[row, 0]] % quantizer.period
                     write_centre(quantizer.smoothing[head.number], position, centres[row])
-            _fold(softmax, spread, part, call.softcap, centres, asking)
-    _spread(quantizer, softmax.sums)
+            _fold(softmax, transformed, part, call.softcap, centres, queries)
+    _hadamard_transform(quantizer, softmax.sums)
 
 
 @compiled
-def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, largest: int) -> None:
+def _attend_full_precision(
+    call: PagedCall, head: PagedHead, block: QueryBlock, softmax: Softmax, largest: int
+) -> None:
     heads, dim = call.keys.shape[1:]
     keys = softmax.keys.reshape(-1, LANES)
     values = softmax.values.reshape(-1, LANES)
@@ -224,7 +244,7 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
     no_centres = np.empty((0, dim), np.float32)
     for kind in range(block.kinds):
         alive = _alive(call, block, kind, np.bool_(False))
-        asking = _asking(call, head, block, kind)
+        queries = _block_queries(call, head, block, kind)
         for start in range(0, len(alive), ROWS):
             part = alive[start : start + ROWS]
             for row in range(len(part)):
@@ -233,19 +253,22 @@ def _attend_plain(call: Call, head: Head, block: Block, softmax: Softmax, larges
                     widen_row(keys, row, head.keys, index)
                     widen_row(values, row, head.values, index)
                 else:
-                    token = (head.first + index - largest) * heads + head.number
+                    token = (head.start + index - largest) * heads + head.number
                     widen_row(keys, row, new_keys, token)
                     widen_row(values, row, new_values, token)
-            _fold(softmax, asking, part, call.softcap, no_centres, asking)
+            _fold(softmax, queries, part, call.softcap, no_centres, queries)
 
 
 @compiled
-def _alive(call: Call, block: Block, kind: int, quantized: bool) -> np.ndarray:
-    """The tokens that a query of the block sees as of a `kind`, and `quantized` or plain.
+def _alive(call: PagedCall, block: QueryBlock, kind: int, quantized: bool) -> np.ndarray:
+    """List the tokens that a query of the block sees as of a `kind`, and `quantized` or in full precision.
 
     A row has a token's index, the first lane that sees it so, and the first after that which does not.
     """
-    seen, first, stop, kinds, born, ends = block
+    seen = block.seen
+    first = block.first
+    born = block.born
+    ends = block.ends
     alive = np.empty((len(ends), 3), np.int64)
     count = 0
     for index in range(len(ends)):
@@ -254,39 +277,38 @@ def _alive(call: Call, block: Block, kind: int, quantized: bool) -> np.ndarray:
         position = int(born[index])
         begin = position - seen
         end = int(ends[index])
-        quantizes = call.plain > 0 and position >= call.plain - call.window
-        leaves = begin + call.window if quantizes else end
+        leaves = begin + call.window if position >= block.quantized_from else end
         begin, end = (leaves, end) if quantized else (begin, min(end, leaves))
-        if kinds > 1:
+        if block.kinds > 1:
             stops = stops_at(position, call.period) - seen
             begin, end = (max(begin, stops), end) if kind >= 2 else (begin, min(end, stops))
             end *= is_odd(position, call.period) == kind % 2
         alive[count, 0] = index
         alive[count, 1] = begin - first
         alive[count, 2] = end - first
-        count += max(begin, first) < min(end, stop)
+        count += max(begin, first) < min(end, block.stop)
     return alive[:count]
 
 
 @compiled
-def _asking(call: Call, head: Head, block: Block, kind: int) -> np.ndarray:
-    """`[group, D, LANES]`: the queries, scaled, and rotated to meet the keys of a `kind`."""
+def _block_queries(call: PagedCall, head: PagedHead, block: QueryBlock, kind: int) -> np.ndarray:
+    """Return the queries as `[group, D, LANES]`, scaled, and rotated to meet the keys of a `kind`."""
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
-    asking = new_tiles(group, dim)
+    queries = new_tiles(group, dim)
     first = block.first
     stop = block.stop
     for member in range(group):
-        queries = call.query[head.first + first : head.first + stop, head.number * group + member]
-        to_lanes(asking[member], queries, call.scale)
+        stored = call.query[head.start + first : head.start + stop, head.number * group + member]
+        to_lanes(queries[member], stored, call.scale)
     for lane in range(stop - first if kind else 0):
-        rotate(asking[:, :, lane], call.frequencies, call.period, head.seen + first + lane, kind)
-    return asking
+        rotate(queries[:, :, lane], call.frequencies, call.period, head.seen + first + lane, kind)
+    return queries
 
 
 @compiled
-def _spread(quantizer: CpuQuantizer, tiles: np.ndarray) -> None:
-    """In place, each of `tiles` `[group, D, LANES]` times the Hadamard matrix."""
+def _hadamard_transform(quantizer: CpuQuantizer, tiles: np.ndarray) -> None:
+    """Multiply each of `tiles` `[group, D, LANES]` by the Hadamard matrix, in place."""
     zeros = new_tiles(1, len(quantizer.hadamard))[0]
     for member in range(len(tiles)):
         add_products(tiles[member], zeros, quantizer.hadamard, tiles[member].copy())
@@ -295,29 +317,31 @@ def _spread(quantizer: CpuQuantizer, tiles: np.ndarray) -> None:
 @compiled
 def _fold(
     softmax: Softmax,
-    asking: np.ndarray,
+    queries: np.ndarray,
     alive: np.ndarray,
     softcap: float,
     centres: np.ndarray,
-    unspread: np.ndarray,
+    untransformed: np.ndarray,
 ) -> None:
     """Attend to as many of the next keys and values as `alive` has rows.
 
-    If the keys are smoothed, their `centres` meet the `unspread` queries. Otherwise `centres` is empty.
+    If the keys are smoothed, their `centres` meet the `untransformed` queries. Otherwise `centres` is empty.
     """
-    sums, peaks, totals, keys, values, room = softmax
-    bias = room[0]
-    logits = room[1]
+    sums = softmax.sums
+    keys = softmax.keys
+    values = softmax.values
+    bias = softmax.scratch[0]
+    logits = softmax.scratch[1]
     count = len(alive)
     dim = sums.shape[1]
     for row in range(count):
         begun = where_less(lane_numbers(), alive[row, 1], -np.inf, 0)
         store(bias, row, where_less(lane_numbers(), alive[row, 2], begun, -np.inf))
     for member in range(len(sums)):
-        add_products(logits, bias, keys[:count, :dim], asking[member])
+        add_products(logits, bias, keys[:count, :dim], queries[member])
         if len(centres):
-            add_products(logits, logits, centres[:count, :dim], unspread[member])
+            add_products(logits, logits, centres[:count, :dim], untransformed[member])
         for row in range(count if softcap else 0):
             store(logits, row, where_less(load(bias, row), 0, -np.inf, capped(load(logits, row), softcap)))
-        scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
+        scale_rows(sums[member], advance_softmax(logits[:count], softmax.peaks, softmax.totals, member))
         add_products(sums[member], sums[member], values[:count, :dim].T, logits)

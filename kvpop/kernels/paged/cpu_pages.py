@@ -7,19 +7,23 @@ import numpy as np
 from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.paged.cpu_admit import Rule
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, quantize
+from kvpop.kernels.paged.requests import COUNT, PAGE, PROTECTED, SEEN, START
+from kvpop.kernels.paged.spec import ALL_SLOTS, FIRST_ROW, FULL_PRECISION_SLOTS, QUANTIZED_SLOTS, ROW_COUNT
 
 
-class Call(NamedTuple):
+class PagedCall(NamedTuple):
     """A `PagedLayer`, its `Requests` and their tokens as arrays. `scale` and `softcap` (0 for none) are in base 2."""
 
-    memory: np.ndarray
+    pages: np.ndarray  # Flat bytes.
     stride: int
     keys_at: int
     values_at: int
     priorities_at: int
     positions_at: int
-    bounds: np.ndarray
-    requests: np.ndarray
+    like_priorities: np.ndarray  # Empty, as the next; it carries the field's dtype.
+    like_positions: np.ndarray
+    segments: np.ndarray  # `LayerSlots.segments`
+    requests: np.ndarray  # `Requests.table`
     query: np.ndarray  # [T, Hq, D]
     keys: np.ndarray  # [T, H, D]
     values: np.ndarray
@@ -33,92 +37,97 @@ class Call(NamedTuple):
     sink_logits: np.ndarray
     frequencies: np.ndarray
     period: int
-    plain: int  # A head's plain slots, or 0 if all are.
-    priority: np.ndarray  # Empty; it carries the priorities' dtype.
 
 
-class Head(NamedTuple):
+class PagedHead(NamedTuple):
     """A request's row of the table, and views of one of its heads' slots."""
 
     number: int
-    first: int
+    start: int
     tokens: int
     seen: int
     protected: int
-    keys: np.ndarray  # [plain slots, D]
+    keys: np.ndarray  # [full-precision slots, D]
     values: np.ndarray
     priorities: np.ndarray  # [slots]
     positions: np.ndarray
     page: np.ndarray
-    first_quantized: int  # In the layer.
+    quantized_segment: np.ndarray
 
 
 @compiled
-def head_of(call: Call, request: int, number: int) -> Head:
-    page, first, tokens, seen, protected = call.requests[request].astype(np.int64)
-    memory = call.memory[page * call.stride :]
+def head_of(call: PagedCall, request: int, number: int) -> PagedHead:
+    """Find the KV head `number` in the page of a `request`."""
+    row = call.requests[request].astype(np.int64)
+    page = call.pages[row[PAGE] * call.stride :]
     dim = call.keys.shape[2]
-    start = np.int64(call.bounds[number])
-    stop = np.int64(call.bounds[number + 1])
-    size = dim * call.keys.itemsize
-    priority_size = call.priority.itemsize
-    low, high = (number * call.plain, (number + 1) * call.plain) if call.plain else (start, stop)
-    return Head(
-        np.int64(number),  # type: ignore[arg-type]
-        first,
-        tokens,
-        seen,
-        protected,
-        memory[call.keys_at :][low * size : high * size].view(call.keys.dtype).reshape(-1, dim),
-        memory[call.values_at :][low * size : high * size].view(call.keys.dtype).reshape(-1, dim),
-        memory[call.priorities_at :][start * priority_size : stop * priority_size].view(call.priority.dtype),
-        memory[call.positions_at :][start * 4 : stop * 4].view(np.int32),
-        memory,
-        int(start - low),
+    all_slots = call.segments[number, ALL_SLOTS]
+    full_precision = call.segments[number, FULL_PRECISION_SLOTS]
+    return PagedHead(
+        number=np.int64(number),  # type: ignore[arg-type]
+        start=row[START],
+        tokens=row[COUNT],
+        seen=row[SEEN],
+        protected=row[PROTECTED],
+        keys=_rows(page, call.keys_at, full_precision, call.keys, dim).reshape(-1, dim),
+        values=_rows(page, call.values_at, full_precision, call.values, dim).reshape(-1, dim),
+        priorities=_rows(page, call.priorities_at, all_slots, call.like_priorities, 1),
+        positions=_rows(page, call.positions_at, all_slots, call.like_positions, 1),
+        page=page,
+        quantized_segment=call.segments[number, QUANTIZED_SLOTS],
     )
 
 
 @compiled
-def quantized_slots(quantizer: CpuQuantizer, head: Head) -> tuple[np.ndarray, np.ndarray]:
-    """The head's codes `[quantized slots, D]`, and the bits of its scales `[quantized slots, 2]`."""
-    plain, dim = head.keys.shape
-    start = head.first_quantized
-    stop = start + len(head.positions) - plain
-    size = dim * quantizer.code.itemsize
-    return (
-        head.page[quantizer.codes_at :][start * size : stop * size]
-        .view(quantizer.code.dtype)
-        .reshape(-1, dim),
-        head.page[quantizer.scales_at :][start * 4 : stop * 4].view(np.uint16).reshape(-1, 2),
-    )
+def quantized_slots(quantizer: CpuQuantizer, head: PagedHead) -> tuple[np.ndarray, np.ndarray]:
+    """Return the head's codes `[quantized slots, D]`, and the bits of its scales `[quantized slots, 2]`."""
+    dim = head.keys.shape[1]
+    codes = _rows(head.page, quantizer.codes_at, head.quantized_segment, quantizer.like_codes, dim)
+    scales = _rows(head.page, quantizer.scales_at, head.quantized_segment, quantizer.like_scales, 2)
+    return codes.reshape(-1, dim), scales.reshape(-1, 2)
 
 
 @inlined
-def plain_pair(call: Call, head: Head, position: int) -> tuple[np.ndarray, np.ndarray]:
-    """The key and value of a token that is new, or was in the ring before this call."""
+def _rows(page: np.ndarray, offset: int, segment: np.ndarray, like: np.ndarray, width: int) -> np.ndarray:
+    """Return a `segment` of the field at `offset`, flat. A row is `width` numbers of the dtype of `like`."""
+    row_bytes = width * like.itemsize
+    begin = offset + np.int64(segment[FIRST_ROW]) * row_bytes
+    return page[begin : begin + np.int64(segment[ROW_COUNT]) * row_bytes].view(like.dtype)
+
+
+@inlined
+def full_precision_pair(call: PagedCall, head: PagedHead, position: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the key and value of a token that is new, or was in the ring before this call."""
     if position < head.seen:
         return head.keys[position % call.window], head.values[position % call.window]
-    token = head.first + position - head.seen
+    token = head.start + position - head.seen
     return call.keys[token, head.number], call.values[token, head.number]
 
 
 @inlined
-def rule_of(call: Call, head: Head) -> Rule:
+def rule_of(call: PagedCall, head: PagedHead) -> Rule:
     stream = call.streams[head.number] if len(call.streams) else -1
-    return Rule(call.window, call.sliding_window, head.seen, head.protected, call.gated, stream)
+    return Rule(
+        window=call.window,
+        sliding_window=call.sliding_window,
+        seen=head.seen,
+        protected=head.protected,
+        gated=call.gated,
+        stream=stream,
+    )
 
 
 @compiled
-def write_vectors(call: Call, quantizer: CpuQuantizer | None, head: Head) -> None:
+def write_vectors(call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead) -> None:
     """Bring keys and values in line with the positions, which `admit_tokens` has changed."""
-    plain = len(head.keys)
+    full_precision = len(head.keys)
     left_the_ring = max(0, head.seen - call.window)
     # The ring comes last, since the other slots may copy from it.
     for slot in range(min(len(head.positions), head.seen + head.tokens) - 1, -1, -1):
         position = head.positions[slot]
         if position >= (left_the_ring if slot >= call.window else head.seen):
-            key, value = plain_pair(call, head, position)
-            if slot < plain:
+            key, value = full_precision_pair(call, head, position)
+            if slot < full_precision:
                 _copy(head.keys[slot], key)
                 _copy(head.values[slot], value)
             elif quantizer is not None:
@@ -129,13 +138,13 @@ def write_vectors(call: Call, quantizer: CpuQuantizer | None, head: Head) -> Non
                     np.int64(position),
                     key,
                     value,
-                    codes[slot - plain],
-                    scales[slot - plain],
+                    codes[slot - full_precision],
+                    scales[slot - full_precision],
                 )
 
 
 @compiled
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    """A slice assignment takes seconds to compile."""
+    """Copy number by number, since a slice assignment takes seconds to compile."""
     for index in range(len(target)):
         target[index] = source[index]

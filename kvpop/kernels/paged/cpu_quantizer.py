@@ -17,9 +17,10 @@ class CpuQuantizer(NamedTuple):
 
     codes_at: int
     scales_at: int
+    like_codes: np.ndarray  # Empty, as the next; it carries the field's dtype.
+    like_scales: np.ndarray
     key_bits: int
     value_bits: int
-    code: np.ndarray  # Empty; it carries the codes' dtype.
     hadamard: np.ndarray
     order: int
     smoothing: np.ndarray  # `Smoothing.table`, or empty.
@@ -36,7 +37,7 @@ def quantize(
     codes: np.ndarray,
     scales: np.ndarray,
 ) -> None:
-    """Pack a head's token at `position` into `codes` `[D]` and the bits of `scales` `[2]`."""
+    """Quantize a head's token at `position` into `codes` `[D]` and the bits of `scales` `[2]`."""
     pair = new_vectors(2, len(key))
     for dim in range(len(key)):
         pair[0, dim] = widen(key[dim])
@@ -44,11 +45,11 @@ def quantize(
         codes[dim] = 0
     if len(quantizer.smoothing):
         smooth(quantizer.smoothing[head], position % quantizer.period, pair[0])
-    spread = times_matrix(pair, quantizer.hadamard)
+    transformed = times_matrix(pair, quantizer.hadamard)
     for which, (bits, shift) in enumerate(
         ((quantizer.key_bits, quantizer.value_bits), (quantizer.value_bits, 0))
     ):
-        vector = spread[which]
+        vector = transformed[which]
         half = np.float32(1 << bits - 1)
         peak = np.float32(TINY)
         for dim in range(len(key)):
@@ -78,7 +79,7 @@ def dequantize(
     values: np.ndarray,
     row: int,
 ) -> None:
-    """As `widen_row`, into both `keys` and `values`. They still lack their product with the Hadamard matrix."""
+    """Decode a `slot` into a `row` of `keys` and `values`, which still lack the Hadamard transform."""
     key_mask, value_mask = masks(quantizer)
     key_scale = widen(scales[np.uintp(slot), 0]) / np.float32(value_mask + 1)
     value_scale = widen(scales[np.uintp(slot), 1])
@@ -92,5 +93,5 @@ def dequantize(
 
 @inlined
 def masks(quantizer: CpuQuantizer) -> tuple[int, int]:
-    """The key's and the value's bits in a code. A key is read where it stands, so it comes too large by a factor."""
+    """Return the key's and the value's bits in a code. A key is read unshifted, so it comes too large by a factor."""
     return (1 << quantizer.key_bits) - 1 << quantizer.value_bits, (1 << quantizer.value_bits) - 1

@@ -7,7 +7,7 @@ from kvpop.kernels.cpu_compile import compiled, inlined
 
 @inlined
 def stops_at(position: int, period: int) -> int:
-    """The first query for which the token at `position` no longer recedes."""
+    """Return the first query for which the token at `position` no longer recedes."""
     return position - position % (period // 2) + period
 
 
@@ -17,10 +17,10 @@ def is_odd(position: int, period: int) -> bool:
 
 
 @compiled
-def rotate(vectors: np.ndarray, frequencies: np.ndarray, period: int, asked: int, kind: int) -> None:
-    """In place, fp32 `vectors` `[n, D]` that are all queries at `asked`, to meet the keys of a `kind`."""
+def rotate(vectors: np.ndarray, frequencies: np.ndarray, period: int, query_position: int, kind: int) -> None:
+    """Rotate fp32 queries `[n, D]`, all at `query_position`, in place to meet the keys of a `kind`."""
     half = period // 2
-    phase = asked % period
+    phase = query_position % period
     pairs = len(frequencies)
     shifts = kind % 2 * half + period - 1 - phase if kind >= 2 else period * (kind == 1 and phase < half)
     for pair in range(pairs if shifts else 0):

@@ -22,7 +22,14 @@ from kvpop.kernels.cpu_vectors import (
     widen,
 )
 from kvpop.kernels.paged.cpu_admit import admit_tokens
-from kvpop.kernels.paged.cpu_pages import Call, Head, head_of, quantized_slots, rule_of, write_vectors
+from kvpop.kernels.paged.cpu_pages import (
+    PagedCall,
+    PagedHead,
+    head_of,
+    quantized_slots,
+    rule_of,
+    write_vectors,
+)
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, masks
 from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
 from kvpop.kernels.paged.cpu_smoothing import divide_by_factors, write_centre
@@ -30,8 +37,8 @@ from kvpop.kernels.paged.rope import KINDS
 
 
 @compiled
-def step(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> None:
-    unscored = np.zeros(1, call.priority.dtype)
+def step(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None) -> None:
+    unscored = np.zeros(1, call.like_priorities.dtype)
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
@@ -46,46 +53,48 @@ def step(counter: np.ndarray, call: Call, quantizer: CpuQuantizer | None) -> Non
 
 
 @compiled
-def _attend(call: Call, quantizer: CpuQuantizer | None, head: Head) -> None:
-    """The weights' columns are the plain slots and then the quantized ones, each by kind."""
+def _attend(call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead) -> None:
+    """Attend with a head's queries. The weights' columns are the full-precision slots and then the quantized ones."""
     group = call.query.shape[1] // call.keys.shape[1]
     dim = call.query.shape[2]
     filled = head.positions[: head.seen + 1]
-    plain, plain_kinds = _visible(call, head.seen, filled[: len(head.keys)])
+    full_precision, full_precision_kinds = _visible(call, head.seen, filled[: len(head.keys)])
     quantized, quantized_kinds = _visible(call, head.seen, filled[len(head.keys) :])
-    weights = new_vectors(group, len(plain) + len(quantized))
-    for kind in range(len(plain_kinds) - 1):
-        asking = new_vectors(group, dim)
+    weights = new_vectors(group, len(full_precision) + len(quantized))
+    for kind in range(len(full_precision_kinds) - 1):
+        queries = new_vectors(group, dim)
         for member in range(group):
-            query = call.query[head.first, head.number * group + member]
+            stored = call.query[head.start, head.number * group + member]
             for index in range(dim):
-                asking[member, index] = widen(query[index]) * np.float32(call.scale)
-        rotate(asking, call.frequencies, call.period, head.seen, kind)
-        start = plain_kinds[kind]
-        stop = plain_kinds[kind + 1]
-        dot_rows(weights, start, asking, head.keys, plain[start:stop], None)
+                queries[member, index] = widen(stored[index]) * np.float32(call.scale)
+        rotate(queries, call.frequencies, call.period, head.seen, kind)
+        start = full_precision_kinds[kind]
+        stop = full_precision_kinds[kind + 1]
+        dot_rows(weights, start, queries, head.keys, full_precision[start:stop], None)
         if quantizer is not None:
             start = quantized_kinds[kind]
             stop = quantized_kinds[kind + 1]
-            _quantized_logits(quantizer, head, weights, len(plain) + start, asking, quantized[start:stop])
+            _quantized_logits(
+                quantizer, head, weights, len(full_precision) + start, queries, quantized[start:stop]
+            )
     for member in range(group):
         sink = call.sink_logits[head.number * group + member] / LN_2 if len(call.sink_logits) else -np.inf
-        _softmax(weights[member], len(plain) + len(quantized), call.softcap, sink)
+        _softmax(weights[member], len(full_precision) + len(quantized), call.softcap, sink)
     sums = (
         new_vectors(group, dim)
         if quantizer is None
-        else _quantized_sums(quantizer, head, weights, len(plain), quantized)
+        else _quantized_sums(quantizer, head, weights, len(full_precision), quantized)
     )
-    add_rows(sums, weights, np.int64(0), head.values, plain, None)
+    add_rows(sums, weights, np.int64(0), head.values, full_precision, None)
     for member in range(group):
-        out = call.out[head.first, head.number * group + member]
+        out = call.out[head.start, head.number * group + member]
         for index in range(dim):
             out[index] = sums[member, index]
 
 
 @compiled
-def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The slots in sight, kind after kind, and where each kind begins and the last ends. At first there is one."""
+def _visible(call: PagedCall, now: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """List the slots in sight, kind after kind, and the bounds of the kinds. At first there is only one kind."""
     slots = np.empty(len(positions), np.uint32)
     count = 0
     oldest = max(0, now - call.sliding_window + 1)
@@ -110,35 +119,45 @@ def _visible(call: Call, now: int, positions: np.ndarray) -> tuple[np.ndarray, n
 
 @compiled
 def _quantized_logits(
-    quantizer: CpuQuantizer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+    quantizer: CpuQuantizer,
+    head: PagedHead,
+    logits: np.ndarray,
+    at: int,
+    queries: np.ndarray,
+    slots: np.ndarray,
 ) -> None:
-    """The codes' midpoint and scale come off the sums."""
+    """Fill in the `logits` of quantized `slots`, from column `at`. The codes' midpoint and scale come off the sums."""
     codes, scales = quantized_slots(quantizer, head)
     mask, value_mask = masks(quantizer)
-    smoothed = asking.copy()
+    smoothed = queries.copy()
     if len(quantizer.smoothing):
         divide_by_factors(quantizer.smoothing[head.number], smoothed)
-    spread = times_matrix(smoothed, quantizer.hadamard)
+    transformed = times_matrix(smoothed, quantizer.hadamard)
     shrink = np.float32(1 / (value_mask + 1))
-    dot_rows(logits, at, spread, codes, slots, mask)
+    dot_rows(logits, at, transformed, codes, slots, mask)
     factors = _scales(scales, np.uintp(0), slots)
-    for member in range(len(spread)):
+    for member in range(len(transformed)):
         row = logits[member, at:]
-        midpoint = np.float32(mask / 2) * _total(spread[member])
+        midpoint = np.float32(mask / 2) * _total(transformed[member])
         for index in range(len(slots)):
             row[index] = (row[index] - midpoint) * shrink * factors[index]
     if len(quantizer.smoothing):
-        _add_centres(quantizer, head, logits, at, asking, slots)
+        _add_centres(quantizer, head, logits, at, queries, slots)
 
 
 @compiled
 def _add_centres(
-    quantizer: CpuQuantizer, head: Head, logits: np.ndarray, at: int, asking: np.ndarray, slots: np.ndarray
+    quantizer: CpuQuantizer,
+    head: PagedHead,
+    logits: np.ndarray,
+    at: int,
+    queries: np.ndarray,
+    slots: np.ndarray,
 ) -> None:
     """Add to the `logits` what smoothing took out of the quantized keys."""
     positions = head.positions[len(head.keys) :]
     centres = np.empty((ROWS, head.keys.shape[1]), np.float32)
-    products = np.empty((len(asking), ROWS), np.float32)
+    products = np.empty((len(queries), ROWS), np.float32)
     rows = np.arange(ROWS, dtype=np.uint32)
     for start in range(0, len(slots), ROWS):
         count = min(ROWS, len(slots) - start)
@@ -148,17 +167,17 @@ def _add_centres(
                 positions[slots[start + row]] % quantizer.period,
                 centres[row],
             )
-        dot_rows(products, np.int64(0), asking, centres, rows[:count], None)
-        for member in range(len(asking)):
+        dot_rows(products, np.int64(0), queries, centres, rows[:count], None)
+        for member in range(len(queries)):
             for row in range(count):
                 logits[member, at + start + row] += products[member, row]
 
 
 @compiled
 def _quantized_sums(
-    quantizer: CpuQuantizer, head: Head, weights: np.ndarray, at: int, slots: np.ndarray
+    quantizer: CpuQuantizer, head: PagedHead, weights: np.ndarray, at: int, slots: np.ndarray
 ) -> np.ndarray:
-    """It scales the `weights` from `at` on, in place. Those after them are zero."""
+    """Sum the values of quantized `slots` by the `weights` from column `at` on, which it scales in place."""
     codes, scales = quantized_slots(quantizer, head)
     _, mask = masks(quantizer)
     sums = new_vectors(len(weights), codes.shape[1])
@@ -193,7 +212,7 @@ def _total(vector: np.ndarray) -> float:
 
 @compiled
 def _softmax(logits: np.ndarray, count: int, softcap: float, sink: float) -> None:
-    """In place, over the first `count` and a `sink`."""
+    """Take the softmax in place, over the first `count` of the `logits` and a `sink`."""
     tile = logits.reshape(-1, LANES)
     peaks = new_tiles(1, 1)[0]
     total = multiply(0, 0)

@@ -9,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kvpop.kernels.gpu_tiles import Tiling, Tilings
-from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer, Requests
+from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer
 from kvpop.kernels.paged.gpu_admit import place_kernel, rank_kernel, walk_kernel
 from kvpop.kernels.paged.gpu_attend import chunk_kernel, join_kernel, split_kernel
 from kvpop.kernels.paged.gpu_rope import rotate_kernel
 from kvpop.kernels.paged.gpu_write import enter_kernel, note_kernel, write_kernel
 from kvpop.kernels.paged.quantizer import hadamard
+from kvpop.kernels.paged.requests import Requests
 from kvpop.kernels.paged.rope import KINDS
 
 _CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1))
@@ -30,22 +31,22 @@ _RANKED = 32
 _WRITTEN = 16
 # Left to itself, the assembler spills a few values of a quantized step to make room for one more program.
 _ALL_REGISTERS = {"maxnreg": 255}
-_OFFSETS = "keys_at", "values_at", "priorities_at", "positions_at", "codes_at", "scales_at"
+_DTYPES = {torch.uint8: tl.uint8, torch.int16: tl.int16, torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 def paged_step(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> None:
     """The CUDA path of `kvpop.kernels.paged_step`."""
-    launch = _Launch(layer, requests, query, keys, values, out)
+    launch = _KernelLauncher(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
-        registers = _ALL_REGISTERS if layer.quantizer else {}
+        registers = _ALL_REGISTERS if layer.slots.quantizer else {}
         launch(enter_kernel, launch.heads, BLOCK=_SCANNED, **registers)
         rows, heads = launch.heads
-        options = (_QUANTIZED_STEP_TILINGS if layer.quantizer else _STEP_TILINGS).options(query)
+        options = (_QUANTIZED_STEP_TILINGS if layer.slots.quantizer else _STEP_TILINGS).options(query)
         options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))
-        share = _share(rows, layer.sizes, options["BLOCK_K"])
-        splits = -(-max(layer.sizes) // share)
+        share = _share(rows, layer.slots.sizes, options["BLOCK_K"])
+        splits = -(-max(layer.slots.sizes) // share)
         parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
         shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3]), "share": share}
         launch(split_kernel, (rows, heads, splits), **shared, **options, **registers)
@@ -53,7 +54,7 @@ def paged_step(
 
 
 def _share(rows: int, sizes: list[int], tile: int) -> int:
-    """Slots for each program of a step. All get as many, so that the largest head does not finish last."""
+    """Return the slots for each program of a step. All get as many, so that the largest head does not finish last."""
     least = max(rows * sum(sizes) / _PROGRAMS, max(sizes) / _MOST_SPLITS)
     return math.ceil(least / tile) * tile
 
@@ -69,8 +70,8 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The CUDA path of `kvpop.kernels.paged_chunk`."""
-    launch = _Launch(layer, requests, query, keys, values, out)
-    largest = max(layer.sizes)
+    launch = _KernelLauncher(layer, requests, query, keys, values, out)
+    largest = max(layer.slots.sizes)
     ends = requests.table.new_zeros(*launch.heads, largest + requests.longest)
     launch.arguments.update(arriving_ptr=priorities.contiguous(), ends_ptr=ends, delay=delay)
     launch.arguments.update(
@@ -78,14 +79,14 @@ def paged_chunk(
     )
     smooths = launch.arguments["smoothing_ptr"] is not None
     launch.arguments["centres_ptr"] = query.new_empty(*ends.shape, query.shape[2]) if smooths else None
-    if layer.quantizer:
+    if layer.slots.quantizer:
         leaving = *launch.heads, requests.longest
         launch.arguments.update(
-            new_codes_ptr=ends.new_empty(*leaving, keys.shape[2], dtype=layer.quantizer.code_dtype),
+            new_codes_ptr=ends.new_empty(*leaving, keys.shape[2], dtype=layer.slots.fields["codes"].dtype),
             new_scales_ptr=ends.new_empty(*leaving, 2, dtype=torch.int16),
         )
     with torch.cuda.device_of(query):
-        noted = max(largest, requests.longest if layer.quantizer else 0)
+        noted = max(largest, requests.longest if layer.slots.quantizer else 0)
         launch(note_kernel, (*launch.heads, triton.cdiv(noted, _WRITTEN)), BLOCK=_WRITTEN, num_warps=8)
         if layer.streams is None and layer.attention.sliding_window is None and layer.eviction == "ranked":
             launch(
@@ -102,19 +103,19 @@ def paged_chunk(
         options = _chunk_tilings(layer).options(query)
         blocks = triton.cdiv(requests.longest, options["BLOCK_Q"])
         launch(chunk_kernel, (blocks, query.shape[1], len(ends)), rotated_ptr=rotated, **options)
-        for ring, slots in ((False, largest - layer.window), (True, layer.window)):
+        for ring, slots in ((False, largest - layer.slots.window), (True, layer.slots.window)):
             if slots:
                 launch(write_kernel, (*launch.heads, triton.cdiv(slots, _WRITTEN)), RING=ring, BLOCK=_WRITTEN)
     return ends[..., largest:]
 
 
 def _chunk_tilings(layer: PagedLayer) -> Tilings:
-    if not layer.quantizer:
+    if not layer.slots.quantizer:
         return _CHUNK_TILINGS
     return _SMOOTHED_TILINGS if layer.attention.smoothing else _QUANTIZED_TILINGS
 
 
-class _Launch:
+class _KernelLauncher:
     """Hands a kernel those of a call's arguments that it names. A pointer that is None compiles its feature out."""
 
     def __init__(
@@ -122,13 +123,17 @@ class _Launch:
     ) -> None:
         self.heads = (len(requests.table), keys.shape[1])
         attention = layer.attention
-        quantizer = layer.quantizer
+        quantizer = layer.slots.quantizer
+        fields = layer.slots.fields
         rope = attention.rope
         self.arguments: dict[str, Any] = {
-            "memory_ptr": layer.memory,
-            "stride": layer.memory.stride(0),
-            **dict(zip(_OFFSETS, [*layer.offsets, 0, 0], strict=False)),
-            "bounds_ptr": layer.bounds,
+            "pages_ptr": layer.pages,
+            "stride": layer.pages.stride(0),
+            # A layer without a quantizer lacks these fields, and its kernels never read them.
+            "codes_at": 0,
+            "scales_at": 0,
+            **{f"{name}_at": offset for name, offset in layer.slots.offsets.items()},
+            "segments_ptr": layer.segments,
             "requests_ptr": requests.table,
             "streams_ptr": layer.streams,
             "sinks_ptr": attention.sink_logits,
@@ -136,21 +141,20 @@ class _Launch:
             "keys_ptr": keys.contiguous(),
             "values_ptr": values.contiguous(),
             "out_ptr": out,
-            "window": int(layer.window),
+            "window": int(layer.slots.window),
             "sliding_window": min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
             "scale": float(attention.scale),
             "group": query.shape[1] // keys.shape[1],
-            "largest": max(layer.sizes),
+            "largest": max(layer.slots.sizes),
             "longest": requests.longest,
-            "plain": int(layer.window + quantizer.sinks) if quantizer else 0,
             "hadamard_ptr": hadamard(keys.shape[2], keys.device, keys.dtype) if quantizer else None,
             "smoothing_ptr": attention.smoothing.table if quantizer and attention.smoothing else None,
             "frequencies_ptr": rope.frequencies if rope else None,
             "PERIOD": attention.period,
             "PAIRS": len(rope.frequencies) if rope else 0,
             "BITS": quantizer.bits if quantizer else 0,
-            "CODE": tl.int16 if quantizer and quantizer.code_dtype == torch.int16 else tl.uint8,
-            "PRIORITY": tl.float32 if quantizer else tl.float64,
+            "CODE": _DTYPES[fields["codes"].dtype] if quantizer else None,
+            "PRIORITY": _DTYPES[fields["priorities"].dtype],
             "GATED": layer.eviction == "gated",
             "SOFTCAP": attention.softcap,
             "DIM": query.shape[2],

@@ -8,7 +8,17 @@ import triton
 import triton.language as tl
 
 from kvpop.kernels.draws import FIRST_MULTIPLIER, SECOND_MULTIPLIER
-from kvpop.kernels.paged.gpu_pages import SIZES, field_of, request_of
+from kvpop.kernels.paged.gpu_pages import (
+    ALL_TIER,
+    COUNT,
+    PAGE,
+    PROTECTED,
+    SEEN,
+    SIZES,
+    column_of,
+    field_of,
+    segment_of,
+)
 
 _FIRST_MULTIPLIER = tl.constexpr(FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(SECOND_MULTIPLIER)
@@ -17,11 +27,11 @@ _LAST = tl.constexpr(2**62)
 
 @triton.jit(do_not_specialize=SIZES)
 def walk_kernel(
-    memory_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
     stride: tl.tensor,
     priorities_at: tl.tensor,
     positions_at: tl.tensor,
-    bounds_ptr: tl.tensor,
+    segments_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     window: tl.tensor,
     sliding_window: tl.tensor,
@@ -38,9 +48,13 @@ def walk_kernel(
     """A program lets one head's tokens in, one at a time."""
     request = tl.program_id(0)
     head = tl.program_id(1)
-    page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
-    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    page = column_of(requests_ptr, request, PAGE)
+    count = column_of(requests_ptr, request, COUNT)
+    seen = column_of(requests_ptr, request, SEEN)
+    protected = column_of(requests_ptr, request, PROTECTED)
+    first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
+    priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
+    positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
     row = request.to(tl.int64) * tl.num_programs(1) + head
     if count == 0:
         return
@@ -48,10 +62,10 @@ def walk_kernel(
     ends = ends_ptr + row * (largest + longest)
     for offset in range(0, largest + count, BLOCK):
         index = offset + tl.arange(0, BLOCK)
-        held = tl.load(positions + index, mask=index < size, other=-1)
-        age = tl.where(index < largest, seen - held, largest - index).to(tl.int64)
+        position = tl.load(positions + index, mask=index < size, other=-1)
+        age = tl.where(index < largest, seen - position, largest - index).to(tl.int64)
         end = tl.where(
-            (index < largest) & (held < 0), 0, tl.maximum(tl.minimum(sliding_window - age, count), 0)
+            (index < largest) & (position < 0), 0, tl.maximum(tl.minimum(sliding_window - age, count), 0)
         )
         tl.store(ends + index, end.to(tl.int32), mask=index < largest + count)
 
@@ -122,7 +136,7 @@ def _contest(
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The slot of the loser, among the token that leaves the ring and those after the ring."""
+    """Return the slot of the loser, among the token that leaves the ring and those after the ring."""
     ring = now % window
     stop = tl.minimum(size, now + 1)
     lowest = tl.full([BLOCK], float("inf"), tl.float64)
@@ -133,17 +147,17 @@ def _contest(
         index = offset + tl.arange(0, BLOCK)
         slots = tl.where(index < window, ring, index)
         exists = index < tl.maximum(stop, window)
-        held = tl.load(positions + slots, mask=exists, other=0)
+        position = tl.load(positions + slots, mask=exists, other=0)
         standing = tl.load(priorities + slots, mask=exists, other=0.0).to(tl.float64)
-        age = held.to(tl.int64) + 1
+        age = position.to(tl.int64) + 1
         if streams_ptr is not None:
-            standing = _draws(tl.load(streams_ptr + head), now, held).to(tl.float64)
+            standing = _draws(tl.load(streams_ptr + head), now, position).to(tl.float64)
         if GATED:
-            dropped = (index < window) & (standing < 0) & (held >= protected)
+            dropped = (index < window) & (standing < 0) & (position >= protected)
             standing = tl.where(dropped, float("-inf"), standing)
             age = tl.zeros_like(age)
-        standing = tl.where(held < protected, float("inf"), standing)
-        standing = tl.where((held < 0) | (now - held >= sliding_window), float("-inf"), standing)
+        standing = tl.where(position < protected, float("inf"), standing)
+        standing = tl.where((position < 0) | (now - position >= sliding_window), float("-inf"), standing)
         age = tl.where(exists, (age << 30) | slots, _LAST)
         worse = exists & ((standing < lowest) | ((standing == lowest) & (age < oldest)))
         lowest = tl.where(worse, standing, lowest)
@@ -153,7 +167,7 @@ def _contest(
 
 @triton.jit
 def _draws(stream: tl.tensor, now: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """As `random_draws`."""
+    """Compute `random_draws`."""
     round_key = _mix(_mix((now ^ stream).to(tl.uint32)) ^ (stream >> 32).to(tl.uint32))
     return _mix(round_key ^ _mix(positions.to(tl.uint32)))
 
@@ -167,11 +181,11 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=SIZES)
 def rank_kernel(
-    memory_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
     stride: tl.tensor,
     priorities_at: tl.tensor,
     positions_at: tl.tensor,
-    bounds_ptr: tl.tensor,
+    segments_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     window: tl.tensor,
     arriving_ptr: tl.tensor,
@@ -182,15 +196,19 @@ def rank_kernel(
     PRIORITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The ends without a walk, where priorities last and nothing expires. A program finds a block of them.
+    """Find the ends without a walk, where priorities last and nothing expires. A program finds a block of them.
 
     A token is evicted once as many better ones have left the ring as the head has other slots.
     """
     request = tl.program_id(0)
     head = tl.program_id(1)
-    page, _first, count, seen, protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
-    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    page = column_of(requests_ptr, request, PAGE)
+    count = column_of(requests_ptr, request, COUNT)
+    seen = column_of(requests_ptr, request, SEEN)
+    protected = column_of(requests_ptr, request, PROTECTED)
+    first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
+    priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
+    positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
     row = request.to(tl.int64) * tl.num_programs(1) + head
     arriving = arriving_ptr + row * longest
     kept = size - window
@@ -220,11 +238,11 @@ def rank_kernel(
 
 @triton.jit(do_not_specialize=SIZES)
 def place_kernel(
-    memory_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
     stride: tl.tensor,
     priorities_at: tl.tensor,
     positions_at: tl.tensor,
-    bounds_ptr: tl.tensor,
+    segments_ptr: tl.tensor,
     requests_ptr: tl.tensor,
     window: tl.tensor,
     arriving_ptr: tl.tensor,
@@ -239,9 +257,12 @@ def place_kernel(
     """After `rank_kernel`: a program gives one head's survivors the slots of the evicted, in order."""
     request = tl.program_id(0)
     head = tl.program_id(1)
-    page, _first, count, seen, _protected, start, size = request_of(requests_ptr, bounds_ptr, request, head)
-    priorities = field_of(memory_ptr, stride, page, priorities_at, PRIORITY) + start
-    positions = field_of(memory_ptr, stride, page, positions_at, tl.int32) + start
+    page = column_of(requests_ptr, request, PAGE)
+    count = column_of(requests_ptr, request, COUNT)
+    seen = column_of(requests_ptr, request, SEEN)
+    first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
+    priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
+    positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
     row = request.to(tl.int64) * tl.num_programs(1) + head
     arriving = arriving_ptr + row * longest
     ends = ends_ptr + row * (largest + longest)
@@ -292,7 +313,7 @@ def _contestants(
     count: tl.tensor,
     delay: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Priorities and positions of a head's tokens in this order: the `kept`, the ring by age, the new."""
+    """Load priorities and positions of a head's tokens in this order: the `kept`, the ring by age, the new."""
     is_kept = index < kept
     position = tl.load(positions + window + index, mask=is_kept & (window + index < seen), other=-1)
     position = tl.where(is_kept, position, tl.maximum(seen - window + index - kept, -1))
@@ -307,7 +328,7 @@ def _contestants(
 def _source(
     index: tl.tensor, kept: tl.tensor, window: tl.tensor, seen: tl.tensor, largest: tl.tensor
 ) -> tl.tensor:
-    """Where `ends` has each of `_contestants`."""
+    """Return where `ends` has each of `_contestants`."""
     position = tl.maximum(seen - window + index - kept, 0)
     return tl.where(
         index < kept, window + index, tl.where(position < seen, position % window, largest + position - seen)

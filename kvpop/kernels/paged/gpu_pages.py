@@ -3,42 +3,61 @@
 import triton
 import triton.language as tl
 
+from kvpop.kernels.paged import requests, spec
+
+# Triton's code can read only those globals that are marked as constants.
+PAGE = tl.constexpr(requests.PAGE)
+START = tl.constexpr(requests.START)
+COUNT = tl.constexpr(requests.COUNT)
+SEEN = tl.constexpr(requests.SEEN)
+PROTECTED = tl.constexpr(requests.PROTECTED)
+ALL_TIER = tl.constexpr(spec.ALL_SLOTS)
+FULL_PRECISION_TIER = tl.constexpr(spec.FULL_PRECISION_SLOTS)
+_QUANTIZED_TIER = tl.constexpr(spec.QUANTIZED_SLOTS)
+_COLUMNS = tl.constexpr(requests.COLUMNS)
+_TIERS = tl.constexpr(spec.TIERS)
+_SEGMENT_COLUMNS = tl.constexpr(spec.SEGMENT_COLUMNS)
+_FIRST_ROW = tl.constexpr(spec.FIRST_ROW)
+_ROW_COUNT = tl.constexpr(spec.ROW_COUNT)
+
 # These change from call to call or layer to layer, and must not cause a recompilation.
-SIZES = ["window", "sliding_window", "delay", "largest", "longest", "heads", "group", "plain"]
+SIZES = ["window", "sliding_window", "delay", "largest", "longest", "heads", "group"]
 SIZES += ["priorities_at", "positions_at", "scales_at", "share", "splits"]
 
 
 @triton.jit
-def request_of(
-    requests_ptr: tl.tensor, bounds_ptr: tl.tensor, request: tl.tensor, head: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """The request's row of the table, then the head's first slot and its count of slots."""
-    row = requests_ptr + request * 5
-    start = tl.load(bounds_ptr + head)
-    size = tl.load(bounds_ptr + head + 1) - start
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), start, size
+def column_of(requests_ptr: tl.tensor, request: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    """Load one number of a request's row in `Requests.table`."""
+    return tl.load(requests_ptr + request * _COLUMNS + COLUMN)
 
 
 @triton.jit
-def plain_of(
-    head: tl.tensor, start: tl.tensor, size: tl.tensor, plain: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The head's first plain slot in the layer, and their count. `plain` is that count, or 0 if all are."""
-    return tl.where(plain > 0, head * plain, start), tl.where(plain > 0, plain, size)
+def segment_of(segments_ptr: tl.tensor, head: tl.tensor, TIER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Load a head's first row in the fields of a tier, and its count of rows, from `LayerSlots.segments`."""
+    segment = segments_ptr + (head * _TIERS + TIER) * _SEGMENT_COLUMNS
+    return tl.load(segment + _FIRST_ROW), tl.load(segment + _ROW_COUNT)
+
+
+@triton.jit
+def quantized_row_zero(segments_ptr: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Return what to add to a head's quantized slot for its row. Those slots follow the ones in full precision."""
+    first_row, _quantized_size = segment_of(segments_ptr, head, _QUANTIZED_TIER)
+    _full_precision_start, full_precision_size = segment_of(segments_ptr, head, FULL_PRECISION_TIER)
+    return first_row - full_precision_size
 
 
 @triton.jit
 def field_of(
-    memory_ptr: tl.tensor, stride: tl.tensor, page: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr
+    pages_ptr: tl.tensor, stride: tl.tensor, page: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    return (memory_ptr + page.to(tl.int64) * stride + offset).to(tl.pointer_type(DTYPE))
+    return (pages_ptr + page.to(tl.int64) * stride + offset).to(tl.pointer_type(DTYPE))
 
 
 @triton.jit
 def load_rows(
     base: tl.tensor, rows: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
-    """Of vectors `[..., DIM]`: `[rows, BLOCK_D]`, zero where not `wanted`. A dirty slot must never be read."""
+    """Load vectors of `DIM` numbers as `[rows, BLOCK_D]`, zero where not `wanted`. A dirty slot must never be read."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     return tl.load(
         base + rows[:, None].to(tl.int64) * DIM + dims, mask=wanted[:, None] & (dims < DIM), other=0

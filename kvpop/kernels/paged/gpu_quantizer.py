@@ -12,10 +12,10 @@ _LARGEST_ORDER = tl.constexpr(LARGEST_ORDER)
 
 
 @triton.jit
-def spread(
+def hadamard_transform(
     vectors: tl.tensor, hadamard_ptr: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
-    """`[n, BLOCK_D]` times the Hadamard matrix, as fp32. The matrix repeats its first corner."""
+    """Multiply `[n, BLOCK_D]` by the Hadamard matrix, giving fp32. The matrix repeats its first corner."""
     WIDTH: tl.constexpr = min(BLOCK_D, _LARGEST_ORDER)
     dims = tl.arange(0, WIDTH)
     parts = tl.reshape(vectors, [vectors.shape[0] * BLOCK_D // WIDTH, WIDTH])
@@ -35,8 +35,10 @@ def store_quantized(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    key_codes, key_scales = _rounded(spread(keys, hadamard_ptr, DIM, BLOCK_D), BITS + 1, DIM)
-    value_codes, value_scales = _rounded(spread(values, hadamard_ptr, DIM, BLOCK_D), BITS - 1, DIM)
+    key_codes, key_scales = _rounded(hadamard_transform(keys, hadamard_ptr, DIM, BLOCK_D), BITS + 1, DIM)
+    value_codes, value_scales = _rounded(
+        hadamard_transform(values, hadamard_ptr, DIM, BLOCK_D), BITS - 1, DIM
+    )
     store_rows(codes_ptr, rows, wanted, (key_codes << (BITS - 1)) | value_codes, DIM, BLOCK_D)
     tl.store(scales_ptr + 2 * rows.to(tl.int64), key_scales, mask=wanted)
     tl.store(scales_ptr + 2 * rows.to(tl.int64) + 1, value_scales, mask=wanted)
@@ -53,7 +55,7 @@ def load_quantized(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Keys and values that still lack their product with the Hadamard matrix; zero where not `wanted`."""
+    """Load keys and values that still lack the Hadamard transform; zero where not `wanted`."""
     codes = load_rows(codes_ptr, rows, wanted, DIM, BLOCK_D).to(tl.int32)
     scales = scales_ptr + 2 * rows.to(tl.int64)
     key_scales = _widened(tl.load(scales, mask=wanted, other=0))[:, None]
@@ -66,13 +68,13 @@ def load_quantized(
 
 @triton.jit
 def _as_float(counts: tl.tensor) -> tl.tensor:
-    """Of integers below 2**23, by way of a float's last bits: a card converts at an eighth of the rate that it adds."""
+    """Convert integers below 2**23 by way of a float's last bits: a card converts at an eighth of its rate of adds."""
     return (counts | 0x4B000000).to(tl.float32, bitcast=True) - 2**23
 
 
 @triton.jit
 def _rounded(vectors: tl.tensor, BITS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Their codes, and the bits of their bf16 scales, which older cards have no type for."""
+    """Return the vectors' codes, and the bits of their bf16 scales, which older cards have no type for."""
     half = tl.full([1], 2 ** (BITS - 1), tl.float32)
     step = tl.div_rn(tl.maximum(tl.max(tl.abs(vectors), 1), _TINY), half + 0.5)
     levels = tl.minimum(tl.maximum(tl.floor(tl.div_rn(vectors, step[:, None])), -half), half - 1)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from kvpop.kernels.paged.gpu_pages import SIZES, store_rows
+from kvpop.kernels.paged.gpu_pages import COUNT, SEEN, SIZES, START, column_of, store_rows
 from kvpop.kernels.paged.rope import KINDS
 
 _TURN = tl.constexpr(2 * math.pi)
@@ -25,25 +25,27 @@ def rotate_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill in `rotated` `[T, Hq, KINDS - 1, D]` for a chunk past the period. Attention has no registers to spare."""
-    row = requests_ptr + tl.program_id(2) * 5
-    asking = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    first = tl.load(row + 1)
-    count = tl.load(row + 2)
-    seen = tl.load(row + 3)
-    rows = (first + asking) * tl.num_programs(1) + tl.program_id(1)
+    request = tl.program_id(2)
+    query_index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    start = column_of(requests_ptr, request, START)
+    count = column_of(requests_ptr, request, COUNT)
+    seen = column_of(requests_ptr, request, SEEN)
+    rows = (start + query_index) * tl.num_programs(1) + tl.program_id(1)
     for kind in range(1, tl.where(seen + count > PERIOD, KIND_COUNT, 1)):
         query = load_rotated(
-            query_ptr, rows, asking < count, seen + asking, kind + 0 * rows, True, frequencies_ptr, PERIOD, PAIRS,
-            DIM, BLOCK_D,
+            query_ptr, rows, query_index < count, seen + query_index, kind + 0 * rows, True, frequencies_ptr,
+            PERIOD, PAIRS, DIM, BLOCK_D,
         )  # fmt: skip
-        store_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, asking < count, query, DIM, BLOCK_D)
+        store_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, query_index < count, query, DIM, BLOCK_D)
 
 
 @triton.jit
-def kind_of(positions: tl.tensor, asked: tl.tensor, PERIOD: tl.constexpr) -> tl.tensor:
-    """As `Rope.kinds` for one query, but 0 for all keys until the positions have wrapped round."""
+def kind_of(positions: tl.tensor, query_positions: tl.tensor, PERIOD: tl.constexpr) -> tl.tensor:
+    """Return `Rope.kinds` for one query, but 0 for all keys until the positions have wrapped round."""
     blocks = (positions.to(tl.uint32) // (PERIOD // 2)).to(tl.int32)
-    return (blocks & (asked >= PERIOD).to(tl.int32)) + tl.where(blocks < asked // (PERIOD // 2) - 1, 2, 0)
+    return (blocks & (query_positions >= PERIOD).to(tl.int32)) + tl.where(
+        blocks < query_positions // (PERIOD // 2) - 1, 2, 0
+    )
 
 
 @triton.jit
@@ -72,7 +74,7 @@ def load_rotated(
     query_ptr: tl.tensor,
     rows: tl.tensor,
     wanted: tl.tensor,
-    asked: tl.tensor,
+    query_positions: tl.tensor,
     kinds: tl.tensor,
     wrapped: tl.tensor,
     frequencies_ptr: tl.tensor,
@@ -81,7 +83,7 @@ def load_rotated(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_rows`, for the queries at `asked`, each rotated to meet its own of the `kinds` of key."""
+    """Load the queries at `query_positions`, each rotated to meet its own of the `kinds` of key."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     vectors = query_ptr + rows[:, None].to(tl.int64) * DIM
     exists = wanted[:, None] & (dims < DIM)
@@ -89,7 +91,7 @@ def load_rotated(
     if frequencies_ptr is not None:  # noqa: SIM102
         if wrapped:
             half = PERIOD // 2
-            phase = asked % PERIOD
+            phase = query_positions % PERIOD
             shifts = tl.where(
                 kinds >= 2, kinds % 2 * half + PERIOD - 1 - phase, tl.where(phase < half, kinds * PERIOD, 0)
             )

@@ -14,13 +14,15 @@ KINDS = 4
 
 
 class Rope(NamedTuple):
+    """One layer's rotary embedding."""
+
     frequencies: Tensor
-    """fp32 `[pairs]`, in radians a position. Pair `i` is dimensions `i` and `i + pairs`; any others do not turn."""
+    """fp32 `[pairs]`, in radians a position. Pair `i` is dimensions `i` and `i + pairs`; any others are not rotated."""
     period: int
-    """Even."""
+    """The length that the model was trained on, as an even number."""
 
     def rotated(self, vectors: Tensor, shifts: Tensor) -> Tensor:
-        """`vectors` `[..., D]` as fp32, as if they stood `shifts` `[...]` positions later."""
+        """Return `vectors` `[..., D]` as fp32, as if they stood `shifts` `[...]` positions later."""
         pairs = len(self.frequencies)
         vectors = vectors.float()
         angles = shifts[..., None].double() * self.frequencies.to(vectors.device)
@@ -29,24 +31,24 @@ class Rope(NamedTuple):
         first, second, rest = vectors.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    def kinds(self, asked: Tensor, positions: Tensor) -> Tensor:
-        """Of the keys at `positions`, for the queries at `asked`."""
+    def kinds(self, query_positions: Tensor, positions: Tensor) -> Tensor:
+        """Return the kinds of the keys at `positions`, for the queries at `query_positions`."""
         blocks = positions // (self.period // 2)
-        return blocks % 2 + 2 * (asked // (self.period // 2) - blocks > 1)
+        return blocks % 2 + 2 * (query_positions // (self.period // 2) - blocks > 1)
 
-    def shifts(self, asked: Tensor, kind: int | Tensor) -> Tensor:
-        """How far the queries at `asked` are rotated to meet the keys of a `kind`."""
+    def shifts(self, query_positions: Tensor, kind: int | Tensor) -> Tensor:
+        """Return how far the queries at `query_positions` are rotated to meet the keys of a `kind`."""
         half = self.period // 2
-        phase = asked % self.period
+        phase = query_positions % self.period
         stopped = (kind % 2 * half + self.period - 1 - phase) * (kind >= 2)
         return stopped + self.period * ((phase < half) & (kind == 1))
 
-    def products(self, queries: Tensor, asked: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
-        """fp32 `[..., m, n]`, of `queries` `[..., m, D]` at `asked` `[..., m]` and `keys` `[..., n, D]`."""
+    def products(self, queries: Tensor, query_positions: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """Multiply `queries` `[..., m, D]` by `keys` `[..., n, D]`, each at its positions: fp32 `[..., m, n]`."""
         products = queries.float() @ keys.float().mT
-        if (asked >= self.period).any():
-            kinds = self.kinds(asked[..., None], positions[..., None, :])
+        if (query_positions >= self.period).any():
+            kinds = self.kinds(query_positions[..., None], positions[..., None, :])
             for kind in range(1, KINDS):
-                rotated = self.rotated(queries, self.shifts(asked, kind))
+                rotated = self.rotated(queries, self.shifts(query_positions, kind))
                 products = products.where(kinds != kind, rotated @ keys.float().mT)
         return products

@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     softcap: float | None = None
 
 
-class Wanted(NamedTuple):
+class WantedGradients(NamedTuple):
     """Which gradients the backward pass must return."""
 
     query: bool
@@ -47,7 +47,7 @@ class DevicePath(Protocol):
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]: ...
 
     def backward(
-        self, inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted
+        self, inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: WantedGradients
     ) -> Gradients:
         """A logit's gradient is `probability * (grad_out . value - baseline)`; `baseline` is `[b, Hq, T]`."""
 
@@ -114,7 +114,7 @@ class _SparseAttention(torch.autograd.Function):
         inputs = Inputs(
             query, keys, values, ends, ctx.scale, _gates(priorities, cutoffs, ctx.window), ctx.softcap
         )
-        wanted = Wanted(*ctx.needs_input_grad[: len(sources)])
+        wanted = WantedGradients(*ctx.needs_input_grad[: len(sources)])
         with torch.autocast(query.device.type, enabled=False):
             # The LSE's derivative by a logit is that logit's probability, so it only shifts the baseline.
             baseline = (grad_out.float() * out).sum(-1) - grad_lse

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvpop.kernels.arithmetic import LN_2, as_fp32_array
 from kvpop.kernels.cpu_threads import share_tasks
-from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
+from kvpop.kernels.sparse.autograd import Gradients, Inputs, WantedGradients
 from kvpop.kernels.sparse.cpu_backward import Sums, Upstream, differentiate
 from kvpop.kernels.sparse.cpu_blocks import Arrays
 from kvpop.kernels.sparse.cpu_forward import attend
@@ -26,7 +26,9 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out.to(inputs.query.dtype), lse
 
 
-def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
+def backward(
+    inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: WantedGradients
+) -> Gradients:
     arrays = _arrays(inputs)
     upstream = Upstream(*(as_fp32_array(tensor.flatten(0, 1)) for tensor in (lse, grad_out, baseline)))
     parts = min(_MOST_PARTS, -(-2 * torch.get_num_threads() // len(arrays.keys)))

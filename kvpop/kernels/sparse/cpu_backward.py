@@ -59,7 +59,7 @@ def differentiate(counter: np.ndarray, arrays: Arrays, upstream: Upstream, sums:
 def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums: Sums, part: int) -> None:
     group = len(arrays.query) // len(arrays.keys)
     dim = arrays.query.shape[2]
-    asking = new_tiles(group, dim)
+    query_tiles = new_tiles(group, dim)
     grad_out = new_tiles(group, dim)
     grad_query = new_tiles(group, dim)
     lse = new_tiles(1, group)[0]
@@ -68,7 +68,7 @@ def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums:
     lse[:] = np.inf
     heads = slice(block.head * group, (block.head + 1) * group)
     for member, head in enumerate(range(heads.start, heads.stop)):
-        to_lanes(asking[member], arrays.query[head, block.first : block.stop], arrays.scale / LN_2)
+        to_lanes(query_tiles[member], arrays.query[head, block.first : block.stop], arrays.scale / LN_2)
         to_lanes(grad_out[member], upstream.grad_out[head, block.first : block.stop], 1.0)
         for lane in range(block.stop - block.first):
             lse[member, lane] = upstream.lse[head, block.first + lane] / LN_2
@@ -87,7 +87,7 @@ def _differentiate_block(arrays: Arrays, block: Block, upstream: Upstream, sums:
             for row in range(count):
                 store(grads, row, subtract(0, load(baseline, member)))
             add_products(grads, grads, block.values[:count], grad_out[member])
-            fill_logits(weights, arrays, block, count, asking[member])
+            fill_logits(weights, arrays, block, count, query_tiles[member])
             for row in range(count):
                 store(weights, row, exp2(subtract(load(weights, row), load(lse, member))))
                 store(grads, row, multiply(load(grads, row), load(weights, row)))

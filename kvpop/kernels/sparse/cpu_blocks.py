@@ -82,13 +82,13 @@ def gather_tile(arrays: Arrays, block: Block, start: int) -> int:
 
 
 @compiled
-def fill_logits(logits: np.ndarray, arrays: Arrays, block: Block, count: int, asking: np.ndarray) -> None:
+def fill_logits(logits: np.ndarray, arrays: Arrays, block: Block, count: int, query_tile: np.ndarray) -> None:
     """Of the tile's first `count` keys, for one head's scaled queries."""
     if not arrays.softcap:
-        add_products(logits, block.bias, block.keys[:count], asking)
+        add_products(logits, block.bias, block.keys[:count], query_tile)
         return
     logits[:count] = 0
-    add_products(logits, logits, block.keys[:count], asking)
+    add_products(logits, logits, block.keys[:count], query_tile)
     for row in range(count):
         bounded = capped(load(logits, row), arrays.softcap)
         store(block.slopes, row, subtract(1, multiply(multiply(bounded, bounded), arrays.softcap**-2.0)))

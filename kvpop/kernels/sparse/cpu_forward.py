@@ -36,7 +36,7 @@ def attend(counter: np.ndarray, arrays: Arrays, out: np.ndarray, lse: np.ndarray
 def _attend_block(arrays: Arrays, block: Block, out: np.ndarray, lse: np.ndarray) -> None:
     group = len(out) // len(arrays.keys)
     dim = out.shape[2]
-    asking = new_tiles(group, dim)
+    query_tiles = new_tiles(group, dim)
     sums = new_tiles(group, dim)
     logits = new_tiles(1, ROWS)[0]
     peaks = new_tiles(1, group)[0]
@@ -44,12 +44,12 @@ def _attend_block(arrays: Arrays, block: Block, out: np.ndarray, lse: np.ndarray
     peaks[:] = NO_PEAK
     for member in range(group):
         query = arrays.query[block.head * group + member, block.first : block.stop]
-        to_lanes(asking[member], query, arrays.scale / LN_2)
+        to_lanes(query_tiles[member], query, arrays.scale / LN_2)
 
     count = gather_tile(arrays, block, np.int64(0))
     while count:
         for member in range(group):
-            fill_logits(logits, arrays, block, count, asking[member])
+            fill_logits(logits, arrays, block, count, query_tiles[member])
             scale_rows(sums[member], advance_softmax(logits[:count], peaks, totals, member))
             add_products(sums[member], sums[member], block.values[:count].T, logits)
         count = gather_tile(arrays, block, block.tokens[count - 1] + 1)

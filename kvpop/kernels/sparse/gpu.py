@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvpop.kernels.gpu_tiles import Tiling, Tilings
 from kvpop.kernels.sparse import gpu_flash as flash
-from kvpop.kernels.sparse.autograd import Gradients, Inputs, Wanted
+from kvpop.kernels.sparse.autograd import Gradients, Inputs, WantedGradients
 from kvpop.kernels.sparse.gpu_blocks import alive_keys, is_dense
 from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kernel, query_grad_kernel
 
@@ -46,7 +46,9 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def backward(inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: Wanted) -> Gradients:
+def backward(
+    inputs: Inputs, lse: Tensor, grad_out: Tensor, baseline: Tensor, wanted: WantedGradients
+) -> Gradients:
     """One kernel for the queries' side and one for the keys'; each runs only if it is wanted."""
     query = inputs.query
     keys = inputs.keys

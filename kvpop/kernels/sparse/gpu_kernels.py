@@ -1,6 +1,6 @@
 """Sparse attention's Triton kernels.
 
-`head` counts query heads over the batch and `row` KV heads. `asking` indexes the T queries, and `tokens` the
+`head` counts query heads over the batch and `row` KV heads. `query_index` indexes the T queries, and `tokens` the
 N keys. Without `alive_ptr` the attention is dense and causal; without `priorities_ptr` it has no gates.
 """
 
@@ -53,8 +53,8 @@ def forward_kernel(
     first = tl.program_id(0) * BLOCK_Q
     head = tl.program_id(1)
     row = head // group
-    asking = first + tl.arange(0, BLOCK_Q)
-    query = load_vectors(query_ptr, head, asking, queries, DIM, BLOCK_D)
+    query_index = first + tl.arange(0, BLOCK_Q)
+    query = load_vectors(query_ptr, head, query_index, queries, DIM, BLOCK_D)
     listing, count = _find_list(counts_ptr, row, first, first + BLOCK_Q, queries)
 
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
@@ -64,7 +64,7 @@ def forward_kernel(
         tokens = _listed_tokens(alive_ptr, listing, width, start, BLOCK_K)
         keys = load_vectors(keys_ptr, row, tokens, length, DIM, BLOCK_D)
         logits, _bends, _slopes = _logits(
-            dot(query, tl.trans(keys)), asking[:, None], tokens[None, :],
+            dot(query, tl.trans(keys)), query_index[:, None], tokens[None, :],
             ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         weights, shrink, peak, total = advance_softmax(logits, peak, total)
@@ -74,10 +74,10 @@ def forward_kernel(
 
     # A query that sees anything has a total of at least 1, its peak's own weight.
     total = tl.maximum(total, 1.0)
-    pointers, exists = locate_vectors(out_ptr, head, asking, queries, DIM, BLOCK_D)
+    pointers, exists = locate_vectors(out_ptr, head, query_index, queries, DIM, BLOCK_D)
     tl.store(pointers, (out / total[:, None]).to(query.dtype), mask=exists)
     lse = (peak + tl.log2(total)) * LN_2
-    tl.store(lse_ptr + head.to(tl.int64) * queries + asking, lse, mask=asking < queries)
+    tl.store(lse_ptr + head.to(tl.int64) * queries + query_index, lse, mask=query_index < queries)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -111,11 +111,11 @@ def query_grad_kernel(
     first = tl.program_id(0) * BLOCK_Q
     head = tl.program_id(1)
     row = head // group
-    asking = first + tl.arange(0, BLOCK_Q)
-    query = load_vectors(query_ptr, head, asking, queries, DIM, BLOCK_D)
-    grad_out = load_vectors(grad_out_ptr, head, asking, queries, DIM, BLOCK_D)
-    lse = load_scalars(lse_ptr, head, asking, queries, float("inf")) * LOG2_E
-    baseline = load_scalars(baseline_ptr, head, asking, queries, 0.0)
+    query_index = first + tl.arange(0, BLOCK_Q)
+    query = load_vectors(query_ptr, head, query_index, queries, DIM, BLOCK_D)
+    grad_out = load_vectors(grad_out_ptr, head, query_index, queries, DIM, BLOCK_D)
+    lse = load_scalars(lse_ptr, head, query_index, queries, float("inf")) * LOG2_E
+    baseline = load_scalars(baseline_ptr, head, query_index, queries, 0.0)
     listing, count = _find_list(counts_ptr, row, first, first + BLOCK_Q, queries)
 
     grad_query = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
@@ -125,7 +125,7 @@ def query_grad_kernel(
         keys = load_vectors(keys_ptr, row, tokens, length, DIM, BLOCK_D)
         values = load_vectors(values_ptr, row, tokens, length, DIM, BLOCK_D)
         logits, bends, slopes = _logits(
-            dot(query, tl.trans(keys)), asking[:, None], tokens[None, :],
+            dot(query, tl.trans(keys)), query_index[:, None], tokens[None, :],
             ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         grad_logits = tl.exp2(logits - lse[:, None]) * (dot(grad_out, tl.trans(values)) - baseline[:, None])
@@ -135,10 +135,14 @@ def query_grad_kernel(
             grad_cutoffs -= tl.sum(grad_logits * slopes, 1)
 
     if grad_query_ptr is not None:
-        pointers, exists = locate_vectors(grad_query_ptr, head, asking, queries, DIM, BLOCK_D)
+        pointers, exists = locate_vectors(grad_query_ptr, head, query_index, queries, DIM, BLOCK_D)
         tl.store(pointers, (grad_query * scale).to(query.dtype), mask=exists)
     if grad_cutoffs_ptr is not None:
-        tl.store(grad_cutoffs_ptr + head.to(tl.int64) * queries + asking, grad_cutoffs, mask=asking < queries)
+        tl.store(
+            grad_cutoffs_ptr + head.to(tl.int64) * queries + query_index,
+            grad_cutoffs,
+            mask=query_index < queries,
+        )
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -186,13 +190,13 @@ def key_grad_kernel(
     blocks = tl.cdiv(tl.minimum(queries - first, SPAN), BLOCK_Q)
     for step in range(group * blocks):
         head = row * group + step // blocks
-        asking = first + step % blocks * BLOCK_Q + tl.arange(0, BLOCK_Q)
-        query = load_vectors(query_ptr, head, asking, queries, DIM, BLOCK_D)
-        grad_out = load_vectors(grad_out_ptr, head, asking, queries, DIM, BLOCK_D)
-        lse = load_scalars(lse_ptr, head, asking, queries, float("inf")) * LOG2_E
-        baseline = load_scalars(baseline_ptr, head, asking, queries, 0.0)
+        query_index = first + step % blocks * BLOCK_Q + tl.arange(0, BLOCK_Q)
+        query = load_vectors(query_ptr, head, query_index, queries, DIM, BLOCK_D)
+        grad_out = load_vectors(grad_out_ptr, head, query_index, queries, DIM, BLOCK_D)
+        lse = load_scalars(lse_ptr, head, query_index, queries, float("inf")) * LOG2_E
+        baseline = load_scalars(baseline_ptr, head, query_index, queries, 0.0)
         logits, bends, slopes = _logits(
-            dot(keys, tl.trans(query)), asking[None, :], tokens[:, None],
+            dot(keys, tl.trans(query)), query_index[None, :], tokens[:, None],
             ends_ptr, priorities_ptr, cutoffs_ptr, row, scale, queries, length, window, SOFTCAP,
         )  # fmt: skip
         probabilities = tl.exp2(logits - lse[None, :])
@@ -241,7 +245,7 @@ def _listed_tokens(
 @triton.jit
 def _logits(
     products: tl.tensor,
-    asking: tl.tensor,
+    query_index: tl.tensor,
     tokens: tl.tensor,
     ends_ptr: tl.tensor,
     priorities_ptr: tl.tensor,
@@ -255,15 +259,15 @@ def _logits(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's base-2 logits, -inf where hidden; the soft cap's derivative; and each gate's derivative by its priority.
 
-    `asking` and `tokens` broadcast against `products`, so a tile may lie either way round.
+    `query_index` and `tokens` broadcast against `products`, so a tile may lie either way round.
     """
-    now = asking + (length - queries)
+    now = query_index + (length - queries)
     logits = logits_of(products, scale, SOFTCAP)
     bends = 1.0 if SOFTCAP is None else 1 - logits * logits * (LN_2 / SOFTCAP) * (LN_2 / SOFTCAP)
     slopes = tl.zeros_like(products)
     if priorities_ptr is not None:
         priorities = load_scalars(priorities_ptr, row, tokens, length, 0.0)
-        margins = (priorities - load_scalars(cutoffs_ptr, row, asking, queries, 0.0)) * LOG2_E
+        margins = (priorities - load_scalars(cutoffs_ptr, row, query_index, queries, 0.0)) * LOG2_E
         gated = tokens <= now - window
         odds = tl.exp2(-tl.abs(margins))
         logits += tl.where(gated, tl.minimum(margins, 0.0) - tl.log2(1.0 + odds), 0.0)
