@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from kvpop.policy import Held, RoundPolicy
+from kvpop.policy import CachedTokens, RoundPolicy
 
 _NEIGHBOURS = 5
 
@@ -22,10 +22,10 @@ class SnapKV(RoundPolicy):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"candidates": self.candidates or None}
 
-    def rate(self, held: Held) -> Tensor:
+    def rate(self, held: CachedTokens) -> Tensor:
         scores = self.rate_among(held.before_window() if self.candidates else held)
         return functional.pad(scores, (0, held.positions.shape[-1] - scores.shape[-1]))
 
-    def rate_among(self, held: Held) -> Tensor:
+    def rate_among(self, held: CachedTokens) -> Tensor:
         attention = held.attention().mean(2).sum(2) / held.now.clamp(max=self.queries)
         return functional.avg_pool1d(attention, _NEIGHBOURS, stride=1, padding=_NEIGHBOURS // 2)

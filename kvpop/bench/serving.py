@@ -169,4 +169,4 @@ def _drive(llm: Any, load: Load) -> ServingRun:
 def _has_evicted(model: Any) -> bool:
     """Whether some head holds a position beyond its count of slots."""
     pool = model.pages.engine.pool
-    return bool(pool.view("positions").max() >= min(map(min, pool.layout.sizes)))
+    return bool(pool.view("positions").max() >= min(map(min, pool.spec.sizes)))

@@ -5,7 +5,7 @@ from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.evictor import Eviction, Evictor, PolicyState
 from kvpop.policy.identity import ModelIdentity
-from kvpop.policy.rounds import Held, RoundPolicy
+from kvpop.policy.rounds import CachedTokens, RoundPolicy
 from kvpop.policy.rule import LayerRule
 from kvpop.policy.shape import LinearState, ModelShape
 from kvpop.policy.sizes import parse_bytes
@@ -14,9 +14,9 @@ __all__ = [
     "EVEN",
     "Allocation",
     "Budget",
+    "CachedTokens",
     "Eviction",
     "Evictor",
-    "Held",
     "LayerRule",
     "LinearState",
     "ModelIdentity",
