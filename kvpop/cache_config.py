@@ -174,7 +174,11 @@ def _budget(loaded: LoadedPolicy, config: CacheConfig, placement: Placement) -> 
     allocation = policy.allocation
     if allocation and policy.eviction.whole_layers:
         allocation = allocation.by_layer()
-    own = {"sinks": policy.sinks, "window": policy.window, "protect_prompt": policy.protect_prompt}
+    own: dict[str, Any] = {
+        "sinks": policy.sinks,
+        "window": policy.window,
+        "protect_prompt": policy.protect_prompt,
+    }
     given = {name: value for name, value in config.given().items() if name in Budget.__dataclass_fields__}
     slots = MOST_SLOTS if config.budget is None else config.budget
     budget = Budget(slots, **own | given | {"allocation": allocation})

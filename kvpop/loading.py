@@ -171,8 +171,12 @@ def _after_import(name: str) -> str:
     return export
 
 
-def open_policy(name: str, shape: ModelShape | None = None, baselines: Baselines = BASELINES) -> LoadedPolicy:
-    """A policy named on a command line, which may also name code: a policy's class, or `EXPORT+` its scorer's."""
+def open_policy(
+    name: PolicyLike, shape: ModelShape | None = None, baselines: Baselines = BASELINES
+) -> LoadedPolicy:
+    """As `load_policy`, for a name that may also be of code: a policy's class, or `EXPORT+` its scorer's."""
+    if not isinstance(name, str):
+        return load_policy(name, shape, baselines)
     if pair := _with_allocation_source(name):
         return open_policy(pair[0], shape, baselines).allocated(_after_import(pair[1]), shape)
     name = _after_import(name)

@@ -17,7 +17,7 @@ from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.head import TOKENS_AT_ONCE
 from kvpop.hf.layers import placement_of
-from kvpop.loading import PolicyLike, load_policy, open_policy
+from kvpop.loading import PolicyLike, open_policy
 
 try:
     from lm_eval.__main__ import cli_evaluate
@@ -52,12 +52,11 @@ class KvpopLM(HFLM):
             raise KvpopError(f"batch_size must be a number, 1 or more; got {batch_size}.")
         options["budget"] = budget
         config = CacheConfig.taken_from(options)
-        opened = open_policy if isinstance(policy, str) else load_policy
         # The shipped scorers and the slots in a memory depend on the model. The name is checked before it loads.
-        opened(policy)
+        open_policy(policy)
         super().__init__(pretrained, **options)
         placement = placement_of(self.model)
-        self._plan = resolve(opened(policy, placement.shape), config, placement)
+        self._plan = resolve(open_policy(policy, placement.shape), config, placement)
         if self._plan.budget.sized_by_prompt:
             self.batch_size_per_gpu = 1
         self._name = policy if isinstance(policy, str) else repr(policy)

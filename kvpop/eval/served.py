@@ -72,7 +72,7 @@ class ServedWorker:
         if arm.limits is None:
             return None
         # The policy's name gives its allocation.
-        settings = arm.limits.arguments() | {"allocation": None, "protect_prompt": protection}
+        settings: dict[str, Any] = arm.limits.arguments() | {"allocation": None, "protect_prompt": protection}
         return ServerConfig(
             policy=arm.source,
             longest_prompt=self._longest_prompt if protection is True else None,

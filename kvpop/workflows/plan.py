@@ -20,7 +20,7 @@ from kvpop.eval.settings import Precision
 from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
-from kvpop.loading import load_policy, open_policy, split_scorer
+from kvpop.loading import open_policy, split_scorer
 from kvpop.policy import parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
 from kvpop.train.memory import Footprint, estimate
@@ -148,8 +148,7 @@ class _Planner:
         self.source = source
         self.asked = asked
         self.shape = shape_of(source.config)
-        opened = open_policy if isinstance(asked.policy, str) else load_policy
-        self.loaded = opened(asked.policy or "streaming", self.shape)
+        self.loaded = open_policy(asked.policy or "streaming", self.shape)
         if not self.loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
         self.loaded.check_shape(self.shape)
