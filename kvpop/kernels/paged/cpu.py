@@ -73,7 +73,6 @@ def _call(
     slots = layer.slots
     page_count, page_bytes = layer.pages.shape
     stride = layer.pages.stride(0)
-    carrier = _CARRIERS.get(slots.dtype, slots.dtype)
     return PagedCall(
         # Flat, because a caller's pages may have gaps between them.
         pages=layer.pages.as_strided([(page_count - 1) * stride + page_bytes], [1]).numpy(),
@@ -86,9 +85,9 @@ def _call(
         like_positions=_empty_array(slots.fields["positions"].dtype),
         segments=layer.segments.numpy(),
         requests=requests.table.numpy(),
-        query=query.contiguous().view(carrier).numpy(),
-        keys=keys.contiguous().view(carrier).numpy(),
-        values=values.contiguous().view(carrier).numpy(),
+        query=_as_array(query),
+        keys=_as_array(keys),
+        values=_as_array(values),
         out=out.numpy(),
         window=int(slots.window),
         sliding_window=min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
@@ -102,10 +101,18 @@ def _call(
     )
 
 
+def _as_array(tensor: Tensor) -> np.ndarray:
+    """Return a contiguous array, in the dtype that carries the tensor's into compiled code."""
+    tensor = tensor.contiguous()
+    if carrier := _CARRIERS.get(tensor.dtype):
+        tensor = tensor.view(carrier)
+    return tensor.numpy()
+
+
 @functools.cache
 def _empty_array(dtype: torch.dtype) -> np.ndarray:
     """Return an array that only carries a field's dtype into compiled code."""
-    return torch.empty(0, dtype=_CARRIERS.get(dtype, dtype), device="cpu").numpy()
+    return _as_array(torch.empty(0, dtype=dtype, device="cpu"))
 
 
 def _cpu_quantizer(layer: PagedLayer) -> CpuQuantizer | None:
