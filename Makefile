@@ -18,7 +18,7 @@ model: .venv/.installed-dev
 
 # Before the test workers start, or each of them would compile the same kernels.
 kernels: .venv/.installed-dev
-	$(BIN)/python -m kvpop.kernels.warm
+	$(BIN)/python tests/warm_kernels.py
 
 test-quick: kernels
 	$(BIN)/pytest -n 2 --dist worksteal -m quick

@@ -31,7 +31,18 @@ def installed(tmp_path_factory):
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site")
+    lend_compiled_kernels(folder / "site")
     return folder / "site"
+
+
+def lend_compiled_kernels(site):
+    """Saves minutes. numba takes its code for a file of the same size and time."""
+    for source in (ROOT / "kvpop/kernels").rglob("*.py"):
+        installed = site / source.relative_to(ROOT)
+        shutil.copystat(source, installed)
+        (installed.parent / "__pycache__").mkdir(exist_ok=True)
+        for code in (source.parent / "__pycache__").glob(f"{source.stem}.*.nb[ic]"):
+            shutil.copy(code, installed.parent / "__pycache__")
 
 
 def run(installed, folder, *arguments):
