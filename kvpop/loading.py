@@ -103,6 +103,15 @@ class LoadedPolicy:
         self.check_shape(actual.shape)
         if not allow_other_weights:
             self.check_weights(actual)
+        elif (
+            self.export
+            and self.export.config.tuning == "full"
+            and self.export.config.backbone.other_weights(actual)
+        ):
+            raise KvpopError(
+                f"This export brings all of its model's weights, which would replace those of {actual.name}. Load "
+                f"{self.export.config.backbone.name} for it, or train scorers for this model with `kvpop fit`."
+            )
 
 
 def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:

@@ -1,15 +1,17 @@
 """safetensors files with a checksum, so that one whose numbers have changed on disk is refused."""
 
+import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvpop.errors import KvpopError
+from kvpop.errors import KvpopError, WriteError
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, str] | None = None) -> None:
@@ -34,6 +36,22 @@ def read_tensors(path: Path, fix: str) -> tuple[dict[str, Tensor], dict[str, str
     if "checksum" in header and header["checksum"] != _checksum(tensors):
         raise KvpopError(f"{path} is damaged: its numbers have changed since it was written. {fix}")
     return tensors, header
+
+
+def in_temporary_file(tensor: Tensor) -> Tensor:
+    """Return a copy that is mapped from a file with no name, which no other user can read, and which goes with it."""
+    data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
+    try:
+        with tempfile.TemporaryFile() as file:
+            # Not through the map, where a full disk would kill the process.
+            file.write(data.data)
+            file.flush()
+            mapped = numpy.memmap(file, numpy.uint8, "c", shape=data.shape)
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room."
+        ) from error
+    return torch.from_numpy(mapped).view(tensor.dtype)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

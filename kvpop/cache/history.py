@@ -8,7 +8,9 @@ from torch import Tensor
 from kvpop.kernels import random_draws
 
 UNKNOWN = -1
-"""The checksum of tokens that came as embeddings."""
+"""The checksum of tokens that a file does not record. A row of the right length is taken to hold them."""
+EMBEDDED = -2
+"""The checksum of tokens that came as embeddings. No row of tokens is taken to hold them."""
 REWRITTEN = 16
 """A chat template may write so many of a prompt's last tokens anew in the next turn, such as an opening `<think>`."""
 
@@ -32,7 +34,7 @@ class Rows(NamedTuple):
         lengths = real.sum(1)
         opening = (lengths - REWRITTEN).maximum((lengths + 1) // 2)
         zeros = torch.zeros_like(lengths)
-        sums = zeros + UNKNOWN
+        sums = zeros + EMBEDDED
         if input_ids is not None:
             sums = _prefix_checksums(input_ids, real).gather(1, opening[:, None]).flatten()
         return cls(
@@ -52,10 +54,10 @@ class Rows(NamedTuple):
 
     def advance(self, input_ids: Tensor | None, real: Tensor) -> None:
         if input_ids is None:
-            self.checksums.fill_(UNKNOWN)
+            self.checksums.fill_(EMBEDDED)
         else:
             added = _token_checksums(input_ids, real, self.lengths[:, None]).sum(1)
-            self.checksums.add_(added * (self.checksums != UNKNOWN))
+            self.checksums.add_(added * (self.checksums >= 0))
         self.lengths.add_(real.sum(1))
         self.columns.add_(real.shape[1])
 
@@ -70,7 +72,7 @@ class Rows(NamedTuple):
         return verified.where(self.checksums != UNKNOWN, as_many & own)
 
     def opening_in(self, input_ids: Tensor, real: Tensor) -> Tensor:
-        known = self.checksums != UNKNOWN
+        known = self.checksums >= 0
         return known & _begins(input_ids, real, self.opening_lengths, self.opening_checksums)
 
 

@@ -20,12 +20,17 @@ class Pool:
         """Allocate `count` pages that hold no token."""
         on_cuda = device.type == "cuda"
         device_bytes = torch.cuda.mem_get_info(device)[1] if on_cuda else psutil.virtual_memory().total
+        too_large = f"At this budget a sequence takes {spec.nbytes:,} bytes, and {count} of them do not fit"
+        fix = "Lower the budget or the batch size."
         if count * spec.nbytes > device_bytes:
-            raise KvpopError(
-                f"At this budget a sequence takes {spec.nbytes:,} bytes, and {count} of them do not fit the "
-                f"{device_bytes:,} bytes of {device}. Lower the budget or the batch size."
-            )
-        pool = cls(spec, torch.empty(count, spec.nbytes, dtype=torch.uint8, device=device))
+            raise KvpopError(f"{too_large} the {device_bytes:,} bytes of {device}. {fix}")
+        try:
+            pool = cls(spec, torch.empty(count, spec.nbytes, dtype=torch.uint8, device=device))
+        except torch.OutOfMemoryError:
+            # Programs catch this one, to try a smaller batch.
+            raise
+        except RuntimeError as error:
+            raise KvpopError(f"{too_large} the memory that this process may have. {fix}") from error
         pool.clear()
         return pool
 

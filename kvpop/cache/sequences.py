@@ -1,6 +1,7 @@
 """A batch of sequences that own their pages, as `generate` needs: row `i` has page `i`, and counters on the device."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from kvpop.cache.history import Rows
 from kvpop.cache.pool import Pool
 from kvpop.kernels import Attention, Requests
 from kvpop.policy import Budget, Evictor, ModelIdentity, ModelShape
+from kvpop.tensor_files import in_temporary_file
 
 
 class BoundPlan(NamedTuple):
@@ -47,6 +49,7 @@ class Sequences:
         self.plan = plan
         self.room = room
         self.dtype = dtype
+        self.is_on_disk = False
         self.engines: list[Engine] = []
         self.rules = plan.budget.rules(plan.shape, room)
         # A gated policy's layers grow each at its own pace, so each has an engine.
@@ -90,7 +93,8 @@ class Sequences:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors)
+        """What they take in memory."""
+        return 0 if self.is_on_disk else sum(tensor.nbytes for tensor in self._tensors)
 
     @property
     def _tensors(self) -> list[Tensor]:
@@ -126,13 +130,27 @@ class Sequences:
     def select(self, index: Tensor | None = None) -> "Sequences":
         """Return a copy of the rows `index`, or of all."""
         index = torch.arange(len(self)) if index is None else index
-        twin = copy.copy(self)
+        twin = self._copied(lambda tensor, device: tensor.index_select(0, index.to(tensor.device)).to(device))
         twin.rows = self.rows.select(index, self.plan.devices[0])
-        twin.linear = {name: state[index.to(state.device)] for name, state in self.linear.items()}
+        twin.is_on_disk = False
+        return twin
+
+    @torch.inference_mode(False)
+    def on_disk(self) -> "Sequences":
+        """Return a copy that lies in temporary files, and takes no memory. Only `select` can use it."""
+        twin = self._copied(lambda tensor, _: in_temporary_file(tensor))
+        twin.rows = self.rows.select(torch.arange(len(self)), self.plan.devices[0])
+        twin.is_on_disk = True
+        return twin
+
+    def _copied(self, copy_of: Callable[[Tensor, torch.device], Tensor]) -> "Sequences":
+        """`copy_of` gets each tensor of tokens or state, and the device on which it is computed with."""
+        twin = copy.copy(self)
+        twin.linear = {name: copy_of(state, self.plan.devices[0]) for name, state in self.linear.items()}
         twin.engines = list(map(copy.copy, self.engines))
         for engine in twin.engines:
-            pages = engine.pool.pages
-            engine.use(Pool(engine.pool.spec, pages.index_select(0, index.to(pages.device))))
+            pages = copy_of(engine.pool.pages, self.plan.devices[engine.first_layer])
+            engine.use(Pool(engine.pool.spec, pages))
         return twin
 
     def reorder(self, index: Tensor) -> None:

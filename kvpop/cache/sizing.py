@@ -38,8 +38,6 @@ def most_slots(
     devices: int = 1,
 ) -> Budget:
     """Return the one of `choices` that has most slots in `memory` bytes, with those slots. A tie goes to the first."""
-    if not policy.eviction.bounded:
-        raise KvpopError("dms has no fixed size, so memory cannot bound it. Give it a budget.")
     first = choices[0]
     protected = 0 if first.protect_prompt is True else first.protect_prompt
     least = max(first.sinks + 1, protected) + first.window
@@ -53,9 +51,10 @@ def most_slots(
     fitting = [bisect(sizes, memory, key=partial(nbytes, choice)) for choice in choices]
     if not max(fitting):
         smallest = min(nbytes(choice, least) for choice in choices)
+        largest_part = f"protect_prompt ({protected})" if protected > first.sinks + 1 else "window"
         raise KvpopError(
             f"{memory:,} bytes do not hold the smallest cache of these settings, whose {least} slots take "
-            f"{smallest:,}. Raise memory, or lower window."
+            f"{smallest:,}. Raise memory, or lower {largest_part}."
         )
     best = choices[fitting.index(max(fitting))]
     return replace(best, slots=sizes[max(fitting) - 1])

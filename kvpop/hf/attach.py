@@ -1,7 +1,7 @@
 """`kvpop.attach`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -71,8 +71,20 @@ def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]
             undo.enter_context(model.base_model.register_forward_pre_hook(pass_input_ids, with_kwargs=True))
         undo.enter_context(guarded_generation(model))
         for module, forward in ((model, model.forward), (decoder, through_cache)):
-            # No gradient flows through the cache's attention, so those of the other weights would be wrong.
-            patches = {"forward": torch.no_grad()(forward), "__reduce_ex__": refuse_copy}
+            patches = {"forward": _guarded(model, forward), "__reduce_ex__": refuse_copy}
             undo.enter_context(patched(module, patches))
         undo.callback(setattr, attachment, "open", False)
         yield FixedCache(Session(attachment))
+
+
+def _guarded(model: PreTrainedModel, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `forward` without gradients, as one call of the cache that it is given."""
+
+    @wraps(forward)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        session = cache_among(kwargs, model)[1]
+        # No gradient flows through the cache's attention, so those of the other weights would be wrong.
+        with torch.no_grad(), nullcontext() if torch.compiler.is_compiling() else session.all_or_nothing():
+            return forward(*args, **kwargs)
+
+    return guarded

@@ -14,7 +14,7 @@ from kvpop.cache.storage import SavedCache
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
 from kvpop.export import bundled
-from kvpop.hf.identity import adapters_in_use, checksum_of, numerics, sketch
+from kvpop.hf.identity import adapters_in_use, checksums_of, numerics, sketch
 from kvpop.hf.layers import layer_attention, layer_devices, placement_of, rope_limit_of
 from kvpop.hf.probe import find_smoothing
 from kvpop.hf.spec import ModelSpec
@@ -56,13 +56,16 @@ class Attachment:
 
     def with_current_adapter(self, plan: BoundPlan) -> BoundPlan:
         """Return `plan` with the adapter that is on at this moment: it may be switched inside the block."""
-        if not plan.model.adapters:
-            return plan
         return plan._replace(model=plan.model.model_copy(update={"adapters": adapters_in_use(self.model)}))
 
     def exact_identity(self, plan: BoundPlan) -> ModelIdentity:
         """Return the identity of the plan's model with a checksum of every weight, which only stored work needs."""
-        return plan.model.model_copy(update={"checksum": self._checksum})
+        if not self._originals and sketch(self.model).sample != self._identity.sample:
+            raise KvpopError(
+                "The model's weights have changed since it was attached, so no file can name the model that filled "
+                "this cache. Attach again, and read the text anew."
+            )
+        return plan.model.model_copy(update=self._checksums)
 
     def plan_for(self, saved: SavedCache) -> BoundPlan:
         """Return the plan that goes on from a file. If none does, the nearest, which the file will refuse."""
@@ -142,10 +145,5 @@ class Attachment:
         )
 
     @cached_property
-    def _checksum(self) -> str:
-        if not self._originals and sketch(self.model).sample != self._identity.sample:
-            raise KvpopError(
-                "The model's weights have changed since it was attached, so no file can name the model that filled "
-                "this cache. Attach again, and read the text anew."
-            )
-        return checksum_of(self.model, self._originals)
+    def _checksums(self) -> dict[str, str]:
+        return checksums_of(self.model, self._originals)

@@ -21,7 +21,7 @@ from kvpop.kernels import EMPTY
 _NOT_ITS_MODEL = "This cache works only with its own model, inside its kvpop.attach block."
 NO_ROLLBACK = (
     "Assisted and prompt-lookup decoding take tokens back, and an evicted token cannot return. "
-    "Generate without assistant_model and prompt_lookup_num_tokens."
+    "Generate without assistant_model, prompt_lookup_num_tokens and use_mtp."
 )
 
 
@@ -66,7 +66,7 @@ class FixedCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """Bytes that its requests take: keys, values, bookkeeping, the scorers' memory, and any snapshot."""
+        """Bytes that its requests take: keys, values, bookkeeping, the scorers' memory, and a snapshot in memory."""
         return sum(each.nbytes for each in (self._session.sequences, self._session.snapshot) if each)
 
     @property

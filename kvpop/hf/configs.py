@@ -11,6 +11,7 @@ from kvpop.policy import LinearState, ModelShape
 LINEAR = "linear_attention"
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
+_SIZES = {"head_dim", "num_attention_heads", "num_key_value_heads", "hidden_size", "sliding_window"}
 
 
 def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
@@ -38,6 +39,10 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise KvpopError("This model attends in both directions. kvpop needs a causal one.")
     if not getattr(text, "rope_parameters", None) or config.is_encoder_decoder:
         raise unsupported(config, "it is no decoder with rotary positions")
+    if uneven := sorted(_SIZES & set(getattr(text, "per_layer_attributes", None) or ())):
+        raise unsupported(config, f"its layers differ in {' and '.join(uneven)}")
+    if declared(text, "num_kv_shared_layers"):
+        raise unsupported(config, "some of its layers borrow the keys and values of others")
     if declared(text, "kv_lora_rank"):
         raise unsupported(config, "its attention is latent")
     kinds = layer_kinds(config)

@@ -7,54 +7,28 @@ from torch import Tensor
 
 from kvpop.cache.history import REWRITTEN
 from kvpop.cache.sequences import Sequences
-from kvpop.errors import KvpopError
 
 
-class ResumePoint(NamedTuple):
-    """The state that each row goes on from."""
+def continued_rows(sequences: Sequences, input_ids: Tensor | None, real: Tensor) -> Tensor | None:
+    """Return, for each row given, the one of `sequences` that it continues. None unless every row continues one.
 
-    source: Sequences
-    rows: Tensor | None
-    """For each row given, its sequence in `source`. None if each has its own."""
-    reads_again: bool = False
-    """Whether only those sequences' protection is kept, and their tokens are read again from the start."""
-
-
-def check_something_is_new(sequences: Sequences, input_ids: Tensor | None, real: Tensor) -> None:
-    lengths = real.sum(1, keepdim=True)
-    seen_whole = sequences.rows.seen_in(input_ids, real) & (sequences.rows.lengths == lengths)
-    if seen_whole.any(1).all():
-        raise KvpopError(
-            f"The cache has seen all {real.shape[1]} tokens that generate() was given, so none is new. Pass the "
-            "whole conversation with its new tokens (after cache.prefill, leave the prompt's last token for "
-            "generate), or call cache.reset() to start another."
-        )
-
-
-def continuation_of(sequences: Sequences, input_ids: Tensor | None, real: Tensor) -> ResumePoint | None:
-    """Return where the rows go on, if each continues one of `sequences`. After a beam search, that is the winner."""
+    After a beam search, that is the beam that won.
+    """
     seen = sequences.rows
     matches = seen.seen_in(input_ids, real) & (seen.lengths < real.sum(1, keepdim=True))
     if not matches.any(1).all():
         return None
     if len(real) == len(sequences) and matches.diagonal().all():
-        return ResumePoint(sequences, None)
-    longest = (matches * (1 + seen.lengths)).argmax(1)
-    return ResumePoint(sequences, longest)
+        return torch.arange(len(real))
+    return (matches * (1 + seen.lengths)).argmax(1).cpu()
 
 
-def restart_of(sequences: Sequences, input_ids: Tensor | None, real: Tensor) -> ResumePoint:
-    """Return the conversations that the rows are edits of, or refuse rows that are other conversations."""
-    matches = None if input_ids is None else sequences.rows.opening_in(input_ids, real)
-    if matches is None or not matches.any(1).all():
-        raise KvpopError(
-            "The first tokens given to generate(), or their attention mask, are not those that the cache has seen. "
-            "Pass the whole conversation, from its first prompt on, or call cache.reset() to start another."
-        )
-    # Of openings that match, a row's own is the longest, or else the one in its own place.
-    own_place = torch.eye(*matches.shape).to(matches)
-    preference = 1 + 2 * sequences.rows.opening_lengths + own_place
-    return ResumePoint(sequences, (matches * preference).argmax(1), reads_again=True)
+def edited_rows(sequences: Sequences, input_ids: Tensor, real: Tensor) -> Tensor | None:
+    """Return, for each row given, the one of `sequences` that has the same opening. None unless every row has one."""
+    matches = sequences.rows.opening_in(input_ids, real)
+    if not matches.any(1).all():
+        return None
+    return (matches * (1 + sequences.rows.opening_lengths)).argmax(1).cpu()
 
 
 class Backlog(NamedTuple):

@@ -22,6 +22,7 @@ from kvpop.hf.routing import real_tokens
 from kvpop.hf.session import Session
 from kvpop.hf.wrappers import check_call
 
+_SPECULATIVE = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 WORTH_COMPILING = 2048
 """New tokens. On a GPU transformers compiles every step unless told not to, which a short reply never pays back."""
 
@@ -71,6 +72,8 @@ def _generate(
     input_ids = kwargs.get("input_ids") if inputs is None else inputs
     kwargs |= _overrides(options, prompt_length=0 if input_ids is None else input_ids.shape[1])
     if input_ids is None or kwargs.get("inputs_embeds") is not None:
+        # Embeddings are always the whole text, and cannot be held against what the cache has seen.
+        session.forget(session.plan)
         return generate(inputs, generation_config, *args, **kwargs)
 
     if kwargs.get("attention_mask") is None:
@@ -78,18 +81,38 @@ def _generate(
     real = _checked_mask(kwargs["attention_mask"], input_ids).to(model.device)
     longest_reply = options["max_new_tokens"] or 1
     session.attachment.check_length(int(real.sum(1).max()) + longest_reply - 1)
-    # A longer mask means that only the new tokens were given.
-    conversation = input_ids if real.shape == input_ids.shape else None
-    went_back = session.resume(conversation, real)
-    with session.one_call(conversation, real):
-        if conversation is not None:
-            _catch_up(cache, session, conversation, real, chunk_size, went_back, options)
-        return generate(inputs, generation_config, *args, **kwargs)
+    if real.shape != input_ids.shape:
+        # A longer mask means that only the new tokens were given.
+        session.resume_unseen(real)
+        with session.one_call(None, real):
+            return generate(inputs, generation_config, *args, **kwargs)
+
+    went_back = session.resume(input_ids, real)
+    with session.one_call(input_ids, real):
+        _catch_up(cache, session, input_ids, real, chunk_size, went_back, options)
+        output = generate(inputs, generation_config, *args, **kwargs)
+    session.note_replies(getattr(output, "sequences", output), input_ids, real, _stops(options))
+    return output
+
+
+def _stops(options: _Options) -> list[int]:
+    eos = options["eos_token_id"]
+    return [] if eos is None else torch.as_tensor(eos).flatten().tolist()
 
 
 def _refuse_unsupported(options: _Options) -> None:
-    if any(options[name] for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")):
+    if any(options[name] for name in _SPECULATIVE):
         raise KvpopError(NO_ROLLBACK)
+    second_passes = {
+        "guidance_scale": options["guidance_scale"] not in (None, 1),
+        "token_healing": options["token_healing"],
+    }
+    for name, is_on in second_passes.items():
+        if is_on:
+            raise KvpopError(
+                f"{name} runs the model on a second text, in a dense cache of transformers' own. Leave it out, also "
+                "of the model's generation config, or generate outside the kvpop.attach block."
+            )
     check_call(
         options.kwargs | {name: options[name] for name in ("output_attentions", "cache_implementation")}
     )
@@ -110,8 +133,7 @@ def _overrides(options: _Options, prompt_length: int) -> dict[str, Any]:
 def _inferred_mask(input_ids: Tensor, options: _Options) -> Tensor:
     """Return the mask that transformers would infer."""
     pad = options["pad_token_id"]
-    eos = options["eos_token_id"]
-    if pad is None or pad in (eos if isinstance(eos, list) else [eos]):
+    if pad is None or pad in _stops(options):
         return torch.ones_like(input_ids)
     return (input_ids != pad).long()
 
@@ -138,8 +160,7 @@ def _catch_up(
     assert sequences is not None
     backlog = Backlog.of(real, sequences.rows.lengths)
     # Only a conversation that has gone back once pays for a snapshot.
-    wants_snapshot = went_back or session.snapshot is not None
-    take_snapshot = wants_snapshot and session.attachment.affords(sequences, sequences)
+    take_snapshot = went_back or session.snapshot is not None
     if options["output_hidden_states"]:
         # These must all come from transformers' own call.
         stop = backlog.cached_end

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from kvpop.digests import digest
 from kvpop.hf.configs import shape_of
 from kvpop.hf.layers import weight_of
 from kvpop.policy import ModelIdentity
@@ -27,15 +28,51 @@ _BOOKKEEPING = (
 
 def describe(model: PreTrainedModel) -> ModelIdentity:
     """Return its whole identity, for something that will be stored. It reads every weight."""
-    return sketch(model).model_copy(update={"checksum": checksum_of(model, {})})
+    return sketch(model).model_copy(update=checksums_of(model, {}))
 
 
-def checksum_of(model: PreTrainedModel, originals: Mapping[str, Tensor]) -> str:
-    """Return `ModelIdentity.checksum`. `originals` stand in for the weights of their names."""
+def checksums_of(model: PreTrainedModel, originals: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return `ModelIdentity.checksum` and `buffers`. `originals` stand in for the weights of their names."""
     checksum = hashlib.sha256()
     for name in sorted(dict(model.named_parameters())):
         checksum.update(_all_bits_of(originals[name] if name in originals else weight_of(model, name)))
-    return checksum.hexdigest()[:16]
+    buffers = dict(_other_tensors(model))
+    return {
+        "checksum": checksum.hexdigest()[:16],
+        "buffers": digest("buffers", 1, buffers) if buffers else "",
+    }
+
+
+def _other_tensors(model: PreTrainedModel) -> Iterator[tuple[str, bytes]]:
+    """Yield what a checkpoint stores beside the parameters, such as a quantized layer's codes or scales."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set and not buffer.is_meta:
+                yield name, _all_bits_of(buffer)
+        for name, weight in module.named_parameters(prefix, recurse=False):
+            if getattr(weight, "quant_state", None) is not None:
+                yield name, _block_scales(weight.quant_state)
+
+
+def _block_scales(state: Any) -> bytes:
+    """Return the scales of a 4-bit weight. bitsandbytes may rearrange them and round them to bf16 at any call."""
+    scales = state.absmax
+    if state.nested:
+        from bitsandbytes.functional import dequantize_blockwise
+
+        scales = dequantize_blockwise(scales, state.state2) + state.offset
+    return scales.bfloat16().flatten().sort().values.view(torch.int16).cpu().numpy().tobytes()
+
+
+WeightsState = tuple[str, int]
+
+
+def weights_state(model: PreTrainedModel) -> WeightsState:
+    """Return something quick to take, which changes when an adapter is switched or weights are loaded in place."""
+    writes = sum(
+        weight._version for weight in model.parameters() if not (weight.is_inference() or weight.is_meta)
+    )
+    return adapters_in_use(model), writes
 
 
 def sketch(model: PreTrainedModel) -> ModelIdentity:

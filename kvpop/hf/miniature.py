@@ -100,7 +100,11 @@ def _small_config(config: PretrainedConfig) -> PretrainedConfig:
     head_dim = shape_of(config).head_dim
     small = copy.deepcopy(config.get_text_config())
     vars(small).pop("quantization_config", None)
-    small.update({name: size for name, size in _SMALL.items() if getattr(small, name, None)})
+    for name, size in _SMALL.items():
+        if full := getattr(small, name, None):
+            # Some families give each layer its own.
+            by_layer = isinstance(full, list) and not name.endswith("_token_id")
+            setattr(small, name, [size] * len(full) if by_layer else size)
     small.update({"hidden_size": 2 * head_dim, "dtype": torch.float32, "name_or_path": ""})
     small.update({"output_attentions": False, "output_router_logits": False, "_attn_implementation": "eager"})
     if LINEAR in (kinds := layer_kinds(small)):

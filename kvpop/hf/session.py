@@ -1,7 +1,7 @@
 """Feeds an attached model through one batch of sequences: masks and padding stop here."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
@@ -16,15 +16,22 @@ from kvpop.cache.sequences import BoundPlan, Sequences
 from kvpop.errors import KvpopError
 from kvpop.hf import conversation
 from kvpop.hf.attachment import Attachment
+from kvpop.hf.first_prompts import FirstPrompts, unpadded
+from kvpop.hf.identity import WeightsState, weights_state
 from kvpop.hf.linear import continuing
 from kvpop.hf.routing import real_tokens, routing_arguments
+
+_NOT_CONTINUED = (
+    "The tokens given to generate(), or their attention mask, do not go on from those that the cache has read. Pass "
+    "the whole text, from its first token on, or call cache.reset() to start another."
+)
 
 
 class State(Enum):
     READY = auto()
-    """It holds whole calls, or nothing."""
-    CANCELLED = auto()
-    """The last call stopped between two tokens. What it holds is sound, and that call may be made again."""
+    """It holds nothing, or text that it was given to read."""
+    REPLIED = auto()
+    """Its last call was `generate`, which may have been cancelled between two tokens."""
     WRITING = auto()
     """Some layers have tokens that others lack. Found outside a call, it means that one stopped half-way."""
 
@@ -41,7 +48,11 @@ class Session:
         self.snapshot: Sequences | None = None
         """The sequences as they were near the end of the last prompt, for a conversation whose history gets edited."""
         self._spare: Sequences | None = None
+        self._first = FirstPrompts()
+        self._weights: WeightsState | None = None
+        """The model's, when the sequences began."""
         self._generating = False
+        self._in_call = False
         self._lock = threading.RLock()
 
     @property
@@ -65,9 +76,13 @@ class Session:
     # Replacing what it holds.
 
     def reset(self) -> None:
+        self.forget(self.attachment.plan)
+
+    def forget(self, plan: BoundPlan) -> None:
+        """Hold nothing, and begin the next call under this `plan`."""
         with self.alone():
             spare = self.sequences or self._spare
-            self.replace(None, self.attachment.plan)
+            self.replace(None, plan)
             self._spare = spare
 
     def replace(self, sequences: Sequences | None, plan: BoundPlan) -> None:
@@ -77,12 +92,17 @@ class Session:
             self.state = State.READY
             self.snapshot = None
             self._spare = None
+            self._first = FirstPrompts()
+            self._weights = weights_state(self.attachment.model) if sequences else None
 
     def fork(self) -> "Session":
         twin = Session(self.attachment)
         with self.alone():
             self.check_whole()
             twin.replace(self.sequences.select() if self.sequences else None, self.plan)
+            twin.state = self.state
+            twin._first = self._first
+            twin._weights = self._weights
         return twin
 
     def reorder(self, index: Tensor) -> None:
@@ -95,12 +115,13 @@ class Session:
                 return
             self.sequences = self.sequences.select(index)
             if self.snapshot and not self.attachment.affords(self.sequences, self.snapshot):
-                self.snapshot = None
+                self.snapshot = self.snapshot.on_disk()
 
     def _start(self, plan: BoundPlan, rows: Rows, room: int, dtype: torch.dtype) -> None:
         """Begin blank sequences. They reuse the last ones' pages if they can, whose addresses a CUDA graph holds."""
         spare = self.sequences or self._spare
         self.replace(None, self.plan)
+        self._weights = weights_state(self.attachment.model)
         if spare and spare.can_restart(plan, rows, room, dtype):
             spare.restart(plan, rows, room)
             self.sequences = spare
@@ -121,77 +142,148 @@ class Session:
             finally:
                 self._generating = before
 
-    def resume(self, input_ids: Tensor | None, real: Tensor) -> bool:
-        """Give each row a state that it continues: the cache's, else the snapshot's, else a blank one.
+    def resume(self, input_ids: Tensor, real: Tensor) -> bool:
+        """Give each row of a whole conversation a state that it continues: the cache's, the snapshot's, or a blank one.
 
-        Returns whether that meant going back.
+        Returns whether it went back within the same conversation.
         """
-        current = self.sequences
-        if current is None:
+        if self.sequences is None:
             return False
-        if self.state is State.READY:
-            conversation.check_something_is_new(current, input_ids, real)
-        point = (
-            None if self.state is State.WRITING else conversation.continuation_of(current, input_ids, real)
-        )
-        if point is None and self.snapshot and input_ids is not None:
-            point = conversation.continuation_of(self.snapshot, input_ids, real)
-        point = point or conversation.restart_of(current, input_ids, real)
+        same_weights = self._weights == weights_state(self.attachment.model)
+        if same_weights and self._continue(input_ids, real):
+            return False
+        lengths = self._prompt_lengths(input_ids, real)
+        protected = [self.plan.budget.protected(length) for length in lengths]
+        is_later_turn = lengths != real.sum(1).tolist()
+        first = self._first if is_later_turn else self._first_prompts(input_ids, real)
+        rewound = same_weights and self._rewind(input_ids, real, protected)
+        was_edited = rewound or self._restart(input_ids, real, protected)
+        self._first = first
+        return was_edited and same_weights
 
-        if point.reads_again:
-            assert point.rows is not None
-            rows = current.rows.select(point.rows, real.device)
-            zeros = torch.zeros_like(rows.lengths)
-            blank = rows._replace(lengths=zeros, columns=zeros, checksums=zeros)
-            self._start(current.plan, blank, current.room, current.dtype)
-        elif point.source is not current or point.rows is not None:
-            self.sequences = point.source.select(point.rows)
-            self.state = State.READY
-        return point.reads_again or point.source is not current
+    def resume_unseen(self, real: Tensor) -> None:
+        """As `resume`, when only the new tokens are given, with the mask `real` of the whole conversation."""
+        self.check_whole()
+        self._check_weights()
+        if self.sequences is None or not self._continue(None, real):
+            raise KvpopError(_NOT_CONTINUED)
+
+    def _continue(self, input_ids: Tensor | None, real: Tensor) -> bool:
+        assert self.sequences is not None
+        seen = self.sequences.rows
+        # Half of a protected prompt has the protection of the whole, which another prompt must not inherit.
+        has_half_prompt = (seen.lengths < seen.protected) & (seen.protected > self.plan.budget.protected(0))
+        if self.state is State.WRITING or has_half_prompt.any():
+            return False
+        rows = conversation.continued_rows(self.sequences, input_ids, real)
+        if rows is not None and rows.tolist() != list(range(len(self.sequences))):
+            self.sequences = self.sequences.select(rows)
+        return rows is not None
+
+    def _rewind(self, input_ids: Tensor, real: Tensor, protected: list[int]) -> bool:
+        snapshot = self.snapshot
+        rows = snapshot and conversation.continued_rows(snapshot, input_ids, real)
+        if snapshot is None or rows is None or snapshot.rows.protected.cpu()[rows].tolist() != protected:
+            return False
+        # The old pages are freed before the new are made.
+        self.sequences = None
+        self.sequences = snapshot.select(rows)
+        self.state = State.READY
+        return True
+
+    def _restart(self, input_ids: Tensor, real: Tensor, protected: list[int]) -> bool:
+        """Begin blank sequences for these rows. Returns whether they are edits of the conversations that were held."""
+        assert self.sequences is not None
+        seen = self.sequences.rows
+        edited = conversation.edited_rows(self.sequences, input_ids, real)
+        is_shorter = real.sum(1).max() < seen.lengths.min()
+        if edited is None and is_shorter and self.state is State.READY:
+            # Most likely a question without its document, which would be lost.
+            raise KvpopError(_NOT_CONTINUED)
+        rows = Rows.before(input_ids, real, protected)
+        if edited is not None:
+            earlier = seen.select(edited, real.device)
+            rows = rows._replace(
+                opening_lengths=earlier.opening_lengths, opening_checksums=earlier.opening_checksums
+            )
+        self._start(self.attachment.with_current_adapter(self.plan), rows, max(protected), self._dtype())
+        return edited is not None
+
+    def _prompt_lengths(self, input_ids: Tensor, real: Tensor) -> list[int]:
+        """Return what counts as each row's prompt: its conversation's first, or else all of it."""
+        if not self._first.prompts:
+            return real.sum(1).tolist()
+        return [self._first.length_for(tokens) or len(tokens) for tokens in unpadded(input_ids, real)]
 
     def hand_over(self, columns: int, take_snapshot: bool) -> None:
         """Let transformers feed a prompt from this column on."""
         assert self.sequences is not None
         self.sequences.rows.columns.fill_(columns)
-        self.snapshot = self.sequences.select() if take_snapshot else None
+        self.snapshot = None
+        if take_snapshot:
+            fits = self.attachment.affords(self.sequences, self.sequences)
+            self.snapshot = self.sequences.select() if fits else self.sequences.on_disk()
+
+    def note_replies(self, output: Tensor, prompt: Tensor, real: Tensor, stops: Collection[int]) -> None:
+        """Take note of what `generate` returned for the `prompt`."""
+        if self._first.prompts and self._first.prompts == unpadded(prompt, real):
+            self._first = self._first.answered(output[:, prompt.shape[1] :], stops)
 
     # Feeding tokens.
 
     @contextmanager
     def one_call(self, input_ids: Tensor | None, real: Tensor) -> Iterator[None]:
         """However these tokens `[b, T]` are chunked, they are the prompt if they are the first."""
-        is_first = self.sequences is None
-        if is_first:
-            self._start_with_prompt(input_ids, real)
-        columns_before = self.columns
-        if self.state is State.CANCELLED:
-            self.state = State.READY
-        try:
+        with self.all_or_nothing():
+            if self.sequences is None:
+                self._start_with_prompt(input_ids, real)
             yield
-        except BaseException:
-            self._note_stop(is_first, columns_before, real.shape[1])
-            raise
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Make sure that nothing builds on a call that raised, once it had fed tokens whose results are lost."""
+        if self._in_call:
+            yield
+            return
+        with self.alone():
+            was_empty = self.sequences is None
+            columns_before = self.columns
+            self._in_call = True
+            try:
+                self._check_weights()
+                yield
+            except BaseException:
+                # A reply may be cancelled between any two tokens: the next `generate` sees for itself what is held.
+                if not self._generating and was_empty:
+                    self.replace(None, self.plan)
+                elif not self._generating and self.columns != columns_before:
+                    self.state = State.WRITING
+                raise
+            finally:
+                self._in_call = False
+
+    def _check_weights(self) -> None:
+        if self.sequences and self._weights != weights_state(self.attachment.model):
+            raise KvpopError(
+                "The model's adapter or weights have changed since this cache was filled. Switch back, or call "
+                "cache.reset(), or give generate() the whole conversation, which it then reads again."
+            )
 
     def _start_with_prompt(self, input_ids: Tensor | None, real: Tensor) -> None:
-        plan = self.attachment.with_current_adapter(self.plan)
-        protected = [plan.budget.protected(length) for length in real.sum(1).tolist()]
+        protected = [self.plan.budget.protected(length) for length in real.sum(1).tolist()]
+        rows = Rows.before(input_ids, real, protected)
+        self._start(self.attachment.with_current_adapter(self.plan), rows, max(protected), self._dtype())
+        self._first = self._first_prompts(input_ids, real)
+
+    def _first_prompts(self, input_ids: Tensor | None, real: Tensor) -> FirstPrompts:
+        if input_ids is None or self.plan.budget.protect_prompt is not True:
+            return FirstPrompts()
+        return FirstPrompts(unpadded(input_ids, real))
+
+    def _dtype(self) -> torch.dtype:
         model = self.attachment.model
         autocasts = torch.is_autocast_enabled(model.device.type)
-        dtype = torch.get_autocast_dtype(model.device.type) if autocasts else model.dtype
-        self._start(plan, Rows.before(input_ids, real, protected), max(protected), dtype)
-
-    def _note_stop(self, was_first: bool, columns_before: int, width: int) -> None:
-        if self.state is State.WRITING:
-            return
-        has_whole_prompt = self.columns >= width
-        if was_first and not has_whole_prompt:
-            # Half a prompt is forgotten, so that the same call can be made again.
-            self.replace(None, self.plan)
-        elif self.columns == columns_before or (self._generating and has_whole_prompt):
-            # A reply may be cancelled between any two of its tokens.
-            self.state = State.CANCELLED
-        else:
-            self.state = State.WRITING
+        return torch.get_autocast_dtype(model.device.type) if autocasts else model.dtype
 
     def forward(self, decoder: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make one call of the model's decoder, with its layers' attention sent through the pages."""
@@ -216,7 +308,7 @@ class Session:
                 self.state = State.WRITING
                 output = decoder(*args, **kwargs | routing_arguments(attend, positions, recur))
                 sequences.rows.advance(input_ids, real)
-                self.state = State.READY
+                self.state = State.REPLIED if self._generating else State.READY
         return output
 
     def _check_rows(self, rows: int, width: int) -> None:

@@ -42,9 +42,19 @@ class ModelIdentity(BaseModel):
     """Of which PEFT adapters are on, and how strongly."""
     checksum: str = ""
     """Of every bit of every weight."""
+    buffers: str = ""
+    """The same of what it stores beside its weights, such as the scales of quantized ones."""
 
     def incompatibility(self, other: "ModelIdentity") -> str:
-        """Why what was learned about this model does not hold for `other`. Empty if it does."""
+        """Say why what was learned about this model does not hold for `other`. Empty if it does."""
+        if reason := self.other_weights(other):
+            return reason
+        if self.sample and self.adapters != other.adapters:
+            return "another adapter is on"
+        return self._other_setting(other, _ATTENTION_SETTINGS)
+
+    def other_weights(self, other: "ModelIdentity") -> str:
+        """Say how the weights of `other` differ from these, in more than their dtype. Empty if they do not."""
         if self.quantized or other.quantized:
             if not (self.embeddings and other.embeddings):
                 return "a quantized model is known by its embeddings, and those of one of the two are not on record"
@@ -52,21 +62,25 @@ class ModelIdentity(BaseModel):
                 return "the weights differ in the embeddings, which quantizing leaves as they are"
         elif self.fingerprint != other.fingerprint:
             return "the weights differ"
-        if not self._has_values_of(other):
-            return "the weights differ in their values"
-        if self.sample and self.adapters != other.adapters:
-            return "another adapter is on"
-        return self._other_setting(other, _ATTENTION_SETTINGS)
+        return "" if self._has_values_of(other) else "the weights differ in their values"
 
     def exact_mismatch(self, other: "ModelIdentity") -> str:
         """Why `other` would not compute what this model did. Empty if it would."""
         reason = self.incompatibility(other) or self._other_setting(other, tuple(self.settings))
-        return reason or ("" if self.checksum == other.checksum else "the weights or their dtype differ")
+        same_buffers = not self.buffers or self.buffers == other.buffers
+        return reason or (
+            "" if self.checksum == other.checksum and same_buffers else "the weights or their dtype differ"
+        )
 
     @property
     def digest(self) -> str:
         """Is equal for two models only if they have no `exact_mismatch`."""
-        description = {"checksum": self.checksum, "adapters": self.adapters, "settings": self.settings}
+        description = {
+            "checksum": self.checksum,
+            "adapters": self.adapters,
+            "settings": self.settings,
+            "buffers": self.buffers or None,
+        }
         return digest("model", 1, description)
 
     def _has_values_of(self, other: "ModelIdentity") -> bool:

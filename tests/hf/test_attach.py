@@ -21,6 +21,7 @@ from kvpop import KvpopError
 from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import describe
 from kvpop.hf.models import load_config
+from kvpop.hf.spec import model_spec
 from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 
 SLIDING_QWEN = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
@@ -74,8 +75,9 @@ def test_the_text_model_inside_a_multimodal_gemma3():
     with attach(model, "random", 100) as cache:
         assert_close(greedy(model, cache, prompts, attention_mask=(prompts != 0).long())[1], expected)
         assert len(held(cache)[1][1][0]) == 45 + 11
-        with pytest.raises(KvpopError, match="not those that the cache"):
-            greedy(model, cache, tokens(90, seed=1))
+        other = tokens(90, seed=1)
+        found = greedy(model, cache, other, 4)[1]
+    assert_close(found, greedy(model, None, other, 4)[1])
 
 
 def test_an_adapter_of_the_users_own_makes_another_model(model, trained):
@@ -195,3 +197,16 @@ def test_baselines_protect_the_prompt_by_their_own_default(model, name, kept):
     for head in held(cache)[0][0]:
         assert head[:kept] == list(range(kept)) and head[kept] > 100
         assert name == "random" or head[kept:] == list(range(360 + kept, 400))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("gemma4_text", {"global_head_dim": 32}, "differ in head_dim"),
+        ("gemma3n_text", {"num_kv_shared_layers": 2}, "borrow the keys"),
+    ],
+)
+def test_layers_that_kvpop_cannot_hold_are_named(family, settings, reason):
+    pytest.importorskip(f"transformers.models.{family.removesuffix('_text')}")
+    with pytest.raises(KvpopError, match=reason):
+        model_spec(AutoConfig.for_model(family, **settings))

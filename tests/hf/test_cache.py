@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -398,3 +399,15 @@ def test_decoding_replays_as_a_cuda_graph(policy):
             token.copy_(text[:, at : at + 1])
             graph.replay()
             assert_close(logits[:, 0], expected[:, at])
+
+
+def test_a_cache_above_the_limit_of_the_process_is_refused(model):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    with attach(model, "streaming", None, memory="2GB") as cache:
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, before[1]))
+        try:
+            with pytest.raises(KvpopError, match="memory that this process may have"):
+                cache.prefill(tokens(5))
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, before)

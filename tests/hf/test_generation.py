@@ -100,23 +100,27 @@ def test_assisted_decoding_is_refused_by_name(model, policy, mode):
         greedy(model, cache, tokens(20), **{mode: model if mode == "assistant_model" else 3})
 
 
-def test_another_history_is_refused_and_loses_nothing(model, policy):
+def test_a_call_that_would_lose_what_was_read_is_refused(model, policy):
     with attach(model, policy) as cache:
-        first, _ = greedy(model, cache, tokens(40))
-        before, edited = held(cache), torch.cat([first, tokens(4)], 1)
-        edited[0, [5, 6]] = edited[0, [6, 5]]
-        for text, cause in [
-            (edited, "not those"),
-            (tokens(99, 3), "not those"),
-            (first[:, :-1], "none is new"),
-        ]:
-            with pytest.raises(KvpopError, match=f"{cause}.*cache.reset"):
-                greedy(model, cache, text)
+        first = tokens(52)
+        cache.prefill(first)
+        before = held(cache)
+        with pytest.raises(KvpopError, match=r"do not go on.*cache.reset"):
+            greedy(model, cache, tokens(9, 3))
+        with pytest.raises(KvpopError, match=r"do not go on.*cache.reset"):
+            greedy(model, cache, tokens(4, 3), attention_mask=torch.ones(1, 30, dtype=torch.long))
         with pytest.raises(KvpopError, match="already seen"):
             model(first, position_ids=torch.arange(52)[None], **cache.as_argument())
         with pytest.raises(KvpopError, match="holds 1 sequences and this call has 2"):
             model(tokens(3, rows=2), **cache.as_argument())
         assert held(cache) == before
+
+
+@pytest.mark.parametrize("option", [{"guidance_scale": 2.0}, {"token_healing": True}], ids=min)
+def test_an_option_that_runs_a_second_text_is_refused_by_name(model, option):
+    model.generation_config.update(**option)
+    with attach(model, "streaming") as cache, pytest.raises(KvpopError, match=min(option)):
+        greedy(model, cache, tokens(20))
 
 
 def test_right_padding_is_refused(model):

@@ -1,11 +1,13 @@
 """Later turns whose history is not what the cache saw. Each must give what a fresh run on that history gives."""
 
+import peft
 import pytest
 import torch
 from support import assert_close, attach, greedy, tokens
 from torch.nn.utils.rnn import pad_sequence
 
 from kvpop import KvpopError
+from kvpop.hf.tiny import tiny_model
 
 PROMPT = 40
 EDITS = {
@@ -127,3 +129,114 @@ def test_a_later_prefill_that_stopped_half_way_is_not_built_on(model, where):
             cache.prefill(tokens(24, 1), chunk_size=8)
         with pytest.raises(KvpopError, match=r"half-way.*cache.reset"):
             cache.prefill(tokens(24, 1))
+
+
+def count_fed(model, fed):
+    return model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+
+
+OTHER_TEXTS = {
+    "first message edited": lambda first, output: torch.cat([tokens(3, 5), output[:, 3:], tokens(5, 6)], 1),
+    "another prompt": lambda first, output: tokens(17, 7),
+    "another batch": lambda first, output: tokens(21, 8, rows=3),
+    "same prompt": lambda first, output: first,
+    "same preamble": lambda first, output: torch.cat([first[:, :-4], tokens(14, 9)], 1),
+    "longer prompt": lambda first, output: torch.cat([first, tokens(10, 10)], 1),
+    "shorter prompt": lambda first, output: first[:, :-3],
+}
+
+
+@pytest.mark.parametrize("protect_prompt", [False, True])
+@pytest.mark.parametrize("text", OTHER_TEXTS)
+def test_any_other_text_gets_a_fresh_runs_result(model, text, protect_prompt):
+    first = tokens(30)
+    with attach(model, "random", 64, protect_prompt=protect_prompt) as cache:
+        output, _ = greedy(model, cache, first)
+        second = OTHER_TEXTS[text](first, output)
+        assert_close(greedy(model, cache, second, 50)[1], fresh(model, cache, second, steps=50))
+
+
+def test_prompts_with_one_preamble_are_each_protected_whole_also_from_a_snapshot(model):
+    preamble = tokens(36)
+    with attach(model, "recency", 64, protect_prompt=True) as cache:
+        for seed, length in enumerate((3, 8, 8, 14, 5)):
+            prompt = torch.cat([preamble, tokens(length, seed + 1)], 1)
+            assert_close(greedy(model, cache, prompt, 40)[1], fresh(model, cache, prompt, steps=40))
+
+
+@pytest.mark.parametrize("edit", ["thinking dropped", "opening tag dropped too"])
+def test_a_chat_whose_template_rewrites_its_first_turn_keeps_protecting_that_prompt(model, edit):
+    history = tokens(20)
+    with attach(model, "recency", protect_prompt=True) as cache:
+        for turn in range(3):
+            reply, logits = greedy(model, cache, history)
+            last_prompt = history
+            history = torch.cat([EDITS[edit](reply), tokens(30, turn + 1)], 1)
+    with attach(model, "recency", protect_prompt=20) as cache:
+        assert_close(logits, greedy(model, cache, last_prompt)[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "streaming"), ("llama", "tova"), ("qwen3_5_text", "random")]
+)
+def test_under_a_memory_a_turn_costs_no_more_as_the_chat_grows(family, name):
+    model = tiny_model(family)
+    history = tokens(PROMPT)
+    costs = []
+    with attach(model, name, None, memory=50_000, bits=16) as cache:
+        for turn in range(5):
+            fed = []
+            with count_fed(model, fed):
+                logits = greedy(model, cache, history, 3)[1]
+            costs.append(sum(fed))
+            assert cache.nbytes <= 50_000
+            assert_close(logits, fresh(model, cache, history, steps=3))
+            history = torch.cat([history, tokens(30, turn + 1)], 1)
+    assert costs[2:] == [16 + 30 + 2] * 3
+
+
+@pytest.mark.parametrize("order", ["embeddings twice", "tokens, then embeddings", "embeddings, then tokens"])
+def test_embeddings_are_never_taken_for_another_text(model, order):
+    def reply(cache, text, embedded):
+        given = {"inputs_embeds": model.get_input_embeddings()(text)} if embedded else {"input_ids": text}
+        options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+        return model.generate(
+            **given, attention_mask=torch.ones_like(text), **options, **cache.as_argument()
+        ).logits[0]
+
+    with attach(model, "streaming") as cache:
+        expected = reply(cache.fork(), tokens(40, 1), False)
+        reply(cache, tokens(30), order.startswith("embeddings"))
+        assert_close(reply(cache, tokens(40, 1), not order.endswith("tokens")), expected)
+
+
+@pytest.mark.parametrize("where", ["lm_head", "model.layers.1", "model.norm"])
+def test_a_call_that_raised_never_counts_twice(model, where):
+    text = tokens(40)
+    with attach(model, "streaming") as cache:
+        expected = model(text, **cache.fork().as_argument()).logits
+        with interrupted(model.get_submodule(where), 1), pytest.raises(KeyboardInterrupt):
+            model(text, **cache.as_argument())
+        assert_close(model(text, **cache.as_argument()).logits, expected)
+        with interrupted(model.get_submodule(where), 1), pytest.raises(KeyboardInterrupt):
+            model(text, **cache.as_argument())
+        with pytest.raises(KvpopError, match="half-way"):
+            model(text, **cache.as_argument())
+
+
+@pytest.mark.parametrize("change", ["adapter off", "adapter added", "weights loaded"])
+def test_keys_of_other_weights_are_not_built_on(model, change):
+    adapter = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, adapter) if change == "adapter off" else None
+    text = tokens(40)
+    with attach(model, "streaming") as cache:
+        cache.prefill(text[:, :30])
+        if change == "adapter off":
+            adapted.disable_adapter_layers()
+        elif change == "adapter added":
+            peft.get_peft_model(model, adapter)
+        else:
+            model.load_state_dict(tiny_model(seed=1).state_dict())
+        with pytest.raises(KvpopError, match="adapter or weights have changed"):
+            cache.fork().prefill(text[:, 30:])
+        assert_close(greedy(model, cache, text)[1], fresh(model, cache, text))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import attach, tokens, untrained_export
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import kvpop
 from kvpop.errors import KvpopError
@@ -178,3 +179,33 @@ def test_a_model_whose_matrices_are_packed_is_known_by_its_embeddings():
     assert "embeddings" in trained.incompatibility(describe(packed(tiny_model(seed=1))))
     unrecorded = trained.model_copy(update={"embeddings": ""})
     assert "not on record" in unrecorded.incompatibility(describe(packed(tiny_model())))
+
+
+def test_models_that_differ_only_in_stored_buffers_are_not_the_same():
+    models = [tiny_model(), tiny_model()]
+    for scale, model in enumerate(models):
+        model.model.layers[0].mlp.register_buffer("scales", torch.full([4], float(scale)))
+    first, second = map(describe, models)
+    assert first.exact_mismatch(second) and first.digest != second.digest
+    # Files of earlier releases record no buffers.
+    assert not first.model_copy(update={"buffers": ""}).exact_mismatch(second)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_4_bit_models_differ_by_their_scales_and_stay_themselves_when_run(tmp_path, nested):
+    pytest.importorskip("bitsandbytes")
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+    )
+    digests = []
+    for factor in (1, 2):
+        model = tiny_model()
+        model.model.layers[1].mlp.up_proj.weight.data[64:] *= factor
+        model.save_pretrained(tmp_path)
+        quantized = AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=config, device_map="cpu"
+        )
+        digests.append(describe(quantized).digest)
+        quantized(tokens(5))
+        assert describe(quantized).digest == digests[-1]
+    assert digests[0] != digests[1]

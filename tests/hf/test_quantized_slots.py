@@ -95,7 +95,7 @@ def test_memory_gives_the_largest_budget_that_fits(family, bits, memory):
     assert nbytes(None, memory=memory, allocation=UNEVEN, protect_prompt=True)[0] <= most
 
 
-def test_memory_counts_a_policys_state_and_keeps_no_snapshot(model, trained):
+def test_memory_counts_a_policys_state_and_holds_no_snapshot(model, trained):
     text = tokens(120)
     for policy in (trained["mlstm"], "snapkv"):
         with attach(model, policy, None, memory=70_000) as cache:
@@ -122,6 +122,7 @@ def test_where_every_sliding_window_fits_the_rest_of_the_memory_is_room_for_a_pr
         ("random", {"bits": 3}, "bits must be 16"),
         ("random", {"bits": 4.0}, "bits must be 16"),
         ("snapkv", {"bits": 4}, "work only at 16"),
+        ("random", {"budget": None, "memory": 9000, "protect_prompt": 500}, "lower protect_prompt"),
         ("random", {"memory": "6MB"}, "Give one of them"),
         ("random", {"budget": None, "memory": 1000}, "13 slots take 6,"),
         ("random", {"budget": None, "memory": "6,000,000"}, "a size such as 6MB"),
