@@ -5,6 +5,7 @@ import torch
 from support import BUDGET, WINDOW, assert_close, attach, feed, greedy, masked_logits, tokens, visibility
 from transformers import CompileConfig
 
+from kvpop import KvpopError
 from kvpop.data import Document, collate
 from kvpop.export import Export, ExportConfig, read_export, write_export
 from kvpop.hf.head import OutputHead
@@ -55,6 +56,13 @@ def test_weights_apply_inside_the_block_and_nowhere_else(family, backbone, tmp_p
     assert_close(logits.log_softmax(-1), expected)
     assert not torch.allclose(logits[:, :BUDGET], dense[:, :BUDGET], atol=0.01)
     assert torch.equal(model(batch.input_ids).logits, dense)
+    if backbone == "full":
+        fine_tune = tiny_model(family, seed=1)
+        with (
+            pytest.raises(KvpopError, match="would replace"),
+            attach(fine_tune, tmp_path, allow_other_weights=True),
+        ):
+            pass
 
 
 @pytest.fixture(params=["llama", "gemma3_text"])
