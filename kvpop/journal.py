@@ -29,9 +29,12 @@ class Journal:
         if self.path.exists():
             self._size = self.path.stat().st_size
             with self.path.open("rb") as file:
-                for number, line in enumerate(file, 1):
+                # An editor may have changed the line ends, or removed the last.
+                lines = (line for chunk in file for line in chunk.splitlines(keepends=True))
+                for number, line in enumerate(lines, 1):
                     begins_as_ours = line[: len(opening)] == opening[: len(line)]
-                    if begins_as_ours and not line.endswith(b"\n"):
+                    is_ended = line.endswith((b"\n", b"\r"))
+                    if begins_as_ours and not is_ended and not _is_json(line):
                         break
                     whole_bytes += len(line)
                     if line.strip():
@@ -45,13 +48,16 @@ class Journal:
             self._append(records, self._whole_bytes)
 
     def _append(self, records: Iterable[dict[str, Any]], whole_bytes: int) -> None:
-        with self.path.open("ab") as file:
+        with self.path.open("a+b") as file:
             if file.tell() != self._size:
                 raise KvpopError(
                     f"Another run is writing to {self.path}. Let it end, or give this one its own output."
                 )
             file.truncate(whole_bytes)
             lines = "".join(json.dumps(self._header | record) + "\n" for record in records)
+            file.seek(max(whole_bytes - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                lines = "\n" + lines
             self._size = whole_bytes + file.write(lines.encode())
             self._whole_bytes = self._size
             file.flush()
@@ -66,3 +72,11 @@ class Journal:
             ) from error
         check_format(self.path, record, self._name, self._version)
         return {key: value for key, value in record.items() if key not in self._header}
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from jsonargparse import get_loader
 
 from kvpop.errors import KvpopError, headline
 
@@ -36,9 +37,14 @@ class NamedConfigs(NamedTuple):
         """Return a config's settings, with those of any base."""
         path = self.locate(name)
         try:
-            config = dict(yaml.safe_load(path.read_bytes()))
-        except (yaml.YAMLError, TypeError, ValueError) as error:
+            # The commands' loader, for which 1e-3 is a number and a date is text.
+            config = get_loader("yaml")(path.read_text("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise KvpopError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        except (yaml.YAMLError, ValueError) as error:
             raise KvpopError(f"{path} is not YAML with a key for each setting: {headline(error)}") from error
+        if not isinstance(config, dict):
+            raise KvpopError(f"{path} has no settings. Write each as `name: value`.")
         if "base" not in config or not self._holds(path):
             return config
         merged = self.read(path.parent / config.pop("base"))

@@ -3,10 +3,13 @@
 import argparse
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import NoneType
 from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
 
 import docstring_parser
-from jsonargparse import ActionYesNo, ArgumentParser
+import yaml
+from jsonargparse import ActionYesNo, ArgumentParser, Namespace, get_loader
 
 from kvpop.cache_config import CacheConfig
 from kvpop.errors import KvpopError
@@ -31,7 +34,18 @@ class OneLineErrors:
 
 
 class _CommandParser(OneLineErrors, ArgumentParser):
-    pass
+    def parse_string(self, content: str, *args: Any, **kwargs: Any) -> Namespace:  # type: ignore[override]
+        """Read a config, in which a flag that takes several values may have one, without a list around it."""
+        several = {action.dest for action in self._actions if action.nargs == "+"}
+        # The parser itself reports what is wrong with the YAML.
+        with suppress(yaml.YAMLError):
+            config = get_loader("yaml")(content)
+            if not isinstance(config, dict):
+                self.error("The config has no settings. Write each as `name: value`.")
+            single = {key: [config[key]] for key in several if not isinstance(config.get(key), list | None)}
+            if single:
+                content = yaml.safe_dump(config | single, sort_keys=False)
+        return super().parse_string(content, *args, **kwargs)
 
 
 def run(function: Callable[..., Result], name: str, argv: list[str]) -> Result:
@@ -42,11 +56,15 @@ def parse(
     signatures: Sequence[Callable[..., Any]], name: str, argv: list[str], summary: str = ""
 ) -> dict[str, Any]:
     """Return the keyword arguments that `argv` gives."""
-    parsed = parser_of(signatures, name, summary).parse_args(argv)
+    parser = parser_of(signatures, name, summary)
+    parsed = parser.parse_args(argv)
     arguments = {key: value for key, value in parsed.as_dict().items() if key != "config"}
     for parameter in _parameters(signatures):
         if parameter.annotation is CacheConfig:
             arguments[parameter.name] = CacheConfig.taken_from(arguments)
+        elif arguments.get(parameter.name, "") is None and NoneType not in get_args(_kind_of(parameter)):
+            # A config has the key, with nothing after it.
+            arguments[parameter.name] = parser.get_default(parameter.name)
     return arguments
 
 
@@ -80,11 +98,14 @@ def _parameters(signatures: Sequence[Callable[..., Any]]) -> list[inspect.Parame
     return [parameter for each in signatures for parameter in inspect.signature(each).parameters.values()]
 
 
-def _add_option(parser: ArgumentParser, parameter: inspect.Parameter, meaning: str | None) -> None:
+def _kind_of(parameter: inspect.Parameter) -> Any:
+    """Return the type that a command line can give."""
     kind = parameter.annotation
-    if get_origin(kind) is Annotated:
-        # The type that a command line can give.
-        kind = get_args(kind)[1]
+    return get_args(kind)[1] if get_origin(kind) is Annotated else kind
+
+
+def _add_option(parser: ArgumentParser, parameter: inspect.Parameter, meaning: str | None) -> None:
+    kind = _kind_of(parameter)
     default = parameter.default
     options: dict[str, Any] = {"help": meaning, "type": kind}
     if get_origin(kind) in (list, Sequence):

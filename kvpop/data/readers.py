@@ -15,11 +15,14 @@ from kvpop.errors import KvpopError
 
 PathLike = str | os.PathLike[str]
 Record = dict[str, Any]
+Rows = Iterator[tuple[str, int, Any]]
+"""What a file holds: the word for a place in it, such as "line", its number, and the value there."""
 
 BLOCK = 2**16
 """Characters that are read, and tokenized, at once."""
 _NOT_UTF8 = (
-    "{path} is not UTF-8 text: it has NUL or invalid bytes (binary, an archive or UTF-16?). Save it as UTF-8."
+    "{path} is not UTF-8 text: it has NUL or invalid bytes (UTF-16, a Windows code page, or an archive?). "
+    'Save it as UTF-8, which in Excel is "CSV UTF-8".'
 )
 
 
@@ -44,7 +47,7 @@ def kind_of(path: PathLike) -> str:
 
 
 @contextmanager
-def opened(path: PathLike) -> Iterator[TextIO]:
+def _opened(path: PathLike) -> Iterator[TextIO]:
     """Open a file as text: decompressed, without a BOM, and with `\\n` line ends. Failures become messages."""
     opener = _OPENERS.get(Path(path).suffix.lower(), open)
     with reading(path), io.TextIOWrapper(opener(os.fspath(path), "rb"), "utf-8-sig") as file:
@@ -53,12 +56,18 @@ def opened(path: PathLike) -> Iterator[TextIO]:
 
 def read_blocks(path: PathLike) -> Iterator[str]:
     empty = True
-    with opened(path) as file:
+    with _opened(path) as file:
         while block := file.read(BLOCK):
             empty = empty and not block.strip()
-            yield without_nul(block, path)
+            yield _without_nul(block, path)
     if empty:
         raise KvpopError(f"{path} is empty. Give a file with text in it.")
+
+
+def read_lines(path: PathLike) -> Iterator[str]:
+    with _opened(path) as file:
+        for line in file:
+            yield _without_nul(line, path)
 
 
 def blocks_for(characters: int) -> int:
@@ -70,7 +79,7 @@ def read_text(path: PathLike) -> str:
     return "".join(read_blocks(path))
 
 
-def without_nul(text: str, path: PathLike) -> str:
+def _without_nul(text: str, path: PathLike) -> str:
     """Return `text`, or refuse it if it has a NUL: but for those, UTF-16 without a BOM is valid UTF-8."""
     if "\0" in text:
         raise KvpopError(_NOT_UTF8.format(path=path))
@@ -78,7 +87,7 @@ def without_nul(text: str, path: PathLike) -> str:
 
 
 def lower_keys(record: Record) -> Record:
-    lowered = {key.strip().lower(): value for key, value in record.items()}
+    lowered = {str(key).strip().lower(): value for key, value in record.items()}
     if len(lowered) < len(record):
         raise KvpopError(f"Two of the keys {list(record)} differ only in case or spaces. Remove one.")
     return lowered
@@ -106,3 +115,5 @@ def located(place: str) -> Iterator[None]:
         yield
     except KvpopError as error:
         raise KvpopError(f"{place}: {error}") from error
+    except RecursionError as error:
+        raise KvpopError(f"{place}: The record is nested too deeply. Flatten or remove it.") from error

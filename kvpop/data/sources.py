@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,17 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from kvpop.data.builtin import BUILTIN
-from kvpop.data.layouts import has_layout
-from kvpop.data.readers import Record, kind_of, lower_keys, read_blocks, reading
-from kvpop.data.tables import READERS, read_records, without_nulls
-from kvpop.errors import KvpopError, shown
+from kvpop.data.columnar import ROWS_AT_ONCE, records_of
+from kvpop.data.folders import data_files
+from kvpop.data.readers import Record, kind_of, located, lower_keys, read_blocks, reading
+from kvpop.data.tables import READERS, read_records
+from kvpop.errors import KvpopError
 from kvpop.transfers import transferring
 
-_TEXTS = (".txt", ".md", ".rst")
-# In a folder, these often describe the data instead of holding it.
-_PERHAPS_METADATA = (".json", ".csv", ".tsv")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|changelog|notice)(\..*)?", re.IGNORECASE)
-_NAMED_IN_A_WARNING = 8
 _RECORDS = re.compile(
     r'\s*\[?\s*\{[^{]*"(text|messages|conversations|instruction|prompt)"\s*:', re.IGNORECASE
 )
@@ -91,48 +86,15 @@ def open_source(name: DataSource) -> list[Source]:
             "hf:owner/name for a Hub data set, builtin:docs or builtin:code."
         )
     if path.is_dir():
-        return [_file_source(path / file, file.as_posix()) for file in _data_files(path)]
+        return [_file_source(path / file, file.as_posix()) for file in data_files(path)]
     return [_file_source(path, path.name)]
-
-
-def _data_files(folder: Path) -> list[Path]:
-    found = sorted(file.relative_to(folder) for file in folder.rglob("*") if not file.is_dir())
-    visible = [file for file in found if not any(part.startswith(".") for part in file.parts)]
-    reasons = {file: _why_left_out(folder / file) for file in visible}
-    left_out = [f"{file} ({reason})" for file, reason in reasons.items() if reason]
-    notice = _left_out_notice(folder, left_out)
-    if len(left_out) == len(visible):
-        kinds = ", ".join([*READERS, *_TEXTS])
-        raise KvpopError(f"The folder {folder} has no {kinds} file of data. Add one. {notice}".strip())
-    if left_out:
-        logging.getLogger("kvpop").warning(shown(f"{notice} To read such a file, name it."))
-    return [file for file, reason in reasons.items() if not reason]
-
-
-def _left_out_notice(folder: Path, left_out: list[str]) -> str:
-    if not left_out:
-        return ""
-    listed = ", ".join(left_out[:_NAMED_IN_A_WARNING])
-    if len(left_out) > _NAMED_IN_A_WARNING:
-        listed += f" and {len(left_out) - _NAMED_IN_A_WARNING} more"
-    return f"Left out of {folder}: {listed}."
-
-
-def _why_left_out(path: Path) -> str:
-    if _ABOUT_THE_DATA.fullmatch(path.name):
-        return "about the data"
-    if kind_of(path) not in (*READERS, *_TEXTS):
-        return "unknown kind"
-    try:
-        is_data = kind_of(path) not in _PERHAPS_METADATA or has_layout(next(read_records(path)).record)
-    except KvpopError as error:
-        return str(error)
-    return "" if is_data else "no `text` or `messages`"
 
 
 def _file_source(path: Path, label: str) -> Source:
     if kind_of(path) in (".xlsx", ".xls", ".ods"):
         raise KvpopError(f"{path} is a spreadsheet. Save it as CSV, with a `text` column.")
+    if not path.exists():
+        raise KvpopError(f"{path} is a link that leads nowhere. Mend or remove it.")
     if not path.is_file():
         # It is read more than once, which a pipe does not allow.
         raise KvpopError(f"{path} is not a regular file. Save the data to a file and give its path.")
@@ -188,13 +150,36 @@ def _hub_source(name: str) -> Source:
 
 def _table_source(name: str, rows: Any) -> Source:
     def entries() -> Iterator[Entry]:
-        for number, row in enumerate(rows, start=1):
+        stored = _is_stored(rows)
+        records = (
+            records_of(rows.with_format("arrow", rows.format["columns"]).iter(ROWS_AT_ONCE))
+            if stored
+            else rows
+        )
+        for number, row in enumerate(records, start=1):
             if not isinstance(row, Mapping):
                 raise KvpopError(f'{name}, row {number} is no record. Write a text as {{"text": ...}}.')
-            yield Entry(f"{name}:{number}", f"{name}, row {number}", lower_keys(without_nulls(dict(row))))
+            place = f"{name}, row {number}"
+            with located(place):
+                record = lower_keys(dict(row) if stored else _without_nulls(dict(row)))
+            yield Entry(f"{name}:{number}", place, record)
 
     def digest() -> str:
         known = getattr(rows, "_fingerprint", None)
         return f"{name}:{known or hashlib.sha256(json.dumps(rows, default=repr).encode()).hexdigest()}"
 
     return Source(digest, entries)
+
+
+def _is_stored(rows: Any) -> bool:
+    """Tell whether `rows` is a `datasets.Dataset` with no transform, whose Arrow table holds its records."""
+    return hasattr(rows, "format") and rows.format["type"] != "custom"
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that are null: records that came out of a table have every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -3,29 +3,24 @@
 Not through `datasets`, which converts a whole file before its first row, and guesses types: "007" would become 7.
 """
 
-import csv
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from kvpop.data.readers import (
-    PathLike,
-    Record,
-    kind_of,
-    located,
-    lower_keys,
-    opened,
-    read_blocks,
-    reading,
-    without_nul,
-)
+from kvpop.data.columnar import columnar_rows
+from kvpop.data.delimited import delimited_rows
+from kvpop.data.readers import PathLike, Record, Rows, kind_of, located, lower_keys, read_lines
 from kvpop.errors import KvpopError
 
-_ROWS_AT_ONCE = 64
-_LONGEST_CELL = 2**31 - 1
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
-Rows = Iterator[tuple[str, int, Any]]
+_START_OF_VALUE = re.compile(r"[^\s,]")
+# Python refuses to convert a number of thousands of digits.
+_LONGEST_INTEGER = 640
+_JSON = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) <= _LONGEST_INTEGER else digits)
+
+
+class NoRecordsError(KvpopError):
+    """A file can be read, but holds something other than records."""
 
 
 class Numbered(NamedTuple):
@@ -41,140 +36,74 @@ def read_records(path: PathLike) -> Iterator[Numbered]:
     for unit, number, record in READERS.get(kind_of(path), _json_lines)(path):
         place = f"{path}, {unit} {number}"
         empty = False
+        if not isinstance(record, dict):
+            raise NoRecordsError(
+                f'{place}: Found {record!r:.30}, which is not an object. Write a text as {{"text": ...}}.'
+            )
         with located(place):
-            if not isinstance(record, dict):
-                raise KvpopError(
-                    f'Found {record!r:.30}, which is not an object. Write a text as {{"text": ...}}.'
-                )
             record = lower_keys(record)
         yield Numbered(number, place, record)
     if empty:
-        raise KvpopError(f"{path} is empty. Give a file with at least one record.")
-
-
-def without_nulls(value: Any) -> Any:
-    """Restore the record that an Arrow row was written from: Arrow fills each key that it lacks with null."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
+        raise NoRecordsError(f"{path} is empty. Give a file with at least one record.")
 
 
 def _json_lines(path: PathLike) -> Rows:
-    with opened(path) as lines:
-        for number, line in enumerate(lines, start=1):
-            if not without_nul(line, path).strip():
-                continue
-            place = f"{path}, line {number}"
-            if line.lstrip().startswith("["):
-                raise KvpopError(
-                    f"{place}: Found a JSON array. If that is the whole file, end its name in .json."
-                )
+    filled = ((number, line) for number, line in enumerate(read_lines(path), start=1) if line.strip())
+    for index, (number, line) in enumerate(filled):
+        if index == 0 and line.lstrip().startswith("["):
+            # One array, under the name of JSON Lines.
+            yield from _json(path)
+            return
+        with located(f"{path}, line {number}"):
             try:
-                yield "line", number, json.loads(line.rstrip())
+                record = _JSON.decode(line.rstrip())
             except json.JSONDecodeError as error:
                 raise KvpopError(
-                    f"{place}: Not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
-                    "JSON Lines holds one whole JSON object a line; fix or remove this one."
+                    f"{_not_json(error)} JSON Lines holds one whole JSON object a line; fix or remove this one."
                 ) from error
+        yield "line", number, record
 
 
 def _json(path: PathLike) -> Rows:
-    """Read an array of objects, or objects one after another."""
-    blocks = read_blocks(path)
-    decoder = json.JSONDecoder()
-    line = 1
-    items = 0
-    text = next(blocks)
-    at = 0
-    if array := text.lstrip().startswith("["):
-        at = text.index("[") + 1
-        line += text.count("\n", 0, at)
-    is_open = array
-    while True:
-        start = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
-        line += text.count("\n", at, start)
-        at = start
-        if is_open and text.startswith("]", at):
-            is_open = False
-            at += 1
-            continue
+    """Read an array of objects, or objects one after another. A value that spans lines is read with all the rest."""
+    lines = read_lines(path)
+    for number, line in enumerate(lines, start=1):
         try:
-            record, end = decoder.raw_decode(text, at)
+            with located(f"{path}, line {number}"):
+                try:
+                    values = list(_json_values(line, number))
+                except json.JSONDecodeError:
+                    values = list(_json_values(line + "".join(lines), number))
         except json.JSONDecodeError as error:
-            # The record may go on in what has not been read. Doubling keeps a long one linear.
-            if more := _at_least(blocks, len(text) - at):
-                text = text[at:] + more
-                at = 0
-                continue
-            if at == len(text) and not is_open:
-                return
-            where = line + text.count("\n", at, error.pos)
-            cause = error.msg.removesuffix(" at") if at < len(text) else "the array is never closed"
-            raise KvpopError(f"{path}, line {where}: Not valid JSON ({cause}). Fix it there.") from error
-        items += 1
-        yield ("item", items, record) if array else ("line", line, record)
-        line += text.count("\n", at, end)
-        at = end
+            raise KvpopError(
+                f"{path}, line {number + error.lineno - 1}: {_not_json(error)} Fix it there."
+            ) from error
+        for start, value in values:
+            if isinstance(value, list):
+                yield from (("item", item, record) for item, record in enumerate(value, start=1))
+            else:
+                yield "line", start, value
 
 
-def _at_least(blocks: Iterator[str], characters: int) -> str:
-    """Read one block, and more until there are so many characters or the file ends."""
-    taken = [next(blocks, "")]
-    while taken[-1] and (characters := characters - len(taken[-1])) > 0:
-        taken.append(next(blocks, ""))
-    return "".join(taken)
+def _json_values(text: str, line: int) -> Iterator[tuple[int, Any]]:
+    """Yield each value in `text`, which begins at `line`, with the line on which the value begins."""
+    counted = end = 0
+    while found := _START_OF_VALUE.search(text, end):
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        value, end = _JSON.raw_decode(text, found.start())
+        yield line, value
 
 
-def _delimited(path: PathLike) -> Rows:
-    """Read CSV or TSV. Every cell is text, and an empty one is a missing field."""
-    delimiter, name = ("\t", "tab") if kind_of(path) == ".tsv" else (",", "comma")
-    fix = f"Save it as {name}-separated values, with the field names in the first row."
-    csv.field_size_limit(_LONGEST_CELL)
-    with opened(path) as file:
-        lines = (without_nul(line, path) for line in file)
-        cells = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        rows = ((number, row) for number, row in enumerate(cells, 1) if "".join(row).strip())
-        try:
-            _, header = next(rows, (0, []))
-            if len(header) == 1 and re.search("[;|,\t]", header[0]):
-                raise KvpopError(f"The first row of {path} has no {name}s. {fix}")
-            named = [column for column in header if column]
-            if len(named) > len(set(named)):
-                raise KvpopError(f"Two columns of {path} have one name. Rename one.")
-            for number, row in rows:
-                if len(row) != len(header):
-                    raise KvpopError(
-                        f"{path}, row {number}: It has {len(row)} cell(s), and the header has {len(header)}. {fix}"
-                    )
-                yield "row", number, {key: cell or None for key, cell in zip(header, row, strict=True)}
-        except csv.Error as error:
-            raise KvpopError(f"{path} is not valid CSV ({error}). {fix}") from error
-
-
-def _columnar(path: PathLike) -> Rows:
-    import datasets
-    import pyarrow.parquet
-
-    arrow = kind_of(path) == ".arrow"
-    try:
-        with reading(path):
-            batches = (
-                datasets.Dataset.from_file(str(path)).data.table.to_batches(_ROWS_AT_ONCE)
-                if arrow
-                else pyarrow.parquet.ParquetFile(path).iter_batches(_ROWS_AT_ONCE)
-            )
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield "row", number, without_nulls(row)
-    except pyarrow.ArrowException as error:
-        kind = "Arrow" if arrow else "Parquet"
-        raise KvpopError(f"{path} is not a whole {kind} file ({error}). Write or fetch it again.") from error
+def _not_json(error: json.JSONDecodeError) -> str:
+    if not error.doc[error.pos :].strip():
+        return "Not valid JSON (a bracket is never closed)."
+    return f"Not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
 
 
 READERS: dict[str, Callable[[PathLike], Rows]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson"), _json_lines),
     ".json": _json,
-    **dict.fromkeys((".csv", ".tsv"), _delimited),
-    **dict.fromkeys((".parquet", ".arrow"), _columnar),
+    **dict.fromkeys((".csv", ".tsv"), delimited_rows),
+    **dict.fromkeys((".parquet", ".arrow"), columnar_rows),
 }

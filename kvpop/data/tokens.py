@@ -1,18 +1,16 @@
 """Tokenizing a long text a block at a time, with the result of tokenizing it whole."""
 
-import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from kvpop.data.readers import BLOCK
 
-# No token, and no rule that chooses one, reaches further than this from the end of a word.
-_REACH = 1024
-_END_OF_WORD = re.compile(r"(?<=\w)(?=\W)")
-_CUTS_TRIED = 8
+# Characters that are tokenized again with the next block. No rule that chooses a token reaches over half of them.
+_OVERLAP = 4096
+# In a run such as "aaaa", tokens agree only if they start in step. None is longer than this.
+_STARTS_TRIED = 256
 
 
 def tokenize(tokenizer: Any, texts: list[str]) -> list[np.ndarray]:
@@ -26,25 +24,35 @@ def blocks_of(text: str) -> Iterator[str]:
 
 
 def tokenize_blocks(tokenizer: Any, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-    """Yield runs of tokens. Each is tokenized after some of the text before it, since a text's start may be marked."""
-    context = ""
-    context_tokens = 0
-    pending = ""
+    """Yield runs of tokens. Blocks overlap, since a text's start may be marked, and its last tokens may yet change."""
+    text = ""
+    yielded = 0  # of the tokens of `text`
+    enough = _OVERLAP + _STARTS_TRIED
     for block in blocks:
-        pending += block
-        if cut := _clean_cut(tokenizer, pending):
-            yield tokenize(tokenizer, [context + pending[:cut]])[0][context_tokens:]
-            context = pending[cut - _REACH : cut]
-            pending = pending[cut:]
-            context_tokens = len(tokenize(tokenizer, [context])[0])
-    yield tokenize(tokenizer, [context + pending])[0][context_tokens:]
+        text += block
+        if len(text) < enough:
+            continue
+        (tokens,) = tokenize(tokenizer, [text])
+        overlap = _overlap(tokenizer, text, tokens[yielded:])
+        if overlap is None:
+            # Doubling keeps the work linear.
+            enough = 2 * len(text)
+            continue
+        text, settled, unsettled = overlap
+        yield tokens[yielded:-unsettled]
+        yielded = settled
+        enough = _OVERLAP + _STARTS_TRIED
+    yield tokenize(tokenizer, [text])[0][yielded:]
 
 
-def _clean_cut(tokenizer: Any, text: str) -> int | None:
-    """Find a place near the end of `text` at which what follows changes no token of what went before."""
-    ends = _END_OF_WORD.finditer(text, max(_REACH, len(text) - 4 * _REACH), len(text) - _REACH)
-    for cut in (end.start() for end in islice(ends, _CUTS_TRIED)):
-        alone, followed = tokenize(tokenizer, [text[cut - _REACH : cut], text[cut - _REACH : cut + _REACH]])
-        if np.array_equal(alone, followed[: len(alone)]):
-            return cut
+def _overlap(tokenizer: Any, text: str, tokens: np.ndarray) -> tuple[str, int, int] | None:
+    """Find an end of `text` whose later tokens are the last of `tokens`. Return it, and the sizes of its halves."""
+    for length in range(_OVERLAP, _OVERLAP + _STARTS_TRIED):
+        end = text[-length:]
+        own, shortened = tokenize(tokenizer, [end, end[:-1]])
+        half = len(own) // 2
+        later = own[half:]
+        is_settled = half > 0 and np.array_equal(own[:half], shortened[:half])
+        if is_settled and np.array_equal(later, tokens[-len(later) :]):
+            return end, half, len(later)
     return None

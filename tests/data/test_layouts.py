@@ -117,11 +117,11 @@ def test_a_json_array_longer_than_a_block(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n{"text": b}]', "line 3: Not valid JSON"),
         ("a.json", b'["a"]', "item 1: .*not an object"),
         ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-12], "cut short"),
-        ("a.csv", b"id;text\n1;a\n", "no commas"),
-        ("a.csv", b"text\na, b\n", "row 2: It has 2"),
+        ("a.csv", b"id,text\n1,a, b\n", "row 2: It has 3"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "not valid CSV"),
         ("a.csv", b"text,text\na,b\n", "one name"),
-        ("a.csv", b"My export\nMarch\n\ntext,id\na,1\n", "remove any title"),
-        ("a.csv", b"My export,\n,\ntext,id\na,1\n", "remove any title"),
+        ("a.csv", b"My export, March\ntext,id\na,1\n", "remove any title"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "CSV UTF-8"),
         ("a.data", LINES, "holds JSON records"),
     ],
 )
@@ -138,14 +138,21 @@ def test_an_id_that_cannot_be_printed_is_escaped(jsonl, tokenizer):
 @pytest.mark.parametrize(
     "splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(prepend_scheme="first", split=False)]
 )
-def test_blocks_give_the_tokens_of_the_whole_text(splitter):
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["the", " tide", " ", "\n\n", "12345", "é", ", and", "潮", "<end>", "a" * 90],
+        ["a" * 9],
+        [*"ACGT", "潮" * 40],
+    ],
+)
+def test_blocks_give_the_tokens_of_the_whole_text(splitter, words):
     """Without splitting, merges run across the ends of words."""
     draw = random.Random(0)
-    words = ["the", " tide", " ", "\n\n", "12345", "é", ", and", "潮", "<end>", "a" * 90]
     text, backend = "".join(draw.choices(words, k=20_000)), Tokenizer(models.BPE())
     backend.pre_tokenizer = splitter
     trainer = trainers.BpeTrainer(vocab_size=120, special_tokens=["<end>"], show_progress=False)
-    backend.train_from_iterator([text[:9000]], trainer)
+    backend.train_from_iterator([text[:100], text[100:200]] if len(words) == 1 else [text[:9000]], trainer)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
     runs = list(tokens.tokenize_blocks(tokenizer, (text[at : at + 7001] for at in range(0, len(text), 7001))))
     assert len(runs) > 20
@@ -153,8 +160,9 @@ def test_blocks_give_the_tokens_of_the_whole_text(splitter):
 
 
 @pytest.mark.parametrize("limits", [{"limit": 4}, {"limit_each": 4}])
-def test_only_what_is_used_is_tokenized(tmp_path, tokenizer, monkeypatch, limits):
-    (tmp_path / "long.txt").write_text("The tide came in. " * 200_000)
+@pytest.mark.parametrize("phrase", ["The tide came in. ", "ACGT" * 3, "=" * 12])
+def test_only_what_is_used_is_tokenized(tmp_path, tokenizer, monkeypatch, limits, phrase):
+    (tmp_path / "long.txt").write_text(phrase * 200_000)
     read, tokenize = [], tokens.tokenize
     monkeypatch.setattr(tokens, "tokenize", lambda *args: (read.extend(args[1]), tokenize(*args))[1])
     assert len(decoded(tmp_path / "long.txt", tokenizer, **limits)) == 4

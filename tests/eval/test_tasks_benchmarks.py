@@ -154,3 +154,20 @@ def test_only_the_medium_problems(tmp_path):
     records = [CONTEST | {"question_id": level, "difficulty": level} for level in ("easy", "Medium", "hard")]
     (case,) = cases("livecodebench-medium", write(tmp_path / "a.jsonl", records))
     assert case.id == "livecodebench-medium/Medium"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (
+            "a.csv",
+            "problem;answer\nBoth?;1, 5\nHalf of 3?;1,5\n",
+            "row 3: The answer 1,5 may be one number or two",
+        ),
+        ("a.jsonl", '{"problem": "Half of 3?", "answer": NaN}', "line 1: `answer` is nan"),
+    ],
+)
+def test_an_answer_that_a_table_has_garbled_is_refused(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(KvpopError, match=cause):
+        cases("math500", str(tmp_path / name))

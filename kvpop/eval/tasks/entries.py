@@ -1,10 +1,12 @@
 """A benchmark's records, from the Hub or from files, and the questions and answers in them."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvpop.data.delimited import has_decimal_commas
 from kvpop.data.readers import Record, kind_of
 from kvpop.data.records import checked_text, first_field
 from kvpop.data.sources import DataSource, Entry, Records, open_source
@@ -15,6 +17,7 @@ from kvpop.transfers import transferring
 LIVECODEBENCH = "livecodebench/code_generation_lite"
 _HUB_PARTS = re.compile(r"(hf:[^:@]*)(:[^@]*)?(@.*)?", re.DOTALL)
 _RELEASE = re.compile(rf"hf:{LIVECODEBENCH}:(?P<all>release_)?v(?P<number>[1-9]\d?)@test")
+_DECIMAL_COMMA = re.compile(r"\s*-?[\d.]+,\d+\s*")
 
 
 class Problem(NamedTuple):
@@ -27,6 +30,10 @@ def text_field(record: Record, *names: str) -> str:
     """Return the first of `names` that the record fills, as text. Tables store some answers as numbers."""
     name = first_field(record, names)
     value = record[name]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise KvpopError(
+            f"`{name}` is {value}, which marks a missing value. Fill it in or remove the record."
+        )
     text = checked_text(str(value) if type(value) in (int, float) else value, name)
     if not text.strip():
         raise KvpopError(f"`{name}` is empty. Fill it in or remove the record.")
@@ -46,8 +53,21 @@ def read_entries(name: DataSource, usual: str) -> Iterator[Entry]:
     elif path.is_file() and kind_of(path) not in READERS:
         raise KvpopError(f"{path} has no extension that a benchmark is read from. Use {', '.join(READERS)}.")
     else:
-        for source in open_source(name):
-            yield from source.entries()
+        entries = (entry for source in open_source(name) for entry in source.entries())
+        yield from (
+            map(_without_decimal_comma, entries) if path.is_file() and has_decimal_commas(path) else entries
+        )
+
+
+def _without_decimal_comma(entry: Entry) -> Entry:
+    """Refuse an answer such as 1,5, which would be graded as two numbers."""
+    for name in ("answer", "expected_answer"):
+        if _DECIMAL_COMMA.fullmatch(answer := entry.record.get(name) or ""):
+            raise KvpopError(
+                f"{entry.place}: The answer {answer} may be one number or two. "
+                "Write a decimal point, or a space after the comma."
+            )
+    return entry
 
 
 def _completed(name: str, usual: str) -> str:
