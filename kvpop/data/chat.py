@@ -3,10 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
+from kvpop.data.channels import Channel, Render
 from kvpop.data.records import Message, checked_text, clean_messages, clean_tools
 from kvpop.errors import KvpopError
+
+_Mark = Callable[[Message, str], Message | None]
 
 _END_OF_REASONING = "</think>"
 # Noncharacters, which Unicode keeps for internal use, hide the tags from templates that cut at them.
@@ -34,37 +38,68 @@ def render_chat(
             "Use an instruction-tuned model, or give plain `text`."
         )
     offered = clean_tools(tools)
-    options = {"add_generation_prompt": add_generation_prompt, **template_variables}
 
-    def render(conversation: list[Message], tools: list[Message] | None = offered) -> str:
+    def render(
+        conversation: list[Message],
+        tools: list[Message] | None = offered,
+        continued: bool = add_generation_prompt,
+    ) -> str:
         try:
-            return tokenizer.apply_chat_template(conversation, tools=tools, tokenize=False, **options)
+            return tokenizer.apply_chat_template(
+                conversation,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=continued,
+                **template_variables,
+            )
         except (TemplateError, TypeError) as error:
+            # Many templates insist that the roles take turns.
+            joined = _join_neighbours(conversation)
+            if len(joined) < len(conversation):
+                return render(joined, tools, continued)
             raise KvpopError(
                 f"The model's chat template refuses this conversation ({error}). "
                 "Change the messages to a form that the model takes, or give plain `text`."
             ) from error
 
-    turns = clean_messages(messages)
-    for mark, fallback in _FALLBACKS:
-        for index in _dropped(turns, mark, render):
-            turns[index] = fallback(turns[index])
+    channel = Channel(lambda conversation: render(conversation, None, continued=False))
+    turns = _kept(channel.sorted_out(clean_messages(messages)), _TOOL_FALLBACKS, render)
     for index in reversed(_dropped(turns, _mark_system, render)):
         turns[index : index + 2] = _write_system_into_next(*turns[index : index + 2])
+    # Reasoning comes last: whether a template keeps it depends on the turns around it.
+    turns = _kept(channel.filled(turns, render), _REASONING_FALLBACKS, render)
     text = render(turns)
     if offered and text == render(turns, None):
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in offered)
         text = render([_prepend(f"<tools>\n{listed}\n</tools>", turns[0]), *turns[1:]])
     for tag, disguise in _DISGUISES.items():
         text = text.replace(disguise, tag)
-    return checked_text(text, "messages")
+    return checked_text(channel.restored(text), "messages")
 
 
-def _dropped(
-    turns: list[Message],
-    mark: Callable[[Message, str], Message | None],
-    render: Callable[[list[Message]], str],
-) -> list[int]:
+def _join_neighbours(turns: list[Message]) -> list[Message]:
+    """Make one turn of each run of turns that have the same role."""
+    joined = []
+    for _, neighbours in groupby(turns, lambda turn: turn["role"]):
+        run = list(neighbours)
+        content = "\n".join(turn["content"] for turn in run if turn["content"])
+        calls = [call for turn in run for call in turn.get("tool_calls", ())]
+        joined.append({**run[0], "content": content} | ({"tool_calls": calls} if calls else {}))
+    return joined
+
+
+def _kept(
+    turns: list[Message], fallbacks: Sequence[tuple[_Mark, Callable[[Message], Message]]], render: Render
+) -> list[Message]:
+    """Rewrite the turns of which the template would leave a part out."""
+    turns = list(turns)
+    for mark, fallback in fallbacks:
+        for index in _dropped(turns, mark, render):
+            turns[index] = fallback(turns[index])
+    return turns
+
+
+def _dropped(turns: list[Message], mark: _Mark, render: Render) -> list[int]:
     """Find the turns whose marked part the template leaves out, by rendering them: their place can matter."""
     markers = [f"kvpopmark{index}x" for index in range(len(turns))]
     marked = [mark(turn, marker) for turn, marker in zip(turns, markers, strict=True)]
@@ -105,6 +140,10 @@ def _mark_reasoning(turn: Message, marker: str) -> Message | None:
     return {**turn, "content": reasoning + marker + tag + reply} if tag else None
 
 
+def _mark_disguised(turn: Message, marker: str) -> Message | None:
+    return _mark_text_beside_calls(turn, marker) if _DISGUISES[_END_OF_REASONING] in turn["content"] else None
+
+
 def _write_calls_as_text(turn: Message) -> Message:
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]]
     parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
@@ -134,10 +173,9 @@ def _disguise_reasoning(turn: Message) -> Message:
     return {**turn, "content": content}
 
 
-# Reasoning comes last: whether a template keeps it depends on the turns around it.
-_FALLBACKS = (
+_TOOL_FALLBACKS = (
     (_mark_calls, _write_calls_as_text),
     (_mark_text_beside_calls, _write_calls_as_text),
     (_mark_result, _write_result_as_user),
-    (_mark_reasoning, _disguise_reasoning),
 )
+_REASONING_FALLBACKS = ((_mark_reasoning, _disguise_reasoning), (_mark_disguised, _write_calls_as_text))

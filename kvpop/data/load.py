@@ -16,7 +16,7 @@ from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 
 # Raise this whenever the same input would give another Arrow file.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _QUIET_SECONDS = 15
 # Tokenizing this many again takes seconds, and telling whether a huge source has changed may take longer.
 _FEW_TOKENS = 2**22

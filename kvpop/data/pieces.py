@@ -1,9 +1,10 @@
 """From records to pieces: runs of at most `length` tokens."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from kvpop.data.readers import BLOCK, Record, located
 from kvpop.data.records import Message, record_id
 from kvpop.data.sources import Entry
 from kvpop.data.tokens import blocks_of, tokenize, tokenize_blocks
+from kvpop.data.verbatim import Verbatim
 
 # The tokenizer spreads these over the cores.
 _RECORDS_AT_ONCE = 64
@@ -22,6 +24,10 @@ _IDENTIFYING_BLOCKS = 256
 # Llama 3's templates print today's date unless given one.
 # Tokens that changed overnight would stop a run from resuming.
 _TEMPLATE_DATE = "01 Jan 2025"
+# The share of a piece that a system prompt may take from the turns: if an earlier chat had it too, and if not.
+_REPEATED_PREAMBLE = 0.25
+_NEW_PREAMBLE = 0.75
+_FIRST_WORDS = "kvpopfirstwords"
 
 
 class Piece(NamedTuple):
@@ -37,6 +43,8 @@ class _Rendered(NamedTuple):
     text: str | Iterator[str]  # a long one comes in blocks
     prompt: str | None  # None for plain text
     group: int
+    preamble: str = ""  # the start of a chat: its system prompt and tools
+    written: list[int] | None = None  # a trace's reply, which follows the text
 
 
 class Cutter:
@@ -48,6 +56,8 @@ class Cutter:
         self._lazy = lazy
         self._names = _UniqueNames()
         self._start = _start_of_text(tokenizer)
+        self._verbatim = Verbatim(tokenizer)
+        self._preambles: set[int] = set()
 
     def pieces(self, entries: Iterator[Entry]) -> Iterator[Piece]:
         batch_size = 1 if self._lazy else _RECORDS_AT_ONCE
@@ -56,7 +66,7 @@ class Cutter:
             short = tokenize(self._tokenizer, short_texts)
             for item, tokens in zip(batch, short, strict=True):
                 runs = [tokens] if isinstance(item.text, str) else tokenize_blocks(self._tokenizer, item.text)
-                yield from self._cut(item, runs)
+                yield from self._cut(item, chain(runs, [np.array(item.written or [], np.int32)]))
 
     def _cut(self, item: _Rendered, runs: Iterable[np.ndarray]) -> Iterator[Piece]:
         name = self._names.claim(item.name)
@@ -64,11 +74,27 @@ class Cutter:
             for number, tokens in enumerate(_rechunk(self._length - len(self._start), runs)):
                 yield Piece(f"{name}#{number}", np.concatenate([self._start, tokens]), None, item.group)
             return
-        no_tokens = self._start[:0]
-        prompt_runs = tokenize_blocks(self._tokenizer, blocks_of(item.prompt))
-        prompt = next(_rechunk(self._length, prompt_runs), no_tokens)
-        kept = next(_rechunk(self._length, runs), no_tokens)
-        yield Piece(f"{name}#0", kept, _shared_prefix_length(prompt, kept), item.group)
+        preamble = _first(sys.maxsize, self._runs(item.preamble))
+        reach = len(preamble) + self._length
+        tokens = _first(reach, runs)
+        prompt = _first(reach, self._runs(item.prompt))
+        left_out = self._surplus(tokens, _shared_prefix_length(preamble, tokens))
+        tokens, prompt = (np.delete(each, left_out)[: self._length] for each in (tokens, prompt))
+        yield Piece(f"{name}#0", tokens, _shared_prefix_length(prompt, tokens), item.group)
+
+    def _runs(self, text: str) -> Iterable[np.ndarray]:
+        return tokenize_blocks(self._tokenizer, blocks_of(text)) if text else []
+
+    def _surplus(self, tokens: np.ndarray, preamble: int) -> slice:
+        """Find the part of a preamble that must make room for the turns: its middle, which has no template's marks."""
+        identity = digest64([tokens[:preamble].tobytes()])
+        share = _REPEATED_PREAMBLE if identity in self._preambles else _NEW_PREAMBLE
+        self._preambles.add(identity)
+        if preamble <= share * self._length or len(tokens) <= self._length:
+            return slice(0)
+        count = min(preamble - int(_REPEATED_PREAMBLE * self._length), len(tokens) - self._length)
+        start = (preamble - count) // 2
+        return slice(start, start + count)
 
     def _render(self, entry: Entry) -> _Rendered:
         name = record_id(entry.record, entry.default_id)
@@ -77,15 +103,25 @@ class Cutter:
             return _Rendered(name, entry.blocks(), None, digest64(map(str.encode, identifying)))
         with located(entry.place):
             messages, text, tools = content_of(entry.record)
+            written = self._verbatim.tokens_of(entry.record)
             prompt = None
+            preamble = ""
             question = text
             if messages is not None:
-                text, prompt = _conversation(self._tokenizer, messages, tools)
+                text, prompt, preamble = _conversation(self._tokenizer, messages, tools, written is not None)
                 user_texts = (message["content"] for message in messages if message["role"] == "user")
                 question = next(user_texts, text).strip()
+            elif text is not None and written is not None:
+                text = text[: entry.record["prompt_characters"]]
         assert text is not None and question is not None
         group = digest64([question.encode()])
-        return _Rendered(name, text if len(text) <= BLOCK else blocks_of(text), prompt, group)
+        return _Rendered(
+            name, text if len(text) <= BLOCK else blocks_of(text), prompt, group, preamble, written
+        )
+
+
+def _first(count: int, runs: Iterable[np.ndarray]) -> np.ndarray:
+    return next(_rechunk(count, runs), np.zeros(0, np.int32))
 
 
 def _rechunk(length: int, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -122,16 +158,22 @@ class _UniqueNames:
         return unique
 
 
-def _conversation(tokenizer: Any, messages: list[Message], tools: list[Record] | None) -> tuple[str, str]:
-    """Render a conversation, and its prompt: what comes before the first reply."""
+def _conversation(
+    tokenizer: Any, messages: list[Message], tools: list[Record] | None, up_to_last_reply: bool
+) -> tuple[str, str, str]:
+    """Render a conversation, what comes before its first reply, and what comes before its first turn's words."""
     render = partial(render_chat, tokenizer, tools=tools, date_string=_TEMPLATE_DATE)
-    text = render(messages)
+    text = render(messages[:-1], add_generation_prompt=True) if up_to_last_reply else render(messages)
     roles = [message["role"] for message in messages]
-    if "assistant" not in roles:
-        return text, text
-    opening = messages[: roles.index("assistant")]
-    prompt = render(opening, add_generation_prompt=True) if opening else ""
-    return text, prompt
+    prompt = text
+    if "assistant" in roles:
+        opening = messages[: roles.index("assistant")]
+        prompt = render(opening, add_generation_prompt=True) if opening else ""
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(system) == len(messages) or not (system or tools):
+        return text, prompt, ""
+    preamble = render([*system, {"role": "user", "content": _FIRST_WORDS}]).partition(_FIRST_WORDS)[0]
+    return text, prompt, preamble
 
 
 def _start_of_text(tokenizer: Any) -> np.ndarray:

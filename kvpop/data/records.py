@@ -19,7 +19,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
 _KEYS_BESIDE_CONTENT = {"role", "name", "tool_call_id"}
 
 
@@ -56,7 +57,7 @@ def checked_text(value: Any, name: str) -> str:
 
 
 def clean_messages(messages: Any) -> list[Message]:
-    """Copy messages, with known roles, string content that includes the reasoning, and uniform tool calls."""
+    """Copy messages, with known roles, string content, one key for reasoning, and uniform tool calls."""
     cleaned = []
     for number, message in enumerate(_objects(messages, "messages"), start=1):
         with located(f"Message {number}"):
@@ -64,6 +65,14 @@ def clean_messages(messages: Any) -> list[Message]:
     if not cleaned:
         raise KvpopError("`messages` is empty. Give at least one message.")
     return cleaned
+
+
+def with_think_tags(message: Message) -> Message:
+    """Move a clean message's reasoning to the start of its content."""
+    if REASONING not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key != REASONING}
+    return {**rest, "content": f"<think>\n{message[REASONING].strip()}\n</think>\n\n{message['content']}"}
 
 
 def clean_tools(tools: Any) -> list[Record] | None:
@@ -86,28 +95,30 @@ def _clean_message(message: Message) -> Message:
         *_objects(message.pop("tool_calls", None) or [], "tool_calls"),
         *_objects(single or [], "function_call", or_one=True),
     ]
-    spellings = [message.pop(key, None) for key in _REASONING_KEYS]
+    spellings = [message.pop(key, None) for key in REASONING_KEYS]
     reasoning = next(filter(None, spellings), None)
     if "content" not in message and not calls and not reasoning and set(message) - _KEYS_BESIDE_CONTENT:
         raise KvpopError(f"There is no `content` among the keys {list(message)}. Rename the text's field.")
-    content = _content_text(message.get("content"))
-    thought = checked_text(reasoning or "", "reasoning_content").strip()
-    if thought and not ("</think>" in content and thought in content):
-        content = f"<think>\n{thought}\n</think>\n\n{content}"
+    if role == "user" and message.get("content") in (None, []):
+        raise KvpopError("A user's message has no `content`. Fill it in, or remove the message.")
+    content, thought_in_parts = _text_and_reasoning(message.get("content"))
+    thought = checked_text(reasoning or thought_in_parts, REASONING)
     # Templates test for a key's presence, so a null must not stay.
     cleaned = {key: value for key, value in message.items() if value is not None}
     cleaned.update(role=role, content=content)
+    if thought.strip() and not ("</think>" in content and thought.strip() in content):
+        cleaned[REASONING] = thought
     if calls:
         cleaned["tool_calls"] = [_clean_call(call) for call in calls]
     return cleaned
 
 
-def _content_text(content: Any) -> str:
-    if content is None:
-        return ""
-    if isinstance(content, list):
-        return "".join(_part_text(part) for part in content)
-    return checked_text(content, "content")
+def _text_and_reasoning(content: Any) -> tuple[str, str]:
+    if not isinstance(content, list):
+        return checked_text("" if content is None else content, "content"), ""
+    thoughts = [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
+    text = "".join(_part_text(part) for part in content if part not in thoughts)
+    return text, "".join(checked_text(part.get("thinking"), "thinking") for part in thoughts)
 
 
 def _part_text(part: Any) -> str:

@@ -46,6 +46,12 @@ class Section:
     def scored(self, case: Case, outcome: Outcome) -> Outcome:
         return outcome
 
+    def settle_sampling(self, generation_config: Any) -> None:
+        """Make a model that does not sample do so, if its replies are to differ."""
+        if self.sampling is not None:
+            self.sampling = self.sampling.for_samples(self.samples, generation_config)
+            self.settings |= asdict(self.sampling)
+
     def check_protection(self, arms: Sequence[Arm]) -> None:
         for arm in {(arm.budget, arm.limits): arm for arm in arms}.values():
             for case in self.cases:
@@ -118,6 +124,7 @@ class Replies(Section):
         if task.greedy:
             self.sampling = Sampling(task.max_new_tokens, temperature=0)
             self.samples = 1
+        self.sampling.check_varies(self.samples)
         self.cases = task.cases
         self.settings = asdict(self.sampling)
 

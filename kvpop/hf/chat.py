@@ -16,7 +16,6 @@ class Conversation:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, system: str = "") -> None:
         self.tokenizer = tokenizer
         self.tokens: list[int] = []
-        self._closed = False
         self._opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
 
     def ask(self, text: str) -> list[int]:
@@ -28,10 +27,10 @@ class Conversation:
         # What the template writes after an assistant's words: the end of that turn, then the new one.
         exchange = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}, turn]
         tail = render_chat(self.tokenizer, exchange, add_generation_prompt=True).partition(_MARK)[2]
-        tokens = self.tokenizer(tail, add_special_tokens=False, verbose=False)["input_ids"]
-        self.tokens += tokens[1:] if self._closed and tokens[0] == self.tokens[-1] else tokens
+        self.tokens += self.tokenizer(tail, add_special_tokens=False, verbose=False)["input_ids"]
         return self.tokens
 
     def hear(self, reply: Completion) -> None:
-        self.tokens += reply.tokens
-        self._closed = not reply.truncated
+        """Add a reply, without a token that ended it: the cache has not seen that, and the template writes its own."""
+        ended = not reply.truncated and reply.tokens[-1] in self.tokenizer.added_tokens_decoder
+        self.tokens += reply.tokens[:-1] if ended else reply.tokens

@@ -7,23 +7,47 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import (
+    EpsilonLogitsWarper,
+    EtaLogitsWarper,
+    GenerationConfig,
     LogitsProcessorList,
     MinPLogitsWarper,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+    StopStringCriteria,
     TemperatureLogitsWarper,
+    TopHLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
 )
 
 from kvpop.data import Prompt, render_chat
 from kvpop.data.reasoning import is_mark
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import FixedCache
+from kvpop.hf.patches import patched
 
 _CONTEXT = 8
+# What `generate` gets to see of a model's generation config. Sampling and stopping are done here, and the
+# rest would change the search, the cache or the form of the output.
+_PASSED_ON = (
+    "repetition_penalty",
+    "encoder_repetition_penalty",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "min_new_tokens",
+    "exponential_decay_length_penalty",
+    "remove_invalid_values",
+    "compile_config",
+    "disable_compile",
+)
 
 
 @dataclass(frozen=True)
@@ -50,26 +74,62 @@ class Sampling:
             "top_k": self.top_k,
         }
 
+    def for_samples(self, count: int, own: Any) -> "Sampling":
+        """Return settings under which `count` replies to one prompt can differ. `own` is the generation config.
+
+        A model that does not sample does so for several replies, or if top_p or top_k is given.
+        """
+        wanted = count > 1 or self.top_p is not None or self.top_k is not None
+        chosen = self
+        if wanted and self.temperature is None and not own.do_sample:
+            chosen = replace(self, temperature=own.temperature or 1.0)
+        if count > 1:
+            chosen.or_else(own).check_varies(count)
+        return chosen
+
+    def check_varies(self, count: int) -> None:
+        """Refuse to write one reply `count` times."""
+        for name, greedy in (("temperature", 0), ("top_k", 1), ("top_p", 0)):
+            if count > 1 and getattr(self, name) == greedy:
+                raise KvpopError(
+                    f"With {name} {greedy}, all {count} samples would be the same. "
+                    f"Give a higher --{name}, or --samples 1."
+                )
+
     def or_else(self, own: Any) -> "Sampling":
         """With the settings of `own`, the model's generation config, in place of those that are None."""
-        temperature = (own.temperature or 1.0) if own.do_sample else 0.0
-        defaults = {"temperature": temperature, "top_p": own.top_p, "top_k": own.top_k}
+        temperature = 1.0 if own.temperature is None else own.temperature
+        defaults = {
+            "temperature": temperature if own.do_sample else 0.0,
+            "top_p": own.top_p,
+            # Configs that were written for vLLM turn it off with -1.
+            "top_k": own.top_k and max(own.top_k, 0),
+        }
         return replace(
             self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
         )
 
     def processors(self, own: Any, seeds: Sequence[int]) -> LogitsProcessorList:
         """What makes a greedy search sample."""
-        chosen = self.or_else(own)
+        chosen = self.for_samples(1, own).or_else(own)
         if not chosen.temperature:
             return LogitsProcessorList()
         steps = LogitsProcessorList([TemperatureLogitsWarper(float(chosen.temperature))])
+        if own.top_h:
+            steps.append(TopHLogitsWarper(own.top_h))
         if chosen.top_k:
             steps.append(TopKLogitsWarper(chosen.top_k))
         if chosen.top_p is not None:
             steps.append(TopPLogitsWarper(chosen.top_p))
         if own.min_p:
             steps.append(MinPLogitsWarper(own.min_p))
+        for value, warper in (
+            (own.typical_p, TypicalLogitsWarper),
+            (own.epsilon_cutoff, EpsilonLogitsWarper),
+            (own.eta_cutoff, EtaLogitsWarper),
+        ):
+            if 0 < (value or 0) < 1:
+                steps.append(warper(value))
         return LogitsProcessorList([*steps, _GumbelNoise(seeds)])
 
 
@@ -93,6 +153,18 @@ class _GumbelNoise:
         for row, generator in zip(noise, self._generators, strict=True):
             row.exponential_(generator=generator)
         return scores - noise.clamp_(min=1e-30).log_()
+
+
+class _StopStrings(StopStringCriteria):
+    """Also notes where each row met one, since `generate` pads a row that has stopped."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, strings: str | list[str]) -> None:
+        super().__init__(tokenizer, strings)
+        self.met: list[Tensor] = []
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self.met.append(super().__call__(input_ids, scores, **kwargs))
+        return self.met[-1]
 
 
 class Completion(NamedTuple):
@@ -137,29 +209,38 @@ def complete(
     if compile is not None:
         options["disable_compile"] = not compile
     own = model.generation_config
-    eos = tokenizer.eos_token_id if own.eos_token_id is None else own.eos_token_id
-    stops = eos if isinstance(eos, list) else [eos]
-    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
-    input_ids = pad_sequence(rows, batch_first=True, padding_side="left", padding_value=stops[0])
-    output = model.generate(
-        input_ids=input_ids,
-        attention_mask=pad_sequence(
-            [torch.ones_like(row) for row in rows], batch_first=True, padding_side="left"
-        ),
-        max_new_tokens=sampling.max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        logits_processor=sampling.processors(own, seeds),
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        **(cache.as_argument() if cache is not None else {}),
-        **options,
-    )
-    completions = []
-    for tokens in output[:, input_ids.shape[1] :].tolist():
-        end = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
-        text = decode(tokenizer, tokens[:end])
-        completions.append(
-            Completion(tokens[:end], text, end is None and len(tokens) == sampling.max_new_tokens)
+    stops = _stop_tokens(own, tokenizer)
+    strings = [_StopStrings(tokenizer, own.stop_strings)] if own.stop_strings else []
+    width = max(map(len, prompts))
+    # Penalties count padding too, so a row is padded with a token that it has anyway.
+    padded = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    passed_on = GenerationConfig(**{name: getattr(own, name) for name in _PASSED_ON})
+    # An argument would not do: transformers fills what it leaves unset from the model's config.
+    with patched(model, {"generation_config": passed_on}):
+        output = model.generate(
+            input_ids=torch.tensor(padded, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=sampling.max_new_tokens,
+            logits_processor=sampling.processors(own, seeds),
+            stopping_criteria=StoppingCriteriaList(strings),
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else None,
+            **(cache.as_argument() if cache is not None else {}),
+            **options,
         )
+    written = output[:, width:].cpu()
+    ends = torch.isin(written, torch.tensor(stops, dtype=written.dtype))
+    for criterion in strings:
+        ends |= torch.stack(criterion.met, 1).cpu()[:, : written.shape[1]]
+    completions = []
+    for tokens, ended in zip(written.tolist(), ends.tolist(), strict=True):
+        end = ended.index(True) + 1 if any(ended) else None
+        completions.append(Completion(tokens[:end], decode(tokenizer, tokens[:end]), end is None))
     return completions
+
+
+def _stop_tokens(own: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return those of the generation config, or else the tokenizer's."""
+    eos = tokenizer.eos_token_id if own.eos_token_id in (None, []) else own.eos_token_id
+    return [eos] if isinstance(eos, int) else list(eos or [])

@@ -54,7 +54,7 @@ def complete_all(
     engine = llm.llm_engine
     tokenizer = llm.get_tokenizer()
     own = GenerationConfig.from_dict(engine.model_config.try_get_generation_config())
-    chosen = sampling.or_else(own)
+    chosen = sampling.for_samples(1, own).or_else(own)
     options = {
         "max_tokens": chosen.max_new_tokens,
         "temperature": chosen.temperature,
@@ -62,11 +62,14 @@ def complete_all(
         "top_k": chosen.top_k or 0,
         "min_p": own.min_p or 0.0,
         "repetition_penalty": own.repetition_penalty or 1.0,
+        "stop": own.stop_strings,
+        # vLLM finds stop strings in the text.
+        "detokenize": bool(own.stop_strings),
         "output_kind": RequestOutputKind.FINAL_ONLY,
     }
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         (rendered,) = engine.renderer.render_cmpl([TokensPrompt(prompt_token_ids=list(prompt))])
-        engine.add_request(str(index), rendered, SamplingParams(seed=seed, detokenize=False, **options))
+        engine.add_request(str(index), rendered, SamplingParams(seed=seed, **options))
     while engine.has_unfinished_requests():
         for output in engine.step():
             tokens = list(output.outputs[0].token_ids)

@@ -107,6 +107,8 @@ class Evaluation:
         devices = self.devices
         here = devices[0] if len(devices) == 1 and not self.served else "cpu"
         network = self.source.loaded or open_model(self.source.name, here, self.precision)
+        for section in self.sections:
+            section.settle_sampling(network.generation_config)
         identity = describe(network)
         charged = compared.charge_state and not self._in_memory
         rounds = any(arm.limits and arm.limits.bits != FULL_PRECISION for arm in self.arms)

@@ -1,6 +1,7 @@
 """Letting a model write its own training text."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ from tqdm import tqdm
 
 from kvpop.data import Prompt, read_prompts
 from kvpop.data.reasoning import opening_at_end
+from kvpop.data.records import Message, clean_messages, with_think_tags
+from kvpop.data.verbatim import Verbatim
 from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
@@ -22,6 +25,16 @@ from kvpop.workflows.models import check_engine, open_model, placement
 
 FORMAT = "kvpop-trace-file"
 FORMAT_VERSION = 1
+# Data is read by its extension, and these are the ones under which plain JSON Lines are.
+_EXTENSIONS = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson", ".json")
+
+
+class _Request(NamedTuple):
+    name: str
+    prompt: Prompt
+    tokens: list[int]
+    sampling: Sampling
+    seed: int
 
 
 class Written(NamedTuple):
@@ -52,8 +65,8 @@ def traces(
     Args:
         model: A Hub id or a folder.
         prompts: A JSON, CSV or Parquet file of `prompt`, `messages` or `text` records.
-        output: The JSON Lines file to write, which data.train reads as it is.
-        samples: Replies to each prompt.
+        output: The .jsonl file to write, which data.train reads as it is.
+        samples: Replies to each prompt. A model that does not sample does so for all but the first.
         max_new_tokens: The longest reply.
         temperature: 0 always takes the likeliest token. The model has defaults for temperature, top_p and top_k.
         top_p: Sample from the likeliest tokens that have this much probability together.
@@ -68,46 +81,83 @@ def traces(
     sampling = Sampling(max_new_tokens, temperature, top_p, top_k)
     if min(samples, batch_size) < 1:
         raise KvpopError("--samples and --batch_size must be 1 or more.")
+    sampling.check_varies(samples)
     check_engine(engine, engine_args, [device])
     asked = {prompt.id: prompt for prompt in read_prompts(prompts)}
-    wanted = {f"{name}/{sample}": prompt for name, prompt in asked.items() for sample in range(samples)}
+    wanted = {
+        f"{name}/{sample}": (prompt, sample) for name, prompt in asked.items() for sample in range(samples)
+    }
     settings = {"model": model, "seed": seed, **sampling.describe()}
     journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
     tokenizer = load_tokenizer(model)
     with exclusive(journal.path):
+        _check_name(journal.path)
         written = _written(journal, asked, settings)
-        todo = [name for name in wanted if name not in written]
-        encoded = [encode(tokenizer, wanted[name]) for name in todo]
-        seeds = [sample_seed(seed, name) for name in todo]
+        todo = {name: each for name, each in wanted.items() if name not in written}
+        encoded = {prompt.id: encode(tokenizer, prompt) for prompt, _ in todo.values()}
         precision = placement([device], dtype)[1]
         network = open_model(model, "cpu" if engine == "vllm" else device, precision)
         identity = _checked_model(journal, written.values(), model, network)
+        # A sample does not depend on how many follow it, so a file can be extended.
+        requests = [
+            _Request(
+                name,
+                prompt,
+                encoded[prompt.id],
+                sampling.for_samples(samples if sample else 1, network.generation_config),
+                sample_seed(seed, name),
+            )
+            for name, (prompt, sample) in todo.items()
+        ]
         if engine == "vllm":
-            replies = _from_vllm(model, encoded, sampling, seeds, {"dtype": precision} | (engine_args or {}))
+            replies = _from_vllm(model, requests, {"dtype": precision} | (engine_args or {}))
         else:
-            replies = _from_transformers(network, tokenizer, encoded, sampling, seeds, batch_size)
+            replies = _from_transformers(network, tokenizer, requests, batch_size)
         del network
-        for index, reply in tqdm(replies, total=len(wanted), initial=len(wanted) - len(todo), unit="trace"):
-            record = _record(wanted[todo[index]], tokenizer, encoded[index], reply)
-            journal.append([{"id": todo[index], **record, "settings": settings | {"identity": identity}}])
+        verbatim = Verbatim(tokenizer)
+        for request, reply in tqdm(replies, total=len(wanted), initial=len(wanted) - len(todo), unit="trace"):
+            record = verbatim.added_to(
+                _record(request.prompt, tokenizer, request.tokens, reply), reply.tokens
+            )
+            journal.append([{"id": request.name, **record, "settings": settings | {"identity": identity}}])
     return Written(output, len(wanted), len(todo))
 
 
+def _check_name(output: Path) -> None:
+    if output.suffix.lower() not in _EXTENSIONS:
+        raise KvpopError(
+            f"Traces are plain JSON Lines, and could not be read back from {output}. End its name in .jsonl."
+        )
+
+
+def _by_sampling(requests: list[_Request]) -> dict[Sampling, list[_Request]]:
+    groups: dict[Sampling, list[_Request]] = {}
+    for request in requests:
+        groups.setdefault(request.sampling, []).append(request)
+    return groups
+
+
 def _from_transformers(
-    model: Any, tokenizer: Any, prompts: list[list[int]], sampling: Sampling, seeds: list[int], size: int
-) -> Iterator[tuple[int, Completion]]:
-    for start in range(0, len(prompts), size):
-        batch = slice(start, start + size)
-        yield from enumerate(complete(model, tokenizer, prompts[batch], sampling, seeds[batch]), start)
+    model: Any, tokenizer: Any, requests: list[_Request], size: int
+) -> Iterator[tuple[_Request, Completion]]:
+    for sampling, group in _by_sampling(requests).items():
+        for start in range(0, len(group), size):
+            batch = group[start : start + size]
+            prompts, seeds = [each.tokens for each in batch], [each.seed for each in batch]
+            yield from zip(batch, complete(model, tokenizer, prompts, sampling, seeds), strict=True)
 
 
 def _from_vllm(
-    model: str, prompts: list[list[int]], sampling: Sampling, seeds: list[int], arguments: dict[str, Any]
-) -> Iterator[tuple[int, Completion]]:
-    if prompts:
-        longest = max(map(len, prompts)) + sampling.max_new_tokens
-        with running_vllm(model, None, {"max_model_len": longest} | arguments) as llm:
-            yield from complete_all(llm, prompts, sampling, seeds)
+    model: str, requests: list[_Request], arguments: dict[str, Any]
+) -> Iterator[tuple[_Request, Completion]]:
+    if not requests:
+        return
+    longest = max(len(each.tokens) + each.sampling.max_new_tokens for each in requests)
+    with running_vllm(model, None, {"max_model_len": longest} | arguments) as llm:
+        for sampling, group in _by_sampling(requests).items():
+            prompts, seeds = [each.tokens for each in group], [each.seed for each in group]
+            for index, reply in complete_all(llm, prompts, sampling, seeds):
+                yield group[index], reply
 
 
 def _written(
@@ -148,14 +198,27 @@ def _answers(record: dict[str, Any], prompt: Prompt) -> bool:
     if prompt.messages is None:
         text = record.get("text", "")
         return bool(text[: record.get("prompt_characters", len(prompt.text or ""))] == prompt.text)
-    return bool(record.get("messages", [])[:-1] == prompt.messages and record.get("tools") == prompt.tools)
+    theirs, ours = (
+        list(map(with_think_tags, each)) for each in (record.get("messages", [])[:-1], prompt.messages)
+    )
+    return bool(theirs == ours and record.get("tools") == prompt.tools)
 
 
 def _record(prompt: Prompt, tokenizer: Any, tokens: list[int], reply: Completion) -> dict[str, Any]:
     if prompt.text is not None:
         text = prompt.text + decode(tokenizer, reply.tokens, after=tokens)
         return {"text": text, "prompt_characters": len(prompt.text), "truncated": reply.truncated}
-    opening = opening_at_end(tokenizer.decode(tokens[-16:]))
-    answer = {"role": "assistant", "content": f"{opening}\n{reply.text}" if opening else reply.text}
+    answer = _message(prompt, tokenizer, tokens, reply)
     tools = {"tools": prompt.tools} if prompt.tools else {}
     return {"messages": [*(prompt.messages or []), answer], **tools, "truncated": reply.truncated}
+
+
+def _message(prompt: Prompt, tokenizer: Any, tokens: list[int], reply: Completion) -> Message:
+    """Return the reply as the model's own parser reads it, if it has one, and else as text."""
+    if getattr(tokenizer, "response_template", None):
+        # A reply may be cut short or malformed. It is a trace all the same.
+        with suppress(ValueError, KvpopError):
+            parsed = tokenizer.parse_response(reply.tokens, prefix=tokens, tools=prompt.tools)
+            return clean_messages([{"content": "", **parsed, "role": "assistant"}])[0]
+    opening = opening_at_end(tokenizer.decode(tokens[-16:]))
+    return {"role": "assistant", "content": f"{opening}\n{reply.text}" if opening else reply.text}

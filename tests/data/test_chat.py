@@ -20,6 +20,18 @@ CALL_OR_TEXT = (
     "{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
     "{% else %}{{ m.content }}{% endif %}{% endfor %}"
 )
+# As in gpt-oss: reasoning has a channel, which is shown only where no reply follows.
+CHANNELS = (
+    "{% for m in messages %}{% set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | list %}"
+    "{% if m.FIELD and not later and not add_generation_prompt %}[assistant|analysis]{{ m.FIELD }}[end]{% endif %}"
+    "{% if m.tool_calls %}[assistant to={{ m.tool_calls[0].function.name }}]"
+    "{% elif m.role == 'assistant' %}[assistant|final]{{ m.content }}"
+    "{% else %}[{{ m.role }}]{{ m.content }}{% endif %}[end]{% endfor %}"
+)
+ALTERNATING = (
+    "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+    "{{ raise_exception('Take turns') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
 CALL_AS_TEXT = '<tool_call>\n{"name": "find", "arguments": {"city": "Zürich"}}\n</tool_call>'
 
 
@@ -141,6 +153,8 @@ def test_unusable_templates(tokenizer, template, cause):
         ("Hi", "list of objects"),
         ([{"who": "human", "value": "Hi"}], "Message 1: `role`.*who"),
         ([user("Hi"), {"role": "judge", "content": "Yes"}], "Message 2: `role`.*judge"),
+        ([user(None)], "no `content`"),
+        ([{"role": "user"}], "no `content`"),
         ([{"role": "user", "value": "Hi"}], "no `content`"),
         ([user([{"type": "image_url"}])], "image_url"),
         ([user("\ud83d")], "half of a Unicode character"),
@@ -150,3 +164,51 @@ def test_unusable_templates(tokenizer, template, cause):
 def test_bad_messages(tokenizer, messages, cause):
     with pytest.raises(KvpopError, match=cause):
         render_chat(tokenizer, messages)
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning_content", "reasoning"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        assistant(THOUGHT + "Yes"),
+        assistant("Yes", reasoning_content="Hm."),
+        assistant("Yes", thinking="Hm."),
+        assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes"}]),
+    ],
+)
+@pytest.mark.parametrize("add_generation_prompt", [False, True])
+def test_reasoning_takes_the_templates_channel_in_every_turn(tokenizer, field, reply, add_generation_prompt):
+    tokenizer.chat_template = CHANNELS.replace("FIELD", field)
+    text = render_chat(tokenizer, [user("Hi"), reply] * 2, add_generation_prompt=add_generation_prompt)
+    assert text == "[user]Hi[end][assistant|analysis]Hm.[end][assistant|final]Yes[end]" * 2
+
+
+def test_reasoning_before_a_call_takes_the_channel(tokenizer):
+    tokenizer.chat_template = CHANNELS.replace("FIELD", "thinking")
+    messages = [user("Go"), calling(THOUGHT), {"role": "tool", "content": "42"}, assistant("Yes")]
+    assert render_chat(tokenizer, messages) == (
+        "[user]Go[end][assistant|analysis]Hm.[end][assistant to=find][end][tool]42[end][assistant|final]Yes[end]"
+    )
+
+
+@pytest.mark.parametrize("field", ["", "{{ m.thinking if 'tool_calls' not in m }}"])
+def test_reasoning_is_kept_beside_a_call_that_has_no_place_for_it(tokenizer, field):
+    tokenizer.chat_template = CALL_OR_TEXT.replace("[{{ m.role }}]", "[{{ m.role }}]" + field)
+    text = render_chat(tokenizer, [user("Go"), calling() | {"thinking": "Hm."}])
+    assert text == f"[user]Go[assistant]{THOUGHT}\n{CALL_AS_TEXT}"
+
+
+def test_neighbours_share_a_turn_where_roles_must_alternate(tokenizer):
+    tokenizer.chat_template = ALTERNATING
+    results = [{"role": "tool", "content": content} for content in "12"]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        user("Go"),
+        assistant("Wait."),
+        calling(),
+        *results,
+    ]
+    assert render_chat(tokenizer, [*messages, user("So?"), assistant("Yes")]) == (
+        f"[user]Be brief.\n\nGo[assistant]Wait.\n{CALL_AS_TEXT}"
+        "[user]<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>\nSo?[assistant]Yes"
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvpop.data.layouts import content_of
 from kvpop.data.readers import blocks_for, located
+from kvpop.data.records import with_think_tags
 from kvpop.data.sources import DataSource, open_source
 from kvpop.errors import KvpopError
 
@@ -40,6 +41,10 @@ def _texts(data: Sequence[DataSource], characters: int) -> Iterator[str]:
             else:
                 with located(entry.place):
                     messages, text, _ = content_of(entry.record)
-                texts = [text or ""] if messages is None else [message["content"] for message in messages]
+                texts = (
+                    [text or ""]
+                    if messages is None
+                    else [with_think_tags(each)["content"] for each in messages]
+                )
             # Reasoning tags would make a template or a model take the filler for its own thought.
             yield from (text.replace("<think>", "").replace("</think>", "") for text in texts)
