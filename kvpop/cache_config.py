@@ -181,7 +181,8 @@ def _budget(loaded: LoadedPolicy, config: CacheConfig, placement: Placement) -> 
     }
     given = {name: value for name, value in config.given().items() if name in Budget.__dataclass_fields__}
     slots = MOST_SLOTS if config.budget is None else config.budget
-    budget = Budget(slots, **own | given | {"allocation": allocation})
+    settings: dict[str, Any] = own | given | {"allocation": allocation}
+    budget = Budget(slots, **settings)
     _check_supported(policy.eviction, budget, config)
     if (memory := config.memory_bytes) is None:
         return budget

@@ -202,10 +202,11 @@ def test_what_the_second_release_stored_is_still_used(kvpop, monkeypatch):
 @pytest.mark.parametrize("stored_by", ["the first release", "this one"])
 def test_a_new_version_number_loses_no_row(kvpop, monkeypatch, stored_by):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+    command = [*WRITER["EVAL"], "--protect_prompt", "true"]
     if stored_by == "this one":
         shutil.rmtree("results")
-        kvpop(*WRITER["EVAL"])
+        kvpop(*command)
     monkeypatch.setattr("kvpop.__version__", "7.0.0")
     monkeypatch.setattr("kvpop.eval.grid.__version__", "7.0.0")
     monkeypatch.delattr(Worker, "_generated")
-    assert "streaming" in kvpop(*WRITER["EVAL"]).out
+    assert "streaming" in kvpop(*command).out

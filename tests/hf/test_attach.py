@@ -122,6 +122,7 @@ def test_an_interrupted_call_asks_for_a_reset(model):
         raise KeyboardInterrupt
 
     with attach(model, "streaming") as cache:
+        cache.prefill(tokens(5))
         with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
             cache.prefill(tokens(5))
         with pytest.raises(KvpopError, match=r"half-way.*reset"):
