@@ -2,20 +2,24 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvpop.errors import KvpopError
-from kvpop.files import check_format, check_writable, writing
+from kvpop.files import atomic_path, check_format, check_writable, writing
 
 
 class Journal:
-    """A file of records, in which every line also carries the format's `name` and `version`."""
+    """A file of records, in which every line also carries the format's `name` and `version`.
 
-    def __init__(self, path: Path, name: str, version: int) -> None:
+    It starts as private as the files `like` it.
+    """
+
+    def __init__(self, path: Path, name: str, version: int, like: Sequence[Path] = ()) -> None:
         check_writable(path)
         self.path = path
+        self._like = like
         self._header = {"format": name, "format_version": version}
         self._name = name
         self._version = version
@@ -40,8 +44,10 @@ class Journal:
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
         assert self._whole_bytes is not None, "read() comes first: it finds where the whole lines end."
+        if not self.path.exists():
+            with atomic_path(self.path, like=self._like) as draft:
+                draft.touch()
         with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             self._append(records, self._whole_bytes)
 
     def _append(self, records: Iterable[dict[str, Any]], whole_bytes: int) -> None:

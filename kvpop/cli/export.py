@@ -14,7 +14,7 @@ def export(checkpoint: str, folder: str, *, push: str = "", private: bool = True
         checkpoint: A checkpoint from `kvpop fit`, or the folder of its run.
         folder: Where to write. An earlier export there is replaced.
         push: Also upload it to this Hub repository, such as you/scorers.
-        private: Whether a repository that this creates is private.
+        private: Push only to a private repository. With false a public one is allowed, and a new one is public.
     """
     config = export_run(Path(checkpoint), Path(folder))
     kind = config.scorer.own or config.scorer.kind

@@ -1,10 +1,12 @@
 """`kvpop fit`."""
 
+import json
+
 from jsonargparse import Namespace
 
 from kvpop.cli.options import configs_first, parser_of
 from kvpop.named_configs import PRESETS
-from kvpop.train.config import TrainConfig, add_settings, dotted
+from kvpop.train.config import SOURCES, TrainConfig, add_settings, dotted, is_path_in_brackets
 from kvpop.train.run import fit
 
 # The parser requires these, though they may yet come from a checkpoint.
@@ -18,13 +20,32 @@ def parse_config(argv: list[str]) -> TrainConfig:
     add_settings(parser)
     # Defaults would hide a checkpoint's settings, so they are filled in here only to be printed.
     printing = any(word.startswith("--print") for word in argv)
-    parsed = parser.parse_args(configs_first(argv, PRESETS), Namespace(_PLACEHOLDERS), defaults=printing)
+    words = _with_sources_listed(configs_first(argv, PRESETS))
+    parsed = parser.parse_args(words, Namespace(_PLACEHOLDERS), defaults=printing)
     given = {
         name: value
         for name, value in dotted(parsed.as_dict()).items()
         if name.rpartition(".")[2] not in _NOT_SETTINGS and (name, value) not in _PLACEHOLDERS.items()
     }
     return TrainConfig.from_settings(given)
+
+
+def _with_sources_listed(argv: list[str]) -> list[str]:
+    """Write the sources that follow a flag, as in `--data.train A B`, as the one list that the parser takes."""
+    groups: list[list[str]] = [[]]
+    for word in argv:
+        if word.startswith("-"):
+            groups.append([])
+        groups[-1].append(word)
+    words = groups[0]
+    for group in groups[1:]:
+        flag, *values = *group[0].split("=", 1), *group[1:]
+        takes_sources = flag.removeprefix("--").removesuffix("+") in SOURCES
+        if takes_sources and (len(values) > 1 or any(map(is_path_in_brackets, values))):
+            words += [flag, json.dumps(values, ensure_ascii=False)]
+        else:
+            words += group
+    return words
 
 
 def main(argv: list[str]) -> None:

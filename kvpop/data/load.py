@@ -54,14 +54,16 @@ def load_corpus(
         digests = [(number, part.digest()) for number, part in parts]
         content = [digests, length, min_length, limit, limit_each, _describe(tokenizer)]
     key = hashlib.sha256(json.dumps([_CACHE_VERSION, content], default=str).encode()).hexdigest()
-    path = Path(datasets.config.HF_DATASETS_CACHE) / "kvpop" / f"{key[:32]}.arrow"
+    # The text may be private, so users who share a cache each have their own copy.
+    user = digest64([os.fsencode(os.path.expanduser("~"))]) % 2**32  # noqa: PTH111
+    path = Path(datasets.config.HF_DATASETS_CACHE) / "kvpop" / f"{key[:32]}-{user:08x}.arrow"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # One rank tokenizes while the others wait for its file.
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 progress = tqdm(pieces, "Tokenizing", unit=" pieces", delay=_QUIET_SECONDS, disable=None)
-                with progress, atomic_path(path) as draft:
+                with progress, atomic_path(path, private=True) as draft:
                     write_corpus(progress, draft)
     except OSError as error:
         raise KvpopError(

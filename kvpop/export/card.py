@@ -17,7 +17,7 @@ def model_card(config: dict[str, Any]) -> str:
     budget = config["budget"]
     sharing = "on average, shared out by need" if budget["allocation"] else "the same in every head"
     header = {"library_name": "kvpop", "tags": ["kvpop", "kv-cache"]}
-    if backbone["name"].count("/") == 1 and not backbone["name"].startswith(("/", ".")):
+    if backbone["name"].count("/") == 1:
         header["base_model"] = backbone["name"]
     return f"""---
 {yaml.safe_dump(header)}---
@@ -43,10 +43,12 @@ with kvpop.attach(model, "FOLDER_OR_HUB_ID") as cache:
 def _training(training: dict[str, Any]) -> str:
     if "config" not in training:
         return ""
+    config = yaml.safe_dump(training["config"], sort_keys=False, default_flow_style=None)
+    placeholders = "\nA name that begins with `YOUR_` stands for a local path.\n" if "YOUR_" in config else ""
     return f"""## Training
 
 They are step {training["steps"]} of `kvpop fit --config run.yaml`, with this as `run.yaml`:
 
 ```yaml
-{yaml.safe_dump(training["config"], sort_keys=False, default_flow_style=None)}```
-"""
+{config}```
+{placeholders}"""

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.export.card import model_card
-from kvpop.files import atomic_path, check_format
+from kvpop.export.local_names import note_folder, shareable_model, shareable_training
+from kvpop.files import atomic_folder, check_format
 from kvpop.policy import Budget, ModelIdentity
 from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 from kvpop.tensor_files import read_tensors, write_tensors
@@ -22,6 +23,7 @@ CONFIG_FILE = "config.json"
 SCORERS_FILE = "scorers.safetensors"
 CARD_FILE = "README.md"
 BACKBONE_FILE = "backbone.safetensors"
+FILES = (CONFIG_FILE, SCORERS_FILE, CARD_FILE, BACKBONE_FILE)
 Tuning = Literal["frozen", "lora", "full"]
 
 
@@ -61,26 +63,19 @@ def write_weights(
     config: ExportConfig, scorers: dict[str, Tensor], tuned: dict[str, Tensor], folder: Path
 ) -> None:
     """As `write_export`, with no need for the scorers' class."""
-    check_replaceable(folder)
-    with atomic_path(folder) as draft:
-        draft.mkdir()
-        config = config.model_copy(update={"format_version": FORMAT_VERSION})
+    note_folder(config.backbone)
+    changes = {
+        "format_version": FORMAT_VERSION,
+        "backbone": shareable_model(config.backbone),
+        "training": shareable_training(config.training, config.backbone),
+    }
+    config = config.model_copy(update=changes)
+    with atomic_folder(folder, FILES, SCORERS_FILE, "an export") as draft:
         (draft / CONFIG_FILE).write_text(config.model_dump_json(indent=2) + "\n", encoding="utf-8")
         (draft / CARD_FILE).write_text(model_card(config.model_dump()), encoding="utf-8")
         write_tensors(draft / SCORERS_FILE, {name: weight.clone() for name, weight in scorers.items()})
         if config.tuning != "frozen":
             write_tensors(draft / BACKBONE_FILE, tuned)
-
-
-def check_replaceable(folder: Path) -> None:
-    """Writing replaces the whole folder, so it may hold nothing but an earlier export."""
-    if not folder.exists():
-        return
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if names and not (
-        SCORERS_FILE in names and names <= {CONFIG_FILE, SCORERS_FILE, CARD_FILE, BACKBONE_FILE}
-    ):
-        raise KvpopError(f"{folder} holds something other than an export. Name a new or an empty folder.")
 
 
 def read_export(folder: Path) -> Export:

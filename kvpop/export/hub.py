@@ -8,7 +8,8 @@ from huggingface_hub import HfApi, snapshot_download
 
 from kvpop.errors import KvpopError, headline
 from kvpop.export.bundled import PRETRAINED, bundled_export
-from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, SCORERS_FILE
+from kvpop.export.format import BACKBONE_FILE, CONFIG_FILE, FILES, SCORERS_FILE
+from kvpop.export.local_names import HUB_ID
 from kvpop.policy import ModelShape
 from kvpop.transfers import transferring
 
@@ -27,7 +28,7 @@ def locate_export(name: str | os.PathLike[str], shape: ModelShape | None = None)
     if name and path.exists():
         return path
     # A missing folder inside one that exists is a slip of the hand, not a Hub id.
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+    if not re.fullmatch(HUB_ID, name) or path.parent.is_dir():
         return None
     with transferring(f"{name!r} is not a folder here, and cannot be downloaded"):
         try:
@@ -45,11 +46,22 @@ def push_export(folder: Path, repository: str, private: bool) -> str:
     with transferring(failure):
         try:
             created = api.create_repo(repository, private=private, exist_ok=True)
-            api.upload_folder(
-                repo_id=created.repo_id, folder_path=folder, commit_message="Upload kvpop scorers"
-            )
+            # A repository that exists stays as it is, whatever was asked for.
+            may_upload = not private or api.repo_info(created.repo_id).private
+            if may_upload:
+                api.upload_folder(
+                    repo_id=created.repo_id,
+                    folder_path=folder,
+                    allow_patterns=list(FILES),
+                    commit_message="Upload kvpop scorers",
+                )
         except (OSError, ValueError) as error:
             raise KvpopError(
                 f"{failure}: {headline(error)} Check the name, and log in with `hf auth login`."
             ) from error
+    if not may_upload:
+        raise KvpopError(
+            f"{failure}, which everyone can read. Name a private or a new repository, or give --private false to "
+            "publish it."
+        )
     return str(created)

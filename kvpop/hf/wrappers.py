@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from kvpop.errors import KvpopError
@@ -59,6 +60,11 @@ def twin_of(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _sharing(weight: Any) -> Any:
+    if weight.is_inference() and type(weight) is torch.nn.Parameter:
+        # No gradient passes a tensor made under `inference_mode`, but one passes a new tensor on its memory.
+        plain = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        plain.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+        return torch.nn.Parameter(plain, weight.requires_grad)
     twin = copy.copy(weight)
     if hasattr(twin, "quant_state"):
         # bitsandbytes moves the scales in place, and tells the weight's module.

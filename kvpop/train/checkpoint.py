@@ -1,7 +1,10 @@
 """Reading and exporting checkpoints: Lightning's single file, with what kvpop adds under the key `kvpop`."""
 
+import filecmp
 import pickle
+import shutil
 import zipfile
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,7 @@ import torch
 from kvpop.errors import KvpopError
 from kvpop.export import ExportConfig
 from kvpop.export.format import write_weights
-from kvpop.files import check_format
+from kvpop.files import atomic_path, check_format
 
 FORMAT = "kvpop-checkpoint"
 FORMAT_VERSION = 2
@@ -50,6 +53,26 @@ def check_intact(path: Path) -> None:
 
 def _unreadable(path: Path) -> KvpopError:
     return KvpopError(f"{path} is truncated, or is not a checkpoint that `kvpop fit` wrote.")
+
+
+def kept_checkpoints(folder: Path) -> list[Path]:
+    """Return the checkpoints in a run's folder that no later run replaces."""
+    return sorted(folder.glob("run-*.ckpt"))
+
+
+def keep_checkpoint(last: Path) -> Path:
+    """Give the checkpoint `last` a second name, `run-N.ckpt`, that stays its own, and return that."""
+    for kept in kept_checkpoints(last.parent):
+        if kept.samefile(last) or filecmp.cmp(kept, last, shallow=False):
+            return kept
+    kept = next(path for number in count(1) if not (path := last.with_name(f"run-{number}.ckpt")).exists())
+    try:
+        kept.hardlink_to(last.resolve())
+    except OSError:
+        # Some file systems have no hard links.
+        with atomic_path(kept, like=[last]) as draft:
+            shutil.copyfile(last, draft)
+    return kept
 
 
 def export_run(path: Path, folder: Path) -> ExportConfig:

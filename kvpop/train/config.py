@@ -1,5 +1,6 @@
 """`TrainConfig`: all the settings of a training run, checked and with their defaults."""
 
+import os
 from argparse import ArgumentError
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import lightning
 from jsonargparse import ArgumentParser, Namespace
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Trainer
 
 from kvpop.errors import KvpopError
 from kvpop.train.checkpoint import LAST
@@ -25,6 +26,7 @@ _COUNTS = (
     "trainer.log_every_n_steps",
     "checkpoint_every",
 )
+SOURCES = ("data.train", "data.validation")
 SEED_HELP = "Decides the first weights and the batches."
 # Each with its default and its meaning.
 RUN_OPTIONS = {
@@ -81,8 +83,10 @@ class TrainConfig:
         root = given.get("trainer.default_root_dir") or TRAINER_DEFAULTS["default_root_dir"]
         saved = find_saved_run(str(given.get("ckpt_path") or ""), Path(str(root)))
         restored = saved.restored_settings() if saved else {}
+        settings = {**restored, **given}
+        settings |= {name: [settings[name]] for name in SOURCES if is_path_in_brackets(settings.get(name))}
         try:
-            parsed = _schema().parse_object({**restored, **given})
+            parsed = _schema().parse_object(settings)
         except ArgumentError as error:
             raise KvpopError(f"{error}\n`kvpop fit --help` lists the settings.") from error
         seed = parsed.seed_everything
@@ -90,8 +94,8 @@ class TrainConfig:
             model=Recipe(**parsed.model.as_dict()),
             data=parsed.data.as_dict(),
             trainer=parsed.trainer.as_dict(),
-            # True leaves the choice to Lightning, as in its own command line.
-            seed_everything=seed_everything(workers=True) if seed is True else seed,
+            # True takes Lightning's choice, as in its own command line.
+            seed_everything=int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is True else seed,
             checkpoint_every=parsed.checkpoint_every,
             wandb=parsed.wandb,
             resumes=saved,
@@ -121,6 +125,11 @@ class TrainConfig:
         """Return `trainer`, with a new object for each class path."""
         named = Namespace(dotted({"trainer": self.trainer}))
         return dict(vars(_schema().instantiate(named).trainer))
+
+
+def is_path_in_brackets(source: object) -> bool:
+    """Tell a file or folder such as `[old]` from the list that a parser would take it for."""
+    return isinstance(source, str) and source.startswith("[") and os.path.exists(source)  # noqa: PTH110
 
 
 def dotted(config: Mapping[str, Any]) -> dict[str, Any]:

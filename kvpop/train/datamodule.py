@@ -8,12 +8,14 @@ from itertools import count
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
-from transformers import PreTrainedTokenizerBase
 
 from kvpop.data import Batches, Corpus, TrainingBatch, collate, load_corpus, with_facts
 from kvpop.data.sources import named, names_of
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import trained_length
+from kvpop.hf.source import ModelSource
 from kvpop.train.recipe import Recipe
+from kvpop.train.settings import check_booleans
 
 
 @dataclass(eq=False)
@@ -48,6 +50,7 @@ class TextData(LightningDataModule):
 
     def __post_init__(self) -> None:
         super().__init__()
+        check_booleans(self, "data.")
         self.train = named(self.train)
         self.validation = named(self.validation)
         self._loaded_for: Recipe | None = None
@@ -67,9 +70,9 @@ class TextData(LightningDataModule):
         module: Any = self.trainer.lightning_module
         self.resumed = {"step": 0, "rows": 0}
         if self._loaded_for is not module.recipe:
-            self.load(module.recipe, module.source.tokenizer, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            self.load(module.recipe, module.source, int(os.environ.get("PL_GLOBAL_SEED", 0)))
 
-    def load(self, recipe: Recipe, tokenizer: PreTrainedTokenizerBase, seed: int) -> None:
+    def load(self, recipe: Recipe, model: ModelSource, seed: int) -> None:
         """Read and check everything, before the model loads."""
         if self.length <= recipe.budget:
             raise KvpopError(
@@ -77,6 +80,7 @@ class TextData(LightningDataModule):
                 "be evicted. Raise the length or lower the budget."
             )
         self.seed = seed
+        tokenizer = model.tokenizer
 
         def read(sources: str | list[str], **limits: int | None) -> Corpus:
             sources = sources if isinstance(sources, list) else [sources]
@@ -95,6 +99,12 @@ class TextData(LightningDataModule):
         if self.train_limit is not None:
             train = train.shuffled(seed=0).balanced().take(self.train_limit)
         self.corpus = train.edited(partial(with_facts, tokenizer=tokenizer, share=self.facts))
+        limit = trained_length(model.config)
+        if max(self.corpus.lengths.max(), self.held_out.lengths.max()) > limit:
+            raise KvpopError(
+                f"Scorers learn from the dense model, which is sound only for {limit} tokens. "
+                "Lower data.length to that."
+            )
         if recipe.protect_prompt is True:
             for corpus in (self.corpus, self.held_out):
                 for document in corpus:

@@ -8,7 +8,9 @@ is kept. It counts the paper's scorers, and so leaves out calibration and the hi
 import copy
 from typing import Any, NamedTuple
 
+import psutil
 import torch
+from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
@@ -54,6 +56,29 @@ class Footprint(NamedTuple):
             2 if trainer.get("precision") in ("bf16-mixed", None) else 4,
             int(trainer["devices"]) * trainer.get("num_nodes", 1),
             trainer.get("strategy") == "fsdp2",
+        )
+
+
+def check_trained_weights_fit(recipe: Recipe, config: PretrainedConfig) -> None:
+    """Refuse scorers or an adapter that this machine could not hold, before they are made."""
+    shape = shape_of(config)
+    scorer = recipe.scorer_config()
+    fix = "Lower model.scorer_width, model.memory_width or model.lora_rank."
+    try:
+        with torch.device("meta"):
+            # A user's class has no width to set, and need not work without data.
+            weights = 0 if scorer.own else _count(build_scorer(scorer, shape))
+    except (RuntimeError, TypeError, OverflowError) as error:
+        raise KvpopError(f"The scorers would have more weights than a tensor can hold. {fix}") from error
+    if recipe.backbone == "lora":
+        # At least one side of each of a layer's seven linear maps has the hidden size.
+        weights += 7 * shape.layers * shape.hidden_size * recipe.lora_rank
+    # Each has a gradient and two moments, all in fp32.
+    needed = 16 * weights
+    total = psutil.virtual_memory().total
+    if needed > total:
+        raise KvpopError(
+            f"Training {weights:,} weights takes {decimal(needed)}, and this machine has {decimal(total)}. {fix}"
         )
 
 

@@ -24,6 +24,7 @@ from kvpop.train.config import TrainConfig, dotted
 from kvpop.train.datamodule import TextData
 from kvpop.train.distiller import Distiller
 from kvpop.train.losses import NOT_FINITE
+from kvpop.train.memory import check_trained_weights_fit
 from kvpop.train.method import Measures
 from kvpop.train.recipe import Recipe
 from kvpop.train.resume import SavedRun, plain_settings
@@ -119,6 +120,7 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 "This GPU is older than Ampere, and has no bf16. Set trainer.precision to 32-true."
             )
+        check_trained_weights_fit(self.recipe, self.source.config)
         # Some strategies make the GPU the default device here. On the host, a seed gives all the same first weights.
         with torch.device("cpu"):
             self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
@@ -172,8 +174,12 @@ class ScorerTraining(LightningModule):
 
     def export_config(self) -> ExportConfig:
         recipe = self.recipe
+        backbone = self.distiller.identity
+        if Path(backbone.name).is_dir():
+            # Seen from another folder, a relative path could pass for a Hub id.
+            backbone = backbone.model_copy(update={"name": str(Path(backbone.name).absolute())})
         return ExportConfig(
-            backbone=self.distiller.identity,
+            backbone=backbone,
             scorer=recipe.scorer_config(),
             budget=self.distiller.method.budget,
             tuning=recipe.backbone,

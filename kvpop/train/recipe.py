@@ -14,6 +14,7 @@ from kvpop.train.settings import (
     SlotSettings,
     StepSettings,
     TuningSettings,
+    check_booleans,
 )
 
 _DECAYS = {"budget": 0.4, "token": 0.999}
@@ -41,6 +42,7 @@ class Recipe(
 
     def __post_init__(self) -> None:
         check_choices(self, "model.")
+        check_booleans(self, "model.")
         super().__post_init__()
         self.even_budget()
         self._require(

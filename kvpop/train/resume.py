@@ -12,6 +12,7 @@ from kvpop.export import ExportConfig
 from kvpop.migrations.checkpoints import upgrade_settings
 from kvpop.policy import ModelIdentity
 from kvpop.train.checkpoint import LAST, read_checkpoint
+from kvpop.train.description import describe_training
 
 # They shape the saved weights, or only ever act on the first step.
 _FIXED = (
@@ -29,6 +30,17 @@ _FIXED = (
     "model.lora_rank",
     "model.lora_alpha",
     "model.init_from",
+)
+# They say where and for how long a run works. The model and the text are compared by their contents.
+_FREE_WHEN_FINISHED = (
+    "model.name",
+    "model.activation_checkpointing",
+    "data.train",
+    "trainer.accelerator",
+    "trainer.strategy",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.max_time",
 )
 # A class path in a stranger's checkpoint would be imported, so objects are never restored.
 _PLAIN = (str, int, float, bool, type(None))
@@ -101,6 +113,25 @@ class SavedRun:
             raise KvpopError(
                 f"The training data has changed since {self.path} was saved, so the run cannot go on exactly. "
                 "Restore it, or give the new data under another name in data.train."
+            )
+
+    def check_unchanged(self, settings: Mapping[str, Any], fingerprint: str) -> None:
+        """Refuse settings or data that would train other scorers, for a run that has no step left to apply them in."""
+        asked = dict(settings)
+        # Without one, a run goes on in its own.
+        asked["trainer.precision"] = settings.get("trainer.precision") or self.precision
+        changes = [
+            f"{name} {self.settings[name]}, not {asked.get(name)}"
+            for name in ["seed_everything", *describe_training(settings)]
+            if name in self.settings and name not in _FREE_WHEN_FINISHED
+            if asked.get(name) != self.settings[name]
+        ]
+        if fingerprint != self.data_fingerprint:
+            changes.append("other text")
+        if changes:
+            raise KvpopError(
+                f"The run in {self.path} has finished, and was trained with {'; '.join(changes)}. "
+                "Leave out ckpt_path to start a new run, or raise trainer.max_steps to train this one further."
             )
 
     def check_model(self, identity: ModelIdentity) -> None:

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from lightning.pytorch import Trainer, seed_everything
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvpop.files import exclusive, writing
+from kvpop.errors import KvpopError
+from kvpop.files import check_writable, exclusive, writing
 from kvpop.hf.source import ModelLike, ModelSource
-from kvpop.train.checkpoint import LAST, export_checkpoint, read_checkpoint
+from kvpop.train.checkpoint import LAST, export_checkpoint, keep_checkpoint, read_checkpoint
 from kvpop.train.config import TrainConfig
 from kvpop.train.datamodule import TextData
+from kvpop.train.isolation import isolated
 from kvpop.train.module import ScorerTraining
 from kvpop.train.trainer import build_trainer, trainer_arguments
 
@@ -29,14 +30,14 @@ class Run:
     """What `kvpop.fit` returns."""
 
     checkpoint: Path
-    """The file to resume from."""
+    """The file to resume from. No later run replaces it."""
     measures: dict[str, float]
     """The last validation's, such as `val/kl`."""
     is_main: bool
     """Whether this is the process that writes, where several trained."""
     _source: ModelSource
     _saved: dict[str, Any] | None
-    """Mapped now, since the next run in this folder takes the checkpoint's name."""
+    """Mapped now, so that `export` works after the run's folder is deleted, or the process has left it."""
 
     @property
     def model(self) -> PreTrainedModel:
@@ -65,6 +66,7 @@ class RunParts(NamedTuple):
     data: TextData
 
 
+@isolated()
 def fit(
     config: TrainConfig,
     model: ModelLike | None = None,
@@ -76,21 +78,40 @@ def fit(
     """Train as `config` says. The other arguments are what a config can only name: a loaded model, and records."""
     trainer, module, text = prepare(config, model, data, validation=validation, tokenizer=tokenizer)
     folder = Path(trainer.default_root_dir)
-    checkpoint = folder / LAST
+    last = folder / LAST
     resumed = config.resumes.path if config.resumes else None
-    lock = exclusive(checkpoint) if trainer.is_global_zero else nullcontext()
+    if trainer.is_global_zero:
+        check_writable(last)
+    lock = exclusive(last) if trainer.is_global_zero else nullcontext()
     with lock, _naming_a_full_disk(folder), _quietly():
+        before = _stamp(last)
         trainer.fit(module, datamodule=text, ckpt_path=resumed, weights_only=True)
+        is_main = trainer.is_global_zero
+        # Only the main process need see the folder, so it tells the others.
+        has_trained = trainer.strategy.broadcast(_stamp(last) not in (before, None))
+        checkpoint = last if has_trained else _finished_checkpoint(config, text)
+        if is_main and checkpoint.resolve() == last.resolve():
+            checkpoint = keep_checkpoint(last)
+        checkpoint = trainer.strategy.broadcast(checkpoint)
 
-    if resumed is not None and not checkpoint.exists():
-        # A checkpoint that had no steps left is not written again.
-        checkpoint = resumed
-    is_main = trainer.is_global_zero
-    saved = read_checkpoint(checkpoint) if is_main and checkpoint.exists() else None
     measures = {
         name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")
     }
+    saved = read_checkpoint(checkpoint) if is_main else None
     return Run(checkpoint, measures, is_main, module.source, saved)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return what changes whenever the file is replaced."""
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _finished_checkpoint(config: TrainConfig, text: TextData) -> Path:
+    """Return the result of a run that took no step."""
+    if config.resumes is None:
+        raise KvpopError("No step was trained. Raise trainer.limit_train_batches or trainer.max_epochs.")
+    config.resumes.check_unchanged(config.plain_settings(), text.corpus.fingerprint)
+    return config.resumes.path
 
 
 def prepare(
@@ -103,7 +124,8 @@ def prepare(
 ) -> RunParts:
     """Read the data, and refuse all that can be known to fail without the model's weights."""
     with _quietly():
-        seed_everything(config.seed_everything, workers=True)
+        # NumPy takes 32 bits.
+        seed_everything(config.seed_everything % 2**32, workers=True)
         module = ScorerTraining.from_config(config, model, tokenizer)
         in_memory = {"train": data, "validation": validation}
         text = TextData(
@@ -113,9 +135,11 @@ def prepare(
         if config.resumes is not None:
             config.resumes.check_settings(config.plain_settings())
         module.source.check()
-        text.load(config.model, module.tokenizer, config.seed_everything)
+        text.load(config.model, module.source, config.seed_everything)
         if config.resumes is not None:
             config.resumes.check_data(config.plain_settings(), text.corpus.fingerprint)
+            if config.resumes.step == config.trainer["max_steps"]:
+                config.resumes.check_unchanged(config.plain_settings(), text.corpus.fingerprint)
         return RunParts(build_trainer(arguments), module, text)
 
 
@@ -137,7 +161,6 @@ def _is_no_advertisement(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    transformers.logging.disable_progress_bar()
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advertisement)
     with warnings.catch_warnings():
         # The backbone is meant to be in eval mode, and batches follow from the step, so resuming is exact.

@@ -3,7 +3,6 @@
 import shutil
 import signal
 from contextlib import ExitStack, nullcontext
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path
 from kvpop.signals import noting
-from kvpop.train.checkpoint import LAST, saved_parameters
+from kvpop.train.checkpoint import LAST, keep_checkpoint, kept_checkpoints, saved_parameters
 
 
 class DirectIO(TorchCheckpointIO):
@@ -48,15 +47,13 @@ class SaveLast(Checkpoint):
         # In place of Lightning's handlers, which stop in the middle of a step.
         self._handlers.enter_context(noting(self._note, signal.SIGTERM, signal.SIGINT))
         last = Path(trainer.default_root_dir) / LAST
-        continues = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last.resolve()
         if not trainer.is_global_zero:
             return
         for cut_short in last.parent.glob(f".{LAST}.*"):
             shutil.rmtree(cut_short, ignore_errors=True)
-        if last.exists() and not continues:
-            aside = next(path for n in count(1) if not (path := last.with_name(f"earlier-{n}.ckpt")).exists())
-            last.rename(aside)
-            rank_zero_info(f"An earlier run's {LAST} is now {aside}.")
+        if last.exists() and not (trainer.ckpt_path and last.samefile(trainer.ckpt_path)):
+            rank_zero_info(f"The earlier run in this folder stays in {keep_checkpoint(last)}.")
+            last.unlink()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == self._step:
@@ -105,5 +102,7 @@ class SaveLast(Checkpoint):
                 "Lower the learning rate, and resume from the last checkpoint."
             )
         self._saved_step = self._step
-        with atomic_path(last) if trainer.is_global_zero else nullcontext(last) as draft:
+        resumed = [Path(trainer.ckpt_path)] if trainer.ckpt_path else []
+        earlier = [*resumed, *kept_checkpoints(last.parent)]
+        with atomic_path(last, like=earlier) if trainer.is_global_zero else nullcontext(last) as draft:
             trainer.save_checkpoint(draft, weights_only=False)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from kvpop.errors import KvpopError
 from kvpop.export import Tuning
@@ -13,6 +13,14 @@ from kvpop.scorers import DecayUnit
 from kvpop.scorers.own import is_defined
 
 BUILT_IN = ("mlp", "mlstm", "streaming", "dms")
+
+
+def check_booleans(settings: Any, prefix: str) -> None:
+    """Refuse a word for a boolean field, in a dataclass that no parser has checked. Even "false" counts as true."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type in (bool, bool | int) and isinstance(value, str):
+            raise KvpopError(f"{prefix}{field.name} must be True or False, without quotes; got {value!r}.")
 
 
 class SettingGroup:

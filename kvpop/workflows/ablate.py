@@ -1,5 +1,6 @@
 """Training a grid of variants over seeds, and evaluating them together."""
 
+import inspect
 import json
 import re
 import signal
@@ -14,12 +15,18 @@ from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.report import Report
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE
+from kvpop.export.format import SCORERS_FILE
+from kvpop.export.hub import locate_export
+from kvpop.hf.configs import shape_of
+from kvpop.imports import import_class
 from kvpop.migrations.ablations import FP32, begun_in_fp32, earlier_digest
 from kvpop.named_configs import PRESETS
+from kvpop.scorers import LayerScorer
 from kvpop.signals import noting
 from kvpop.train.checkpoint import export_run
 from kvpop.train.config import TrainConfig, dotted
 from kvpop.train.description import describe_training
+from kvpop.train.isolation import isolated
 from kvpop.train.run import prepare
 from kvpop.workflows.evaluate import Evaluation
 
@@ -45,13 +52,20 @@ class _Variant:
     data_fingerprint: str
     scorer_code: bytes | None
     """The file of the user's own scorer."""
+    first_weights: bytes | None
+    """The scorers' file of the export that it starts from."""
 
     def folder(self, output: str) -> Path:
         """Return where its runs go. The name follows the settings and data, so a changed variant is trained anew."""
         runs = Path(output, "runs")
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.name)
         training = describe_training(self.settings)
-        description = {**training, "data": self.data_fingerprint, "code": self.scorer_code}
+        description = {
+            **training,
+            "data": self.data_fingerprint,
+            "code": self.scorer_code,
+            "first_weights": self.first_weights,
+        }
         current = runs / f"{label}-{digest('ablation', _FOLDER_VERSION, description)}"
 
         deciding = [name for name, value in training.items() if value is not None]
@@ -125,12 +139,24 @@ def _checked(name: str, given: dict[str, Any], output: str) -> _Variant:
     """Check a variant's settings, and read its data."""
     try:
         config = TrainConfig.from_settings(given | {"trainer.default_root_dir": output})
-        data = prepare(config).data
+        with isolated():
+            _, module, data = prepare(config)
+        start = config.model.init_from
+        export = locate_export(start, shape_of(module.source.config)) if start else None
     except KvpopError as error:
         raise KvpopError(f"Variant {name}: {error}") from error
-    scorer_file = config.model.scorer.rpartition(":")[0]
-    code = Path(scorer_file).read_bytes() if scorer_file.endswith(".py") else None
-    return _Variant(name, given, config.plain_settings(), data.corpus.fingerprint, code)
+    first_weights = (export / SCORERS_FILE).read_bytes() if export else None
+    code = _code_of(config.model.scorer)
+    return _Variant(name, given, config.plain_settings(), data.corpus.fingerprint, code, first_weights)
+
+
+def _code_of(scorer: str) -> bytes | None:
+    """Return the file that defines a user's scorer."""
+    place = scorer.rpartition(":")[0]
+    if not place:
+        return None
+    file = place if place.endswith(".py") else inspect.getfile(import_class(scorer, LayerScorer, "scorer"))
+    return Path(file).read_bytes()
 
 
 def _in_their_precision(variants: dict[str, _Variant], output: str) -> list[_Variant]:

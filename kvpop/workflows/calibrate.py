@@ -34,7 +34,7 @@ def calibrate(
         device: cpu, cuda or cuda:N.
         dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
     """
-    check_writable(Path(output), inputs=data)
+    check_writable(Path(output), inputs=data, loaded=[model])
     corpus = load_corpus(data, load_tokenizer(model), length=length, limit=limit)
     network = open_model(model, device, dtype)
     documents = tqdm((document.tokens for document in corpus), "Calibrating", len(corpus), unit="document")

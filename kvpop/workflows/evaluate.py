@@ -15,6 +15,7 @@ from kvpop.eval.arms import PolicySet
 from kvpop.eval.grid import EvaluatedModel, Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
+from kvpop.eval.report.result import check_report_folder
 from kvpop.eval.rows import RANDOM_BASELINE, Results
 from kvpop.eval.sections import load_section
 from kvpop.eval.served import ServedWorker
@@ -84,6 +85,9 @@ class Evaluation:
             # The usual length would fit that default size.
             cases = replace(cases, length=trained_length // 2)
         self.against = [self.policy_set.row_named(name, self.arms) for name in compared.against]
+        if runtime.output:
+            of_tasks = [str(name).partition("=")[2] for name in cases.data]
+            check_report_folder(Path(runtime.output), [*cases.data, *of_tasks])
         self.results = Results(Path(runtime.output) if runtime.output else None)
         source.check()
         largest = max(arm.budget or 0 for arm in self.arms)

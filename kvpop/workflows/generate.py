@@ -98,7 +98,7 @@ def generate(
             "--raw goes with neither --chat nor --system."
         )
     if output:
-        check_writable(Path(output), inputs=[batch])
+        check_writable(Path(output), inputs=[batch], loaded=[model, policy])
     name = model_name(model, [loaded])
     plan = resolve(loaded, cache, placement_for(ModelSource(name), [device], dtype))
     tokenizer = load_tokenizer(name)

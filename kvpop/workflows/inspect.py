@@ -69,7 +69,7 @@ def inspect(
     """
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
-    check_writable(Path(output), inputs=[file])
+    check_writable(Path(output), inputs=[file], loaded=[model, *policy])
     policies = {name: open_policy(name, shape_if_named(model)) for name in [*policy, RANDOM_BASELINE]}
     name = model_name(model, list(policies.values()))
     placement = placement_for(ModelSource(name), [device], dtype)

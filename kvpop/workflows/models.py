@@ -9,6 +9,7 @@ import transformers
 from kvpop.cache_config import Placement
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
+from kvpop.export.local_names import loadable_name
 from kvpop.hf.configs import shape_of
 from kvpop.hf.layers import placement_of
 from kvpop.hf.models import load_config, load_model, usual_dtype
@@ -19,10 +20,10 @@ from kvpop.policy import ModelShape
 
 def model_name(given: str, policies: Sequence[LoadedPolicy]) -> str:
     """The model asked for, or else the one that the first export was trained for."""
-    names = [export.config.backbone.name for policy in policies for export in policy.exports]
-    if not given and not names:
+    trained_for = [export.config.backbone for policy in policies for export in policy.exports]
+    if not given and not trained_for:
         raise KvpopError("Name a model with --model, such as --model HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return given or names[0]
+    return given or loadable_name(trained_for[0])
 
 
 def shape_if_named(model: str) -> ModelShape | None:

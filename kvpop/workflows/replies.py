@@ -22,7 +22,7 @@ def write_replies(
     output: Path, run_names: Sequence[str], replies_after: Callable[[int], Iterable[Reply]]
 ) -> None:
     """Gather them in `OUTPUT.partial`, from which the same run goes on. `output` is replaced only at the end."""
-    journal = Journal(output.with_name(f"{output.name}.partial"), FORMAT, FORMAT_VERSION)
+    journal = Journal(output.with_name(f"{output.name}.partial"), FORMAT, FORMAT_VERSION, like=[output])
     with exclusive(output):
         replies = list(journal.read())
         if any(reply.pop("run", None) not in run_names for reply in replies):
@@ -39,6 +39,6 @@ def write_replies(
                 f"{len(replies)} replies are in {journal.path}. The same command goes on from there."
             )
             raise
-        with atomic_path(output) as draft, draft.open("w", encoding="utf-8") as file:
+        with atomic_path(output, like=[journal.path]) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(map(as_line, replies))
         journal.path.unlink(missing_ok=True)

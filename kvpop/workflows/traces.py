@@ -11,7 +11,7 @@ from kvpop.data.reasoning import opening_at_end
 from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
-from kvpop.files import exclusive
+from kvpop.files import check_writable, exclusive
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode, sample_seed
 from kvpop.hf.identity import describe, generation_settings
 from kvpop.hf.models import load_tokenizer
@@ -72,6 +72,7 @@ def traces(
     asked = {prompt.id: prompt for prompt in read_prompts(prompts)}
     wanted = {f"{name}/{sample}": prompt for name, prompt in asked.items() for sample in range(samples)}
     settings = {"model": model, "seed": seed, **sampling.describe()}
+    check_writable(Path(output), inputs=[prompts], loaded=[model])
     journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
     tokenizer = load_tokenizer(model)
     with exclusive(journal.path):

@@ -9,15 +9,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from kvpop.errors import KvpopError
 from kvpop.eval.report.lines import Summary
 from kvpop.eval.report.markdown import markdown
 from kvpop.eval.report.page import page
 from kvpop.eval.report.sheets import rows_csv, summary_csv
 from kvpop.eval.rows import Row
-from kvpop.files import atomic_path
+from kvpop.files import atomic_path, check_writable
 
 FORMAT = "kvpop-summary"
 FORMAT_VERSION = 1
+_FILES = ("summary.json", "summary.csv", "rows.csv", "table.md", "plot.png", "report.html")
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,11 +56,22 @@ class Report:
         return f'<iframe sandbox srcdoc="{html.escape(self.page)}" style="width:100%;height:48em;border:0"></iframe>'
 
 
+def check_report_folder(folder: Path, inputs: Sequence[object] = ()) -> None:
+    """Refuse a folder in which a report would replace one of the `inputs`, or a file that is no report's."""
+    for name in _FILES:
+        check_writable(folder / name, inputs)
+    taken = [name for name in _FILES if (folder / name).exists()]
+    has_report = "summary.json" in taken and FORMAT.encode() in (folder / "summary.json").read_bytes()
+    if taken and not has_report and not (folder / "rows.jsonl").exists():
+        raise KvpopError(f"A report would overwrite {folder / taken[0]}. Move it, or name another folder.")
+
+
 def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: str) -> None:
     """Write a report's files. Each is replaced whole, once all are made. Other files in `folder` stay."""
     # Matplotlib takes a second to import, and only this needs it.
     from kvpop.eval.report.plot import plot
 
+    check_report_folder(folder)
     places = {(line.task, line.budget, line.policy): index for index, line in enumerate(summary.lines)}
     ordered = sorted(rows, key=lambda r: (places[r.task, r.budget, r.policy], r.case, r.seed, r.sample))
     # A command line may hold bytes that are not UTF-8.
@@ -74,6 +87,7 @@ def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: s
         "plot.png": image,
         "report.html": page(ordered, summary, image, command).encode(),
     }
+    earlier = [folder / name for name in (*_FILES, "rows.jsonl")]
     for name, content in files.items():
-        with atomic_path(folder / name) as draft:
+        with atomic_path(folder / name, like=earlier) as draft:
             draft.write_bytes(content)
