@@ -22,6 +22,14 @@ def private_datasets_cache(tmp_path_factory):
         sys.modules["datasets"].config.HF_DATASETS_CACHE = folder
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_assets_cache(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("assets"))
+    os.environ["HF_ASSETS_CACHE"] = folder
+    if "huggingface_hub.constants" in sys.modules:
+        sys.modules["huggingface_hub.constants"].HF_ASSETS_CACHE = folder
+
+
 def pytest_configure():
     # Tiny models gain nothing from threads, and the test workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -72,7 +72,7 @@ def test_every_recipe_trains_a_tiny_model_of_its_family(path, workplace):
         logged = {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
     # The gates of dms start open, so two steps need not change the output.
     assert 0 < logged["train/score_loss" if recipe.scorer == "dms" else "val/kl"] < math.inf
-    assert run.checkpoint == Path(config["trainer"]["default_root_dir"]) / "last.ckpt"
+    assert run.checkpoint == Path(config["trainer"]["default_root_dir"]) / "run-1.ckpt"
     checkpoint = read_checkpoint(run.checkpoint)
     export_checkpoint(checkpoint, Path("scorers"))
     export = read_export(Path("scorers"))

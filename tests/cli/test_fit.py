@@ -14,6 +14,7 @@ from kvpop.cli.fit import parse_config
 from kvpop.data import Batches
 from kvpop.export import read_export
 from kvpop.train.checkpoint import read_checkpoint
+from kvpop.train.config import TrainConfig
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DEBUG = ("fit", "--config", "debug", "--trainer.max_steps", 3)
@@ -48,6 +49,9 @@ def test_fit_export_generate_and_eval(kvpop, scorer):
         (("--model.scorer_lr", -1), "model.scorer_lr must be"),
         (("--model.keep_features", "kept", "--model.kl_stage", "null"), "model.kl_weight must be 0"),
         (("--model.kl_stage", 1), "model.kl_stage must be"),
+        (("--model.scorer_width", 10**9), "Lower model.scorer_width"),
+        (("--model.scorer_width", 10**30), "Lower model.scorer_width"),
+        (("--model.backbone", "lora", "--model.lora_rank", 10**12), "model.lora_rank"),
         (("--data.facts", 2), "data.facts must be"),
         (("--model.init_from", "nowhere"), "nowhere"),
         (("--trainer.precision", "bf16-true"), "bf16-mixed"),
@@ -98,7 +102,20 @@ def test_a_new_run_sets_an_earlier_checkpoint_aside(kvpop):
     kvpop(*DEBUG)
     earlier = Path("runs/debug/last.ckpt").read_bytes()
     kvpop(*DEBUG, "--seed_everything", 1)
-    assert Path("runs/debug/earlier-1.ckpt").read_bytes() == earlier
+    assert Path("runs/debug/run-1.ckpt").read_bytes() == earlier
+    assert Path("runs/debug/last.ckpt").samefile("runs/debug/run-2.ckpt")
+
+
+def test_sources_follow_one_flag_and_may_be_named_in_brackets(kvpop):
+    def sources(*flags):
+        return parse_config(["--config", "debug", *flags, "--model.budget", "48"]).data["train"]
+
+    assert sources("--data.train", "a b", "é") == ["a b", "é"]
+    assert sources("--data.train", "a", "--data.train+", "b", "c") == ["a", "b", "c"]
+    assert sources("--data.train", "[old]") == ["old"]
+    Path("[old]").mkdir()
+    assert sources("--data.train", "[old]") == sources("--data.train=[old]") == ["[old]"]
+    assert TrainConfig.from_settings({"model.name": "m", "data.train": "[old]"}).data["train"] == ["[old]"]
 
 
 def test_export_refuses_what_is_not_a_checkpoint(refused):
@@ -138,7 +155,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(kvpop, refused, monkeypatch)
     monkeypatch.setattr("torch.save", write_half)
     assert "No space left" in refused(*DEBUG, "--trainer.max_steps", 4, "--ckpt_path", "last")
     assert read_checkpoint(Path("runs/debug/last.ckpt"))["global_step"] == 3
-    assert sorted(path.name for path in Path("runs/debug").iterdir()) == ["last.ckpt", "logs"]
+    assert sorted(path.name for path in Path("runs/debug").iterdir()) == ["last.ckpt", "logs", "run-1.ckpt"]
 
 
 def test_wandb_without_an_account_logs_to_a_folder(tmp_path):

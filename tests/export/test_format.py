@@ -1,9 +1,11 @@
 import json
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+from huggingface_hub.utils import httpx
 from support import untrained_export
 
 from kvpop import KvpopError
@@ -77,6 +79,34 @@ def test_an_export_loads_by_its_hub_id(folder, tmp_path, monkeypatch):
     assert load_policy("someone/scorers").identity == load_policy(folder).identity
     with pytest.raises(KvpopError, match="'someone/else' is not a folder here"):
         load_policy("someone/else")
+
+
+def test_an_export_into_the_current_folder_keeps_it_and_its_permissions(folder, monkeypatch):
+    folder.chmod(0o700)
+    (folder / "config.json").chmod(0o600)
+    monkeypatch.chdir(folder)
+    write_export(read_export(folder), Path())
+    assert {path.name for path in Path().iterdir()} == {"README.md", "config.json", "scorers.safetensors"}
+    assert [path.stat().st_mode & 0o777 for path in (folder, folder / "config.json")] == [0o700, 0o600]
+
+
+def test_a_public_repository_gets_nothing_unasked(tmp_path):
+    with patch("kvpop.export.hub.HfApi", autospec=True) as hub:
+        api = hub.return_value
+        api.repo_info.return_value.private = False
+        with pytest.raises(KvpopError, match="which everyone can read"):
+            push_export(tmp_path, "you/scorers", private=True)
+        api.upload_folder.assert_not_called()
+        push_export(tmp_path, "you/scorers", private=False)
+        api.upload_folder.assert_called_once()
+
+
+@pytest.mark.parametrize("step", ["create_repo", "repo_info", "upload_folder"])
+def test_a_push_that_loses_its_connection_says_so(tmp_path, step):
+    with patch("kvpop.export.hub.HfApi", autospec=True) as hub:
+        getattr(hub.return_value, step).side_effect = httpx.ConnectError("No route")
+        with pytest.raises(KvpopError, match=r"was not pushed .*\(No route\)"):
+            push_export(tmp_path, "you/scorers", private=True)
 
 
 def test_pushing_uploads_the_folder_and_a_failure_keeps_it(tmp_path):

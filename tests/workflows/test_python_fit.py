@@ -1,6 +1,9 @@
 """Training from Python: `kvpop.fit`, a plain `Trainer`, and a scorer of one's own."""
 
 import math
+import os
+import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +54,7 @@ def test_it_gives_what_the_command_gives():
     fit(["--config=debug", "--trainer.max_steps=4", "--seed_everything=3", "--trainer.accelerator=cpu"])
     main(["export", "runs/debug", "command"])
     torch.testing.assert_close(weights_of(run.export("scorers")), weights_of("command"), atol=0, rtol=0)
-    assert run.checkpoint == Path("python/last.ckpt")
+    assert run.checkpoint == Path("python/run-1.ckpt")
 
 
 @pytest.mark.parametrize("backbone", ["frozen", "lora", "full"])
@@ -132,6 +135,90 @@ def test_a_plain_trainer_calibrates_saves_resumes_and_exports():
 def test_a_second_run_in_the_folder_leaves_the_first_its_scorers():
     first, second = (kvpop.fit("tiny:llama", RECORDS, **SMALL | {"budget": slots}) for slots in (24, 40))
     assert [read_export(run.export("scorers")).config.budget.slots for run in (first, second)] == [24, 40]
+
+
+def test_a_runs_checkpoint_stays_its_own_and_as_private_as_it_was():
+    first = kvpop.fit("tiny:llama", RECORDS, **SMALL).checkpoint
+    first.chmod(0o600)
+    saved = first.read_bytes()
+    second = kvpop.fit("tiny:llama", RECORDS, **SMALL | {"budget": 40}).checkpoint
+    assert kvpop.fit(data=RECORDS, ckpt_path=first).checkpoint == first
+    longer = kvpop.fit(data=RECORDS, ckpt_path=first, max_steps=5)
+    assert read_export(longer.export("scorers")).config.budget.slots == 24
+    assert first.read_bytes() == saved != second.read_bytes()
+    assert {path.stat().st_mode & 0o777 for path in first.parent.glob("*.ckpt")} == {0o600}
+
+
+def test_a_finished_run_is_returned_only_for_what_made_it():
+    asked = {"model": "tiny:llama", "data": RECORDS, "ckpt_path": "last"} | SMALL
+    finished = kvpop.fit(**asked).checkpoint
+    assert kvpop.fit(**asked, log_every_n_steps=2).checkpoint == finished
+    for change in ({"budget": 40}, {"seed": 1}, {"scorer_lr": 0.1}, {"facts": 0}, {"data": RECORDS[1:]}):
+        with pytest.raises(KvpopError, match="has finished, and was trained with"):
+            kvpop.fit(**asked | change)
+
+
+def test_it_leaves_the_callers_state_and_takes_any_seed():
+    def state():
+        variables = {name: value for name, value in os.environ.items() if name.startswith(("PL_", "CUBLAS"))}
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return torch.get_rng_state().tolist(), random.getstate(), variables, deterministic
+
+    before = state()
+    kvpop.fit("tiny:llama", RECORDS, seed=-1, deterministic=True, **SMALL)
+    assert state() == before
+
+
+@pytest.mark.parametrize("backbone", ["frozen", "lora", "full"])
+def test_a_model_loaded_for_inference_trains_as_any_other(backbone):
+    expected = kvpop.fit(tiny_model(), RECORDS, backbone=backbone, **SMALL).measures
+    with torch.inference_mode():
+        assert kvpop.fit(tiny_model(), RECORDS, backbone=backbone, **SMALL).measures == expected
+
+
+def test_text_past_the_trained_length_is_refused():
+    with pytest.raises(KvpopError, match="sound only for 48 tokens"):
+        kvpop.fit(tiny_model(max_position_embeddings=48), RECORDS, **SMALL)
+
+
+def test_the_word_false_is_never_true():
+    words = dict.fromkeys(["packing", "hidden_state", "protect_prompt"], "false")
+    config = read_export(kvpop.fit("tiny:llama", RECORDS, **SMALL, **words).export("scorers")).config
+    settings = config.training["config"]["model"] | config.training["config"]["data"]
+    assert all(settings[name] is False for name in words)
+    with pytest.raises(KvpopError, match="hidden_state must be True or False"):
+        kvpop.ScorerTraining("tiny:llama", hidden_state="false")
+    with pytest.raises(KvpopError, match="packing must be True or False"):
+        kvpop.TextData(RECORDS, packing="false")
+
+
+def test_an_export_names_no_local_path_and_still_finds_its_model(tmp_path, monkeypatch):
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained("acme/model")
+    Path("acme/own.py").write_text(OWN)
+    Path("acme/text.txt").write_text(RECORDS[-1]["text"])
+    local = {"validation": "acme/text.txt", "scorer": "acme/own.py:Keyed", "output": "acme/run"} | SMALL
+    start = kvpop.fit("acme/model", "acme/text.txt", **local).export("acme/start")
+    run = kvpop.fit("acme/model", ["acme/text.txt"], init_from=start, keep_features="acme/kept", **local)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    scorers = run.export("scorers")
+    assert not [file.name for file in scorers.iterdir() if b"acme" in file.read_bytes()]
+
+    asked = {"policy": scorers, "data": RECORDS, "length": 64, "limit": 1}
+    assert kvpop.evaluate(**asked).rows[0].model == str(tmp_path / "acme/model")
+    shutil.rmtree(tmp_path / "acme")
+    with pytest.raises(KvpopError, match="Name it with --model"):
+        kvpop.evaluate(**asked)
+
+
+def test_a_report_replaces_neither_its_data_nor_a_strangers_file():
+    Path("rows.csv").write_text("text\nMine.\n")
+    asked = {"budget": 24, "window": 8, "output": "."}
+    with pytest.raises(KvpopError, match="overwrite the input"):
+        kvpop.evaluate("tiny:llama", "streaming", data="rows.csv", **asked)
+    with pytest.raises(KvpopError, match=r"would overwrite rows\.csv"):
+        kvpop.evaluate("tiny:llama", "streaming", data=RECORDS, **asked)
 
 
 def test_text_is_checked_again_for_a_second_module():
