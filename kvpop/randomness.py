@@ -12,10 +12,16 @@ import torch
 def own_random_numbers() -> Iterator[None]:
     """Put the generators of Python, NumPy and torch back as they were, on exit. It also decorates a function."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    # Asking a GPU for its state starts CUDA, after which a notebook could not fork the ranks of a run.
+    cuda_has_started = torch.cuda.is_initialized()
+    devices = range(torch.cuda.device_count() if cuda_has_started else 0)
     try:
         # `torch.manual_seed` seeds every device, so every device is put back.
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count()), device_type="cuda"):
+        with torch.random.fork_rng(devices=devices, device_type="cuda"):
             yield
     finally:
+        if not cuda_has_started:
+            # No GPU had drawn anything, so the caller's seed was all of their state.
+            torch.cuda.manual_seed_all(torch.initial_seed())
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.data import TrainingBatch
+from kvpop.digests import digest
 from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
 from kvpop.hf.models import usual_dtype
@@ -151,6 +152,7 @@ class ScorerTraining(LightningModule):
             "export": self.export_config().model_dump(mode="json"),
             "settings": self._plain_settings(),
             "data": self.data.corpus.fingerprint,
+            "scorer_code": self._scorer_code(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -161,6 +163,7 @@ class ScorerTraining(LightningModule):
         saved = SavedRun.of(checkpoint, path)
         saved.check_model(self.distiller.identity)
         saved.check_settings(self._plain_settings())
+        saved.check_scorer_code(self._scorer_code(), self.trainer.max_steps)
         self.resumes = True
         same_allocation = saved.export.training["config"]["model"]["allocation"] == self.recipe.allocation
         if same_allocation and self.schedule.calibration_step is not None:
@@ -196,6 +199,9 @@ class ScorerTraining(LightningModule):
             "data": self.data.settings(),
             "trainer": trainer | {"devices": self.trainer.num_devices},
         }
+
+    def _scorer_code(self) -> str:
+        return digest("scorer code", 1, {"code": self.distiller.scorer.code})
 
     def _plain_settings(self) -> dict[str, Any]:
         if self.config is None:

@@ -57,6 +57,8 @@ class SavedRun:
     """By dotted name."""
     data_fingerprint: str
     export: ExportConfig
+    scorer_code: str | None
+    """A digest of the user's own scorer, if the checkpoint has one."""
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any], path: Path) -> "SavedRun":
@@ -67,6 +69,7 @@ class SavedRun:
             settings=upgrade_settings(record["settings"]),
             data_fingerprint=record["data"],
             export=ExportConfig.model_validate(record["export"]),
+            scorer_code=record.get("scorer_code"),
         )
 
     @property
@@ -132,6 +135,14 @@ class SavedRun:
             raise KvpopError(
                 f"The run in {self.path} has finished, and was trained with {'; '.join(changes)}. "
                 "Leave out ckpt_path to start a new run, or raise trainer.max_steps to train this one further."
+            )
+
+    def check_scorer_code(self, code: str, max_steps: int) -> None:
+        """Refuse an edited scorer for a run that has no step left in which to train it."""
+        if self.step == max_steps and self.scorer_code not in (None, code):
+            raise KvpopError(
+                f"The run in {self.path} has finished, and its scorer's code has changed since. "
+                "Leave out ckpt_path to start a new run."
             )
 
     def check_model(self, identity: ModelIdentity) -> None:

@@ -158,6 +158,14 @@ def test_a_finished_run_is_returned_only_for_what_made_it():
             kvpop.fit(**asked | change)
 
 
+def test_a_finished_run_is_not_returned_for_an_edited_scorer():
+    Path("own.py").write_text(OWN)
+    kvpop.fit("tiny:llama", RECORDS, scorer="own.py:Keyed", **SMALL)
+    Path("own.py").write_text(OWN.replace("* self.gain", "* self.gain * -2"))
+    with pytest.raises(KvpopError, match="code has changed"):
+        kvpop.fit("tiny:llama", RECORDS, scorer="own.py:Keyed", ckpt_path="last", **SMALL)
+
+
 def test_it_leaves_the_callers_state_and_takes_any_seed():
     def state():
         variables = {name: value for name, value in os.environ.items() if name.startswith(("PL_", "CUBLAS"))}
