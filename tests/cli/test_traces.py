@@ -43,6 +43,6 @@ def test_it_never_adds_to_a_file_that_was_made_otherwise(kvpop, refused):
     short = (*COMMAND, "--max_new_tokens", 2, "--output")
     kvpop(*short, "out.jsonl")
     assert "seed 0, not 1" in refused(*short, "out.jsonl", "--seed", 1)
-    assert "not a kvpop trace file" in refused(*short, "prompts.jsonl")
+    assert "overwrite the input" in refused(*short, "prompts.jsonl")
     Path("prompts.jsonl").write_text('{"prompt": "Why not?"}\n')
     assert "has changed" in refused(*short, "out.jsonl")
