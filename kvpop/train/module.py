@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.data import TrainingBatch
+from kvpop.digests import digest
 from kvpop.errors import KvpopError, check_names
 from kvpop.export import ExportConfig
 from kvpop.hf.models import usual_dtype
@@ -24,6 +25,7 @@ from kvpop.train.config import TrainConfig, dotted
 from kvpop.train.datamodule import TextData
 from kvpop.train.distiller import Distiller
 from kvpop.train.losses import NOT_FINITE
+from kvpop.train.memory import check_trained_weights_fit
 from kvpop.train.method import Measures
 from kvpop.train.recipe import Recipe
 from kvpop.train.resume import SavedRun, plain_settings
@@ -119,6 +121,7 @@ class ScorerTraining(LightningModule):
             raise KvpopError(
                 "This GPU is older than Ampere, and has no bf16. Set trainer.precision to 32-true."
             )
+        check_trained_weights_fit(self.recipe, self.source.config)
         # Some strategies make the GPU the default device here. On the host, a seed gives all the same first weights.
         with torch.device("cpu"):
             self.distiller = Distiller(self.recipe, dtype, self.source.loaded)
@@ -149,6 +152,7 @@ class ScorerTraining(LightningModule):
             "export": self.export_config().model_dump(mode="json"),
             "settings": self._plain_settings(),
             "data": self.data.corpus.fingerprint,
+            "scorer_code": self._scorer_code(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -159,6 +163,7 @@ class ScorerTraining(LightningModule):
         saved = SavedRun.of(checkpoint, path)
         saved.check_model(self.distiller.identity)
         saved.check_settings(self._plain_settings())
+        saved.check_scorer_code(self._scorer_code(), self.trainer.max_steps)
         self.resumes = True
         same_allocation = saved.export.training["config"]["model"]["allocation"] == self.recipe.allocation
         if same_allocation and self.schedule.calibration_step is not None:
@@ -172,8 +177,12 @@ class ScorerTraining(LightningModule):
 
     def export_config(self) -> ExportConfig:
         recipe = self.recipe
+        backbone = self.distiller.identity
+        if Path(backbone.name).is_dir():
+            # Seen from another folder, a relative path could pass for a Hub id.
+            backbone = backbone.model_copy(update={"name": str(Path(backbone.name).absolute())})
         return ExportConfig(
-            backbone=self.distiller.identity,
+            backbone=backbone,
             scorer=recipe.scorer_config(),
             budget=self.distiller.method.budget,
             tuning=recipe.backbone,
@@ -190,6 +199,9 @@ class ScorerTraining(LightningModule):
             "data": self.data.settings(),
             "trainer": trainer | {"devices": self.trainer.num_devices},
         }
+
+    def _scorer_code(self) -> str:
+        return digest("scorer code", 1, {"code": self.distiller.scorer.code})
 
     def _plain_settings(self) -> dict[str, Any]:
         if self.config is None:

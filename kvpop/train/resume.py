@@ -12,6 +12,7 @@ from kvpop.export import ExportConfig
 from kvpop.migrations.checkpoints import upgrade_settings
 from kvpop.policy import ModelIdentity
 from kvpop.train.checkpoint import LAST, read_checkpoint
+from kvpop.train.description import describe_training
 
 # They shape the saved weights, or only ever act on the first step.
 _FIXED = (
@@ -30,6 +31,17 @@ _FIXED = (
     "model.lora_alpha",
     "model.init_from",
 )
+# They say where and for how long a run works. The model and the text are compared by their contents.
+_FREE_WHEN_FINISHED = (
+    "model.name",
+    "model.activation_checkpointing",
+    "data.train",
+    "trainer.accelerator",
+    "trainer.strategy",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.max_time",
+)
 # A class path in a stranger's checkpoint would be imported, so objects are never restored.
 _PLAIN = (str, int, float, bool, type(None))
 _NOT_RESTORED = ("config", "ckpt_path", "default_root_dir", "logger", "callbacks", "plugins", "profiler")
@@ -45,6 +57,8 @@ class SavedRun:
     """By dotted name."""
     data_fingerprint: str
     export: ExportConfig
+    scorer_code: str | None
+    """A digest of the user's own scorer, if the checkpoint has one."""
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any], path: Path) -> "SavedRun":
@@ -55,6 +69,7 @@ class SavedRun:
             settings=upgrade_settings(record["settings"]),
             data_fingerprint=record["data"],
             export=ExportConfig.model_validate(record["export"]),
+            scorer_code=record.get("scorer_code"),
         )
 
     @property
@@ -101,6 +116,33 @@ class SavedRun:
             raise KvpopError(
                 f"The training data has changed since {self.path} was saved, so the run cannot go on exactly. "
                 "Restore it, or give the new data under another name in data.train."
+            )
+
+    def check_unchanged(self, settings: Mapping[str, Any], fingerprint: str) -> None:
+        """Refuse settings or data that would train other scorers, for a run that has no step left to apply them in."""
+        asked = dict(settings)
+        # Without one, a run goes on in its own.
+        asked["trainer.precision"] = settings.get("trainer.precision") or self.precision
+        changes = [
+            f"{name} {self.settings[name]}, not {asked.get(name)}"
+            for name in ["seed_everything", *describe_training(settings)]
+            if name in self.settings and name not in _FREE_WHEN_FINISHED
+            if asked.get(name) != self.settings[name]
+        ]
+        if fingerprint != self.data_fingerprint:
+            changes.append("other text")
+        if changes:
+            raise KvpopError(
+                f"The run in {self.path} has finished, and was trained with {'; '.join(changes)}. "
+                "Leave out ckpt_path to start a new run, or raise trainer.max_steps to train this one further."
+            )
+
+    def check_scorer_code(self, code: str, max_steps: int) -> None:
+        """Refuse an edited scorer for a run that has no step left in which to train it."""
+        if self.step == max_steps and self.scorer_code not in (None, code):
+            raise KvpopError(
+                f"The run in {self.path} has finished, and its scorer's code has changed since. "
+                "Leave out ckpt_path to start a new run."
             )
 
     def check_model(self, identity: ModelIdentity) -> None:

@@ -14,7 +14,7 @@ from kvpop.data.verbatim import Verbatim
 from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.eval.settings import EngineName, Precision
-from kvpop.files import exclusive
+from kvpop.files import check_writable, exclusive
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode, sample_seed
 from kvpop.hf.identity import describe, generation_settings
 from kvpop.hf.models import load_tokenizer
@@ -88,6 +88,7 @@ def traces(
         f"{name}/{sample}": (prompt, sample) for name, prompt in asked.items() for sample in range(samples)
     }
     settings = {"model": model, "seed": seed, **sampling.describe()}
+    check_writable(Path(output), inputs=[prompts], loaded=[model])
     journal = Journal(Path(output), FORMAT, FORMAT_VERSION)
     tokenizer = load_tokenizer(model)
     with exclusive(journal.path):
