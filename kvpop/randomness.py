@@ -1,0 +1,21 @@
+"""Keeping a workflow's seeds and draws apart from those of the program that calls it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def own_random_numbers() -> Iterator[None]:
+    """Put the generators of Python, NumPy and torch back as they were, on exit. It also decorates a function."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        # `torch.manual_seed` seeds every device, so every device is put back.
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count()), device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
