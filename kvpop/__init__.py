@@ -8,6 +8,7 @@ from kvpop.errors import KvpopError
 if TYPE_CHECKING:
     from kvpop.hf.attach import attach
     from kvpop.hf.cache import FixedCache
+    from kvpop.loading import Imported
     from kvpop.policy import Policy, Tokens
     from kvpop.scorers import LayerScorer
     from kvpop.train.datamodule import TextData
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "FixedCache",
+    "Imported",
     "KvpopError",
     "LayerScorer",
     "Policy",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "attach": "kvpop.hf.attach",
     "FixedCache": "kvpop.hf.cache",
+    "Imported": "kvpop.loading",
     "Policy": "kvpop.policy",
     "Tokens": "kvpop.policy",
     "LayerScorer": "kvpop.scorers",

@@ -15,6 +15,7 @@ from kvpop.digests import digest
 from kvpop.errors import KvpopError
 from kvpop.export import Export, read_export
 from kvpop.export.bundled import PRETRAINED
+from kvpop.export.format import SCORERS_FILE
 from kvpop.export.hub import locate_export
 from kvpop.imports import CLASS_PATH, import_class
 from kvpop.policy import EVEN, Allocation, Evictor, ModelIdentity, ModelShape, Policy, Shares
@@ -65,6 +66,7 @@ class LoadedPolicy:
         policy = copy.copy(self.policy)
         allocation_source = None
         if isinstance(allocation, str) and allocation.lower() == EVEN:
+            check_not_an_export(allocation, "the even allocation")
             policy.allocation = None
         elif isinstance(allocation, str | os.PathLike):
             allocation_source = load_policy(allocation, shape).export
@@ -110,7 +112,14 @@ def leader(policies: Sequence[LoadedPolicy]) -> LoadedPolicy:
     return min(policies, key=lambda each: (each.export is None, each.policy.budget is None))
 
 
-PolicyLike = str | os.PathLike[str] | Policy | Evictor | LoadedPolicy
+@dataclass(frozen=True)
+class Imported:
+    """A policy named as in a command, so that it may name code to run: `FILE.py:CLASS`, or `EXPORT+FILE.py:CLASS`."""
+
+    name: str
+
+
+PolicyLike = str | os.PathLike[str] | Policy | Imported | Evictor | LoadedPolicy
 AllocationLike = str | os.PathLike[str] | Allocation | Shares
 Baselines = Mapping[str, type[Evictor]]
 
@@ -118,7 +127,12 @@ Baselines = Mapping[str, type[Evictor]]
 def load_policy(
     policy: PolicyLike, shape: ModelShape | None = None, baselines: Baselines = BASELINES
 ) -> LoadedPolicy:
-    """Find the policy that a user names. It runs no code of theirs. `shape` says which scorers `pretrained` are."""
+    """Find the policy that a user names. `shape` says which scorers `pretrained` are.
+
+    A name runs no code of theirs, unless it is `Imported`.
+    """
+    if isinstance(policy, Imported):
+        return open_policy(policy.name, shape, baselines)
     # Copies, because binding a policy to one model must not disturb its use with another.
     if isinstance(policy, LoadedPolicy):
         return replace(policy, policy=copy.copy(policy.policy))
@@ -129,6 +143,7 @@ def load_policy(
     if isinstance(policy, str) and (pair := _with_allocation_source(policy)):
         return load_policy(pair[0], shape, baselines).allocated(pair[1], shape)
     if isinstance(policy, str) and policy.partition(":")[0].lower() in baselines:
+        check_not_an_export(policy, f"a baseline, which is also called {baseline_name(policy)!r},")
         return LoadedPolicy(build_baseline(policy, baselines))
     folder = locate_export(policy, shape) if isinstance(policy, str | os.PathLike) else None
     if folder is None:
@@ -143,6 +158,24 @@ def load_policy(
         data = export.config.training.get("config", {}).get("data", {})
         loaded.default_length = data.get("length")
     return loaded
+
+
+def check_not_an_export(word: str, meaning: str) -> None:
+    """Refuse a `word` that has a `meaning` of its own, if an export here is called so too."""
+    if Path(word, SCORERS_FILE).exists():
+        raise KvpopError(
+            f"{word} names both {meaning} and an export in this folder. Write ./{word} for the export, or rename it."
+        )
+
+
+def baseline_name(name: str) -> str:
+    """Return the name that means this baseline even beside an export that is called so: it has empty options."""
+    return f"{name}:"
+
+
+def path_name(path: os.PathLike[str]) -> str:
+    """Return the name that means this folder, and never a baseline or a Hub id."""
+    return os.path.join(os.curdir, Path(path).expanduser())  # noqa: PTH118, as Path drops the dot
 
 
 def _with_allocation_source(name: str) -> tuple[str, str] | None:

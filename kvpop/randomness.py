@@ -19,3 +19,10 @@ def own_random_numbers() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch, any of which a user's policy may draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

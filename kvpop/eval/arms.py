@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
@@ -12,16 +13,35 @@ import torch
 from kvpop.baselines import BASELINES
 from kvpop.cache import slot_bytes
 from kvpop.cache_config import CacheConfig, Placement, default_size, resolve
+from kvpop.digests import digest
 from kvpop.errors import KvpopError, shown
 from kvpop.eval.controls import CONTROLS, Oracle, Planted
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE
 from kvpop.eval.settings import PolicyArgs
 from kvpop.kernels import FULL_PRECISION
-from kvpop.loading import LoadedPolicy, leader, load_policy, open_policy
+from kvpop.loading import LoadedPolicy, baseline_name, check_not_an_export, leader, load_policy, open_policy
 from kvpop.migrations.identities import released_policy
 from kvpop.policy import Budget, ModelIdentity, ModelShape, Policy
+from kvpop.policy.dependencies import dependencies_digest
+from kvpop.policy.user import UserEvictor
+from kvpop.randomness import own_random_numbers, seed_generators
 
 _LABELLED = re.compile(r"([^:=/]+)=(.+)")
+_RANDOM_SOURCE = baseline_name(RANDOM_BASELINE)
+
+
+class Labelled(NamedTuple):
+    """A policy's name in tables, and the name that opens it."""
+
+    label: str
+    source: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Labelled":
+        """Read `SOURCE` or `LABEL=SOURCE`."""
+        if not Path(name).exists() and (match := _LABELLED.fullmatch(name)):
+            return cls(*match.groups())
+        return cls(name.lower() if name.lower() in (DENSE, RANDOM_BASELINE) else name, name)
 
 
 @dataclass(frozen=True)
@@ -52,47 +72,57 @@ class Opener:
     made: Mapping[str, Policy]
 
     def __call__(self, source: str) -> LoadedPolicy:
-        if source not in self.made:
-            return open_policy(source, self.shape, BASELINES | CONTROLS)
-        # Nothing tells whether an object is the same as in an earlier run, so its rows are never taken from one.
-        return replace(load_policy(self.made[source]), source_digest=uuid4().hex[:12])
+        if source in self.made:
+            # Nothing tells whether an object is the same as in an earlier run, so its rows are never taken from one.
+            return replace(load_policy(self.made[source]), source_digest=uuid4().hex[:12])
+        with own_random_numbers():
+            # A class that draws its weights must have the same in every process.
+            seed_generators(0)
+            loaded = open_policy(source, self.shape, BASELINES | CONTROLS)
+        if isinstance(loaded.policy, UserEvictor):
+            description = {
+                "file": loaded.source_digest,
+                "contents": loaded.policy.contents(),
+                "dependencies": dependencies_digest(loaded.policy.user_policy),
+            }
+            loaded.source_digest = digest("own policy", 1, description)
+        return loaded
 
 
 class PolicySet:
-    """The policies named as `SOURCE` or `LABEL=SOURCE`. The random baseline is always among them.
+    """The policies that are compared. The random baseline is always among them.
 
     It also runs under the first allocation that they bring, which tells what scores add to budgets.
     """
 
     def __init__(
         self,
-        names: Sequence[str],
+        named: Sequence[Labelled],
         shape: ModelShape | None = None,
         made: Mapping[str, Policy] | None = None,
     ) -> None:
         opener = Opener(shape, made or {})
         self.sources: dict[str, list[str]] = {}
-        for name in dict.fromkeys(names):
-            match = None if Path(name).exists() else _LABELLED.fullmatch(name)
-            label, source = match.groups() if match else (name, name)
-            label = label.lower() if label.lower() in (DENSE, RANDOM_BASELINE) else label
-            if label in (DENSE, RANDOM_BASELINE) and source.lower() != label:
-                raise KvpopError(f"The label {label} is taken. Give {source} another.")
+        for label, source in dict.fromkeys(named):
+            if label in (DENSE, RANDOM_BASELINE):
+                if source.lower() not in (label, baseline_name(label)):
+                    raise KvpopError(f"The label {label} is taken. Give {source} another.")
+                check_not_an_export(source, "a row that every report has")
             if shown(label) != label:
                 raise KvpopError(f"The name {label!r} cannot be printed. Give a plain one, as LABEL=POLICY.")
             if label != DENSE:
                 self.sources.setdefault(label, []).append(source)
         self._random_was_named = RANDOM_BASELINE in self.sources
-        self.sources[RANDOM_BASELINE] = [RANDOM_BASELINE]
+        self.sources[RANDOM_BASELINE] = [_RANDOM_SOURCE]
         self.loaded = {source: opener(source) for sources in self.sources.values() for source in sources}
         for label, sources in self.sources.items():
             if all(_has_own_allocation(self.loaded[source]) for source in sources):
                 controls = self.sources.setdefault(
-                    f"{RANDOM_BASELINE}@{label}", [f"{RANDOM_BASELINE}@{each}" for each in sources]
+                    f"{RANDOM_BASELINE}@{label}", [f"{_RANDOM_SOURCE}@{each}" for each in sources]
                 )
                 self.loaded |= {source: opener(source) for source in controls}
                 break
-        self.leader = leader([self.loaded[RANDOM_BASELINE], *self.loaded.values()])
+        self.leader = leader([self.loaded[_RANDOM_SOURCE], *self.loaded.values()])
 
     def sizes(self, compared: PolicyArgs, placement: Placement) -> list[CacheConfig]:
         """Return the sizes to compare at: those that were asked for, or else what `attach` gives the first export."""
@@ -116,7 +146,7 @@ class PolicySet:
         sizes = {}
         for size in self.sizes(compared, placement):
             plain = replace(size.or_else(shared), bits=FULL_PRECISION, protect_prompt=False)
-            sizes[resolve(self.loaded[RANDOM_BASELINE], plain, placement).budget.slots] = size.or_else(shared)
+            sizes[resolve(self.loaded[_RANDOM_SOURCE], plain, placement).budget.slots] = size.or_else(shared)
         arms: list[Arm] = []
         for label in self.sources:
             own = [
@@ -128,6 +158,8 @@ class PolicySet:
                 raise KvpopError(
                     f"{label} runs only at the budget it was trained for. Give that as --budget."
                 )
+            if taken := {arm.label for arm in own} & {arm.label for arm in arms}:
+                raise KvpopError(f"Two policies would be shown as {min(taken)}. Give {label} another label.")
             arms += own
         return arms
 
@@ -192,7 +224,7 @@ class PolicySet:
             slot = slot_bytes(limits, shape, dtype)
             limits = replace(limits, slots=limits.slots - math.ceil(state / slot))
             loaded.policy.bind(shape, limits, arm.seed, torch.device("cpu"))
-        # A user's policy may draw from torch's generator, which is seeded for it.
+        # A user's policy may draw random numbers, which are seeded for it.
         drawn = f", seed {arm.seed}" if loaded.source_digest else ""
         suffix = _with_bits(drawn, limits.bits)
         if smoothed and limits.bits != FULL_PRECISION:

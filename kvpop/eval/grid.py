@@ -1,6 +1,6 @@
 """Which rows an evaluation wants, which of them are still missing, and what a finished one records."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import product
@@ -12,6 +12,7 @@ from kvpop.eval.arms import Arm, PolicySet
 from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.rows import DENSE, Row
 from kvpop.eval.sections import Section
+from kvpop.eval.spot_check import Doubtful
 from kvpop.eval.tasks import Case
 from kvpop.hf.completion import sample_seed
 from kvpop.migrations.records import ReleasedResults, ResultKeys
@@ -62,16 +63,29 @@ class Grid:
     def __len__(self) -> int:
         return len(self._by_key)
 
-    def adopted(self, stored: dict[str, Row]) -> dict[str, Row]:
-        """Return the wanted rows that earlier releases stored, under today's keys and judged by today's graders."""
+    def reused(
+        self, stored: Mapping[str, Row], confirm: Callable[[Sequence[Doubtful]], bool]
+    ) -> dict[str, Row]:
+        """Return the wanted rows that any release stored, under today's keys and judged by today's graders.
+
+        Those that may be another model's count only if `confirm` passes them.
+        """
         found = {}
-        for key, wanted in self._by_key.items():
-            row = None if key in stored else wanted.released_keys.find(stored, self._model.name)
-            if row is not None:
-                outcome = {"score": row.score, "text": row.text, "truncated": row.truncated}
-                scored = wanted.section.scored(wanted.case, outcome)
-                found[key] = replace(row, key=key, identity=wanted.item.arm.identity, **scored)
-        return found
+        doubtful = []
+        for key, (section, _, _, item, released) in self._by_key.items():
+            if row := stored.get(key) or released.certain(stored):
+                found[key] = row
+            elif row := released.doubtful(stored, self._model.name):
+                doubtful.append(Doubtful(section, item, row))
+        if doubtful and confirm(doubtful):
+            found |= {each.item.key: each.row for each in doubtful}
+        return {key: self._regraded(key, row) for key, row in found.items()}
+
+    def _regraded(self, key: str, row: Row) -> Row:
+        wanted = self._by_key[key]
+        outcome = {"score": row.score, "text": row.text, "truncated": row.truncated}
+        scored = wanted.section.scored(wanted.case, outcome)
+        return replace(row, key=key, identity=wanted.item.arm.identity, **scored)
 
     def jobs(self, finished: Container[str], batch_size: int) -> list[Job]:
         groups: dict[tuple[Section, Any], list[Item]] = {}

@@ -8,6 +8,7 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.configs import shape_of
 from kvpop.hf.divergence import divergence
 from kvpop.hf.head import OutputHead
+from kvpop.hf.overflow import check_finite
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.kernels import Attention
 from kvpop.policy import LayerRule
@@ -35,6 +36,7 @@ class TeacherForcing:
         """Return the mean KL and top-1 agreement from position `start` on."""
         hidden = self.model.get_decoder()(self.input_ids, **cache.as_argument()).last_hidden_state[0]
         kl, top1 = divergence(self._dense[start:], self._head, hidden[start:], OutputHead.of(self.model))
+        check_finite(kl, self.model.dtype)
         return kl.mean().item(), top1.mean().item()
 
     def _targets(self, window: int) -> list[Tensor]:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from kvpop.baselines.triattention import QueryStatistics, bands
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_frequencies
+from kvpop.hf.overflow import check_finite
 from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.spec import model_spec
 from kvpop.kernels import Attention
@@ -46,6 +47,7 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             count += len(tokens)
     mean = torch.stack(sums) / count
     magnitude = torch.stack(magnitudes) / count
+    check_finite(magnitude, model.dtype)
     origin = {
         "model": identity.name,
         "fingerprint": identity.fingerprint,

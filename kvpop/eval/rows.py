@@ -1,5 +1,7 @@
 """The rows of an evaluation, each one case under one policy, budget and seed, and the file that keeps them."""
 
+import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ FORMAT = "kvpop-results"
 FORMAT_VERSION = 1
 DENSE = "dense"
 RANDOM_BASELINE = "random"
+ROWS_FILE = "rows.jsonl"
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,24 @@ class Results:
     """Finished rows by key, kept in `rows.jsonl` as they arrive. Without a folder, they are only held in memory."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._journal = None if folder is None else Journal(folder / "rows.jsonl", FORMAT, FORMAT_VERSION)
+        self._journal = None if folder is None else Journal(folder / ROWS_FILE, FORMAT, FORMAT_VERSION)
         self.rows: dict[str, Row] = {}
         if self._journal is not None:
             for number, record in enumerate(self._journal.read(), 1):
                 row = _checked(record, number, self._journal.path)
-                self.rows[row.key] = row
+                # The KL of a model that overflowed is no result.
+                if math.isfinite(row.score):
+                    self.rows[row.key] = row
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Refuse other runs that would write these rows, until the block ends."""
         return nullcontext() if self._journal is None else exclusive(self._journal.path)
+
+    def reuse(self, rows: Mapping[str, Row]) -> None:
+        """Take in `rows` that were found among the stored ones. One whose grade has changed is stored again."""
+        for key, row in rows.items():
+            if self.rows.setdefault(key, row).score != row.score:
+                self.add(row)
 
     def add(self, row: Row) -> None:
         self.rows[row.key] = row

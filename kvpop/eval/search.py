@@ -14,6 +14,7 @@ from kvpop.cache_config import CachePlan
 from kvpop.data import Document
 from kvpop.eval.kl import TeacherForcing
 from kvpop.hf.attach import attach_plan
+from kvpop.randomness import seed_generators
 
 FEWEST_DOCUMENTS = 4
 _CONFIDENCE = 0.95
@@ -30,14 +31,12 @@ class Found(NamedTuple):
 
 
 class Search:
-    """The KL is the mean over each document's `last` positions."""
+    """The KL is the mean over each document's `last` positions. A plan must protect a count of tokens, if any."""
 
     def __init__(self, model: PreTrainedModel, documents: Sequence[Document], last: int) -> None:
         self._model = model
         self._last = last
-        self._texts = [
-            (TeacherForcing(model, each.tokens.tolist()), each.prompt_length) for each in documents
-        ]
+        self._texts = [TeacherForcing(model, each.tokens.tolist()) for each in documents]
 
     def least(self, ladders: Sequence[Sequence[Candidate]], max_kl: float) -> Found | None:
         """Each ladder rises in bytes, and the KL is taken to fall along it."""
@@ -60,9 +59,9 @@ class Search:
 
     def _divergences(self, plan: CachePlan) -> list[float]:
         found = []
-        for text, prompt_length in self._texts:
-            # The whole text goes through in one call, so True would protect all of it.
-            with attach_plan(self._model, plan.protecting(plan.budget.protected(prompt_length))) as cache:
+        for text in self._texts:
+            seed_generators(plan.seed)
+            with attach_plan(self._model, plan) as cache:
                 found.append(text.compare(cache, text.input_ids.shape[1] - self._last)[0])
         return found
 

@@ -11,8 +11,8 @@ from kvpop.eval.arms import Arm
 from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.settings import Cases
 from kvpop.eval.tasks import TASKS, Case, load_task
+from kvpop.eval.tasks.probes import PROBES
 from kvpop.hf.completion import Sampling
-from kvpop.hf.configs import trained_length
 from kvpop.hf.source import ModelSource
 
 
@@ -29,7 +29,7 @@ class Section:
     def __init__(self, name: str, asked: Cases, model: ModelSource, budget: int) -> None:
         self.name = name
         self._asked = asked
-        self._sources = _for_task(name, asked.data, asked.task)
+        self.sources = _for_task(name, asked.data, asked.task)
         self._limit = _limit(_for_task(name, asked.limit, asked.task))
         self._load(model, budget)
 
@@ -62,7 +62,7 @@ class Divergence(Section):
         length = self._asked.tokens
         last = self._asked.last
         prompt_length = self._asked.prompt_length
-        if not self._sources:
+        if not self.sources:
             raise KvpopError(
                 "The task kl needs text. Give --data a file, a folder, hf:NAME or builtin:held-out."
             )
@@ -75,13 +75,9 @@ class Divergence(Section):
             raise KvpopError(f"--last must lie between 1 and --length ({length}); got {last}.")
         least = length if last else budget + 1
         documents = list(
-            load_corpus(self._sources, model.tokenizer, length=length, min_length=least, limit=self._limit)
+            load_corpus(self.sources, model.tokenizer, length=length, min_length=least, limit=self._limit)
         )
-        if max(len(document.tokens) for document in documents) > trained_length(model.config):
-            raise KvpopError(
-                f"kl compares with the dense model, which is sound only for {trained_length(model.config)} tokens. "
-                "Lower --length to that."
-            )
+        model.check_length(max(len(document.tokens) for document in documents))
         if prompt_length is not None:
             documents = [document._replace(prompt_length=prompt_length) for document in documents]
         # Two sources may give a document the same id, and statistics pair rows by it.
@@ -104,14 +100,18 @@ class Replies(Section):
 
     def _load(self, model: ModelSource, budget: int) -> None:
         asked = self._asked
+        if self.name in PROBES:
+            model.check_length(asked.tokens)
         self._task = task = load_task(
             self.name,
             model.tokenizer,
-            data=self._sources,
+            data=self.sources,
             length=asked.tokens,
             limit=self._limit,
             allow_code=asked.allow_code,
         )
+        largest = max(task.cases, key=lambda case: len(case.tokens))
+        model.check_length(len(largest.tokens), f"Leave out the case {largest.id}.")
         longest = task.max_new_tokens if asked.max_new_tokens is None else asked.max_new_tokens
         self.sampling = Sampling(longest, asked.temperature, asked.top_p, asked.top_k)
         self.samples = asked.samples

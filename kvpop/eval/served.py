@@ -19,6 +19,12 @@ from kvpop.serving import TESTED_VLLM, check_vllm
 from kvpop.serving.offline import complete_all, running_vllm
 from kvpop.serving.settings import ServerConfig, Service
 
+# Arguments of `vllm.LLM` that change how fast replies come, and not what they say.
+_SCHEDULING = (
+    *("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_cache_memory_bytes"),
+    *("tensor_parallel_size", "enforce_eager", "enable_prefix_caching", "disable_log_stats"),
+)
+
 
 @dataclass
 class ServedWorker:
@@ -31,7 +37,9 @@ class ServedWorker:
     @property
     def row_settings(self) -> dict[str, Any]:
         """What tells its rows from transformers': vLLM samples with other noise."""
-        return {"engine": f"vllm {TESTED_VLLM}", "longest_prompt": self._longest_prompt}
+        settings = {"engine": f"vllm {TESTED_VLLM}", "longest_prompt": self._longest_prompt}
+        deciding = {name: str(value) for name, value in self.arguments.items() if name not in _SCHEDULING}
+        return settings | ({"engine_args": deciding} if deciding else {})
 
     def check(self, policy_set: PolicySet) -> None:
         check_vllm()

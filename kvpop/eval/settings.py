@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from kvpop.cache_config import CommonSettings
-from kvpop.errors import KvpopError, check_choices
+from kvpop.errors import KvpopError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["transformers", "vllm"]
 _USUAL_LENGTH = 1024
+# Those that torch takes.
+_SEEDS = range(-(2**63), 2**64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,10 @@ class PolicyArgs(CommonSettings):
     charge_state: bool = False
     seed: Sequence[int] = (0,)
     against: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not self.seed or not all(seed in _SEEDS for seed in self.seed):
+            raise KvpopError(f"seed must be one or more whole numbers that fit 64 bits; got {self.seed}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +119,6 @@ class Runtime:
     output: str = ""
 
     def __post_init__(self) -> None:
-        check_choices(self)
         if self.batch_size < 1:
             raise KvpopError(f"--batch_size must be 1 or more; got {self.batch_size}.")
 

@@ -38,6 +38,8 @@ def run_sharded(
                     "A worker process died; its own message, if any, is above. Finished rows are kept: "
                     "run the command again, with a lower --batch_size if memory ran out."
                 ) from error
+            if isinstance(message, KvpopError):
+                raise message
             if message is not None:
                 yield message
                 continue
@@ -61,6 +63,9 @@ def _serve(parent: Connection, model: str, dtype: torch.dtype, device: str, thre
     worker = Worker(load_model(model, dtype, device), load_tokenizer(model))
     parent.send(None)
     for job in iter(parent.recv, None):
-        for result in worker.run([job]):
-            parent.send(result)
+        try:
+            for result in worker.run([job]):
+                parent.send(result)
+        except KvpopError as error:
+            parent.send(error)
         parent.send(None)

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache as memoised
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -19,6 +18,7 @@ from kvpop.hf.cache import FixedCache
 from kvpop.hf.completion import complete
 from kvpop.hf.configs import shape_of
 from kvpop.policy import Policy
+from kvpop.randomness import seed_generators
 
 
 class Worker:
@@ -79,7 +79,7 @@ class Worker:
             loaded = replace(loaded, policy=loaded.policy.knowing(targets))
         elif isinstance(loaded.policy, Planted) and item.fact:
             loaded = replace(loaded, policy=loaded.policy.knowing(item.fact))
-        torch.manual_seed(arm.seed)
+        seed_generators(arm.seed)
         # The weights were checked when the arms were made.
         plan = CachePlan(loaded, arm.limits, CacheConfig(seed=arm.seed, allow_other_weights=True))
         return attach_plan(self.model, plan.protecting(protection))

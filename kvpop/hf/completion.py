@@ -22,6 +22,7 @@ from kvpop.data import Prompt, render_chat
 from kvpop.data.reasoning import is_mark
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import FixedCache
+from kvpop.hf.overflow import LogitsWatch, check_finite
 
 _CONTEXT = 8
 
@@ -141,6 +142,7 @@ def complete(
     stops = eos if isinstance(eos, list) else [eos]
     rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     input_ids = pad_sequence(rows, batch_first=True, padding_side="left", padding_value=stops[0])
+    watch = LogitsWatch(model.device)
     output = model.generate(
         input_ids=input_ids,
         attention_mask=pad_sequence(
@@ -149,12 +151,13 @@ def complete(
         max_new_tokens=sampling.max_new_tokens,
         do_sample=False,
         num_beams=1,
-        logits_processor=sampling.processors(own, seeds),
+        logits_processor=LogitsProcessorList([watch, *sampling.processors(own, seeds)]),
         eos_token_id=stops,
         pad_token_id=stops[0],
         **(cache.as_argument() if cache is not None else {}),
         **options,
     )
+    check_finite(watch.total, model.dtype)
     completions = []
     for tokens in output[:, input_ids.shape[1] :].tolist():
         end = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)

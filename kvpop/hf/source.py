@@ -8,6 +8,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import trained_length
 from kvpop.hf.models import load_config, load_model, load_tokenizer, usual_dtype
 from kvpop.hf.spec import model_spec
 from kvpop.hf.wrappers import unwrapped
@@ -26,6 +27,13 @@ class ModelSource:
     def check(self) -> None:
         """Refuse a model that is not supported, before its weights load."""
         model_spec(self.config)
+
+    def check_length(self, tokens: int, fix: str = "Lower length to that.") -> None:
+        """Refuse a text that the dense model, which every measure rests on, was not trained to read."""
+        if tokens > (longest := trained_length(self.config)):
+            raise KvpopError(
+                f"A text of {tokens} tokens is too long: the dense model is sound only for {longest} tokens. {fix}"
+            )
 
     def check_repeatable(self) -> None:
         if self.loaded and any(module.training for module in self.loaded.modules()):

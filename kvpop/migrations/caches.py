@@ -54,9 +54,8 @@ def with_todays_names(
     """
     if int(header["format_version"]) >= 4:
         return dict(header)
-    renamed = {name: origin[name] for name in ("policy arguments", "policy code") if name in origin} | dict(
-        header
-    )
+    unrecorded = ("policy arguments", "policy code", "policy variables")
+    renamed = {name: origin[name] for name in unrecorded if name in origin} | dict(header)
     if header["policy"] == released_policy(policy):
         renamed["policy"] = origin["policy"]
     return renamed

@@ -57,11 +57,15 @@ class ResultKeys(NamedTuple):
     first_release: str
     second_release: str
 
-    def find(self, stored: Mapping[str, Any], model_name: str) -> Any:
-        """Return the row that is stored under one of them, or None."""
-        if self.second_release in stored:
-            return stored[self.second_release]
-        # The first release knew less of the model, so its row holds only for a model of the same name.
+    def certain(self, stored: Mapping[str, Any]) -> Any:
+        """Return the stored row whose key covers the whole model, or None."""
+        return stored.get(self.second_release)
+
+    def doubtful(self, stored: Mapping[str, Any], model_name: str) -> Any:
+        """Return the stored row that may be of this model, or None.
+
+        The first release knew only a model's name and some of its weights, so its rows must be checked.
+        """
         row = stored.get(self.first_release)
         return row if row is not None and row.model == model_name else None
 

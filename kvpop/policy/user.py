@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
@@ -77,7 +77,7 @@ class UserEvictor(Evictor):
 
 
 def _describe_contents(policy: Policy) -> dict[str, str]:
-    """Return checksums of its attributes, and of its code where Python can find that."""
+    """Return checksums of its attributes, of the variables that it captured, and of its code where Python can find that."""
     own_classes = [kind for kind in type(policy).__mro__[:-1] if kind is not Policy]
     attributes: dict[str, Any] = {}
     for owner in (*reversed(own_classes), policy):
@@ -92,7 +92,21 @@ def _describe_contents(policy: Policy) -> dict[str, str]:
     found = {"policy arguments": contents_digest(data)}
     with suppress(OSError, TypeError):
         found["policy code"] = contents_digest(inspect.getsource(type(policy).score))
+    if captured := _captured(own_classes):
+        found["policy variables"] = contents_digest(captured)
     return found
+
+
+def _captured(classes: list[type]) -> dict[str, Any]:
+    """Return what their methods took from the function that made them. Only that tells a factory's classes apart."""
+    methods = [each for kind in classes for each in vars(kind).values() if isinstance(each, FunctionType)]
+    return {
+        f"{method.__name__}.{name}": cell.cell_contents
+        for method in methods
+        for name, cell in zip(method.__code__.co_freevars, method.__closure__ or (), strict=True)
+        # A list is where a method keeps its notes.
+        if cell != CellType() and not isinstance(cell.cell_contents, type | list)
+    }
 
 
 def contents_digest(value: object) -> str:

@@ -29,6 +29,8 @@ class ScorerConfig:
     """Whether the mLSTM reads keys as well as values. The shapes of its weights show it too."""
     own: str = ""
     """For the kind `own`, the name of the user's class."""
+    own_scores: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    """What that class gives for fixed weights and tokens. It tells the class from others of its name."""
     decay_budget: int | None = field(default=None, compare=False)
     """The budget that `Budget.decay_spans` holds a head's slots against. Without it, the budget in force.
 

@@ -174,7 +174,7 @@ class ScorerTraining(LightningModule):
         recipe = self.recipe
         return ExportConfig(
             backbone=self.distiller.identity,
-            scorer=recipe.scorer_config(),
+            scorer=self.distiller.scorer.config,
             budget=self.distiller.method.budget,
             tuning=recipe.backbone,
             lora_scale=recipe.lora_alpha / recipe.lora_rank,

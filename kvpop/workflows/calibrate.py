@@ -9,10 +9,12 @@ from kvpop.data import load_corpus
 from kvpop.eval.query_statistics import measure_queries
 from kvpop.eval.settings import Precision
 from kvpop.files import check_writable
-from kvpop.hf.models import load_tokenizer
+from kvpop.hf.source import ModelSource
+from kvpop.randomness import own_random_numbers
 from kvpop.workflows.models import open_model
 
 
+@own_random_numbers()
 def calibrate(
     *,
     model: str,
@@ -35,7 +37,9 @@ def calibrate(
         dtype: auto is bfloat16 on a GPU (float16 on one without it) and float32 on the CPU.
     """
     check_writable(Path(output), inputs=data)
-    corpus = load_corpus(data, load_tokenizer(model), length=length, limit=limit)
+    source = ModelSource(model)
+    corpus = load_corpus(data, source.tokenizer, length=length, limit=limit)
+    source.check_length(max(len(document.tokens) for document in corpus))
     network = open_model(model, device, dtype)
     documents = tqdm((document.tokens for document in corpus), "Calibrating", len(corpus), unit="document")
     measure_queries(network, documents).save(Path(output))

@@ -1,33 +1,39 @@
 """`kvpop.evaluate`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from kvpop.data.sources import named
-from kvpop.errors import KvpopError, check_names
-from kvpop.eval.arms import PolicySet
+from kvpop.errors import KvpopError
+from kvpop.eval.arms import Labelled, PolicySet
 from kvpop.eval.grid import EvaluatedModel, Grid
 from kvpop.eval.jobs import Job, Outcome
 from kvpop.eval.report import Report, summarise
+from kvpop.eval.report.result import check_report_folder
 from kvpop.eval.rows import RANDOM_BASELINE, Results
 from kvpop.eval.sections import load_section
 from kvpop.eval.served import ServedWorker
-from kvpop.eval.settings import GROUPS, Cases, PolicyArgs, Runtime
+from kvpop.eval.settings import GROUPS
 from kvpop.eval.shards import run_sharded
+from kvpop.eval.spot_check import come_out_again
 from kvpop.eval.worker import Worker
 from kvpop.hf.configs import rope_period, shape_of
 from kvpop.hf.identity import describe, generation_settings, numerics
 from kvpop.hf.probe import needs_smoothing
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
+from kvpop.keywords import typed
+from kvpop.loading import path_name
 from kvpop.named_configs import SUITES
 from kvpop.policy import Policy
+from kvpop.randomness import own_random_numbers
 from kvpop.workflows.models import check_engine, model_name, open_model, placement, placement_for
 
 
@@ -58,19 +64,24 @@ def evaluate(
 class Evaluation:
     """Building it reads the data, and refuses all that can be known to fail without the model's weights."""
 
+    @own_random_numbers()
     def __init__(
         self,
         settings: Mapping[str, Any],
         model: ModelLike | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
-        names, self._made = _policies(settings.get("policy"))
-        compared, cases, runtime = _grouped({**settings, "policy": names})
+        labelled, self._made = _policies(settings.get("policy"))
+        data = None if settings.get("data") is None else named(settings["data"])
+        given = {**settings, "policy": [each.source for each in labelled], "data": data}
+        compared, cases, runtime = typed(given, GROUPS, unchecked=("data", "memory", "against"))
         self.compared = compared
         self.runtime = runtime
         check_engine(runtime.engine, runtime.engine_args, runtime.device)
-        source = ModelSource(model or compared.model, tokenizer) if model or compared.model else None
-        self.policy_set = PolicySet(names, shape_of(source.config) if source else None, self._made)
+        # Not by its truth: a compiled model has none.
+        model = compared.model if model in (None, "") else model
+        source = None if model == "" else ModelSource(model, tokenizer)
+        self.policy_set = PolicySet(labelled, shape_of(source.config) if source else None, self._made)
         self.source = source = source or ModelSource(
             model_name("", list(self.policy_set.loaded.values())), tokenizer
         )
@@ -83,11 +94,15 @@ class Evaluation:
         if cases.length is None and trained_length and not (compared.budget or compared.memory):
             # The usual length would fit that default size.
             cases = replace(cases, length=trained_length // 2)
-        self.against = [self.policy_set.row_named(name, self.arms) for name in compared.against]
-        self.results = Results(Path(runtime.output) if runtime.output else None)
+        self.against = [self.policy_set.row_named(str(name), self.arms) for name in compared.against]
         source.check()
         largest = max(arm.budget or 0 for arm in self.arms)
         self.sections = [load_section(name, cases, source, largest) for name in dict.fromkeys(cases.task)]
+        sources = (each for section in self.sections for each in section.sources if isinstance(each, str))
+        self._inputs = [Path(each).expanduser().resolve() for each in sources]
+        if runtime.output:
+            check_report_folder(Path(runtime.output), self._inputs)
+        self.results = Results(Path(runtime.output) if runtime.output else None)
         self._check_arms()
         self.served = (
             ServedWorker(source.name, self.sections, runtime.engine_args or {})
@@ -97,6 +112,7 @@ class Evaluation:
         if self.served:
             self.served.check(self.policy_set)
 
+    @own_random_numbers()
     def run(self, command: str = "") -> Report:
         """`command` is what the report should say that it was made by."""
         with self.results.exclusive():
@@ -127,32 +143,31 @@ class Evaluation:
             rope_period=rope_period(self.source.config),
         )
         grid = Grid(self.sections, self.policy_set, self.arms, model)
-        self.results.rows |= grid.adopted(self.results.rows)
+        worker = Worker(network, self.source.tokenizer, self._made)
+        self.results.reuse(grid.reused(self.results.rows, partial(come_out_again, worker=worker)))
         jobs = [
             job._replace(compile=self.runtime.compile)
             for job in grid.jobs(self.results.rows, self.runtime.batch_size)
         ]
-        outcomes = self._outcomes(network, devices, jobs)
-        del network
+        outcomes = self._outcomes(worker, devices, jobs)
+        del network, worker
         finished = len(grid) - sum(len(job.items) for job in jobs)
         for key, outcome in tqdm(
             outcomes, "Evaluating", len(grid), initial=finished, unit="row", smoothing=0
         ):
             self.results.add(grid.row(key, outcome))
         rows = grid.rows(self.results.rows)
-        report = Report(rows, summarise(rows, [*self.against, RANDOM_BASELINE]), command)
+        report = Report(rows, summarise(rows, [*self.against, RANDOM_BASELINE]), command, self._inputs)
         if self.runtime.output:
             report.save(self.runtime.output)
         return report
 
-    def _outcomes(
-        self, network: PreTrainedModel, devices: list[str], jobs: list[Job]
-    ) -> Iterator[tuple[str, Outcome]]:
+    def _outcomes(self, worker: Worker, devices: list[str], jobs: list[Job]) -> Iterator[tuple[str, Outcome]]:
         if self.served:
-            return self.served.run(jobs, network.dtype)
+            return self.served.run(jobs, worker.model.dtype)
         if len(devices) > 1:
-            return run_sharded(self.source.name, network.dtype, devices, jobs)
-        return Worker(network, self.source.tokenizer, self._made).run(jobs)
+            return run_sharded(self.source.name, worker.model.dtype, devices, jobs)
+        return worker.run(jobs)
 
     def _check_placement(self) -> None:
         runtime = self.runtime
@@ -182,39 +197,30 @@ class Evaluation:
                 )
 
 
-def _policies(given: Any) -> tuple[list[str], dict[str, Policy]]:
-    """Their names as the command takes them, and the objects that some of those stand for."""
-    if not given:
+def _policies(given: Any) -> tuple[list[Labelled], dict[str, Policy]]:
+    """Their labels and sources, and the objects that some of those sources stand for."""
+    if not isinstance(given, Policy) and not given:
         raise KvpopError('Name at least one policy, such as policy="snapkv" or an export\'s folder.')
     listed = given if isinstance(given, list | tuple) else [given]
-    names = []
+    labelled = []
     made = {}
-    for label, policy in given.items() if isinstance(given, Mapping) else (("", each) for each in listed):
+    for key, policy in given.items() if isinstance(given, Mapping) else (("", each) for each in listed):
+        label = str(key)
         if isinstance(policy, Policy):
-            name = label or type(policy).__name__
-            if name in made:
-                raise KvpopError(f"Two policies are called {name}. Give them in a dict, each under a label.")
-            made[name] = policy
-        elif isinstance(policy, str | os.PathLike):
-            name = f"{label}={os.fspath(policy)}" if label else os.fspath(policy)
+            # In brackets, so that it hides no baseline and no folder.
+            entry = Labelled(label or type(policy).__name__, f"<policy {len(labelled) + 1}>")
+            made[entry.source] = policy
+        elif isinstance(policy, os.PathLike):
+            entry = Labelled(label or os.fspath(policy), path_name(policy))
+        elif isinstance(policy, str):
+            entry = Labelled(label, policy) if label else Labelled.parse(policy)
         else:
             raise KvpopError(
                 f"A policy is a name, an export's folder or an instance of kvpop.Policy; got {policy!r}."
             )
-        names.append(name)
-    return names, made
-
-
-def _grouped(settings: dict[str, Any]) -> tuple[PolicyArgs, Cases, Runtime]:
-    """Where a flag takes several values, one may stand alone."""
-    known = {field.name: field for group in GROUPS for field in fields(group)}
-    check_names(settings, known)
-    if "data" in settings:
-        settings["data"] = named(settings["data"])
-    for name, value in settings.items():
-        if get_origin(known[name].type) is Sequence and not isinstance(value, list | tuple | range):
-            settings[name] = [] if value is None else [value]
-    compared, cases, runtime = (
-        {f.name: settings[f.name] for f in fields(group) if f.name in settings} for group in GROUPS
-    )
-    return PolicyArgs(**compared), Cases(**cases), Runtime(**runtime)
+        labelled.append(entry)
+    labels = [each.label for each in labelled]
+    for label, source in labelled:
+        if source in made and labels.count(label) > 1:
+            raise KvpopError(f"Two policies are called {label}. Give them in a dict, each under a label.")
+    return labelled, made

@@ -20,10 +20,10 @@ from kvpop.eval.survival.ends import token_ends
 from kvpop.files import atomic_path, check_writable
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.identity import describe
-from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
-from kvpop.loading import LoadedPolicy, leader, open_policy
+from kvpop.loading import LoadedPolicy, baseline_name, leader, open_policy
 from kvpop.policy import Budget
+from kvpop.randomness import own_random_numbers
 from kvpop.workflows.models import model_name, open_model, placement_for, shape_if_named
 
 # In characters, on average over a text.
@@ -38,6 +38,7 @@ class Inspection(NamedTuple):
     notes: list[str]
 
 
+@own_random_numbers()
 def inspect(
     *,
     policy: list[str],
@@ -70,9 +71,11 @@ def inspect(
     if not prompt and not file:
         raise KvpopError("Give a text with --file, a question with --prompt, or both.")
     check_writable(Path(output), inputs=[file])
-    policies = {name: open_policy(name, shape_if_named(model)) for name in [*policy, RANDOM_BASELINE]}
+    policies = {name: open_policy(name, shape_if_named(model)) for name in policy}
+    policies[RANDOM_BASELINE] = open_policy(baseline_name(RANDOM_BASELINE))
     name = model_name(model, list(policies.values()))
-    placement = placement_for(ModelSource(name), [device], dtype)
+    source = ModelSource(name)
+    placement = placement_for(source, [device], dtype)
     plans = _same_size(policies, cache, placement)
     # Of a plan with uneven heads, if there is one, for the notes.
     limits = max((plan.budget for plan in plans.values()), key=lambda budget: budget.allocation is not None)
@@ -82,7 +85,9 @@ def inspect(
         raise KvpopError(
             f"length must be above the budget of {limits.slots} and at most {LONGEST}; got {length}."
         )
-    tokenizer = load_tokenizer(name)
+    if not file:
+        source.check_length(length)
+    tokenizer = source.tokenizer
     most = blocks_for(length * _LONGEST_TOKEN)
     blocks = list(islice(read_blocks(file), most)) if file else []
     asked, following = _encode(tokenizer, prompt, "".join(blocks), raw)

@@ -12,17 +12,20 @@ from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from kvpop.cache_config import CacheConfig, CommonSettings, resolve
-from kvpop.data import load_corpus
+from kvpop.data import Document, load_corpus
 from kvpop.data.sources import named
-from kvpop.errors import KvpopError, check_choices, check_names
+from kvpop.errors import KvpopError
 from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
 from kvpop.eval.settings import Precision
 from kvpop.hf.configs import shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
-from kvpop.loading import open_policy, split_scorer
+from kvpop.keywords import typed
+from kvpop.loading import baseline_name, open_policy, path_name
 from kvpop.policy import parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
+from kvpop.policy.user import UserEvictor
+from kvpop.randomness import own_random_numbers
 from kvpop.train.memory import Footprint, estimate
 from kvpop.train.recipe import Recipe
 from kvpop.workflows.models import open_model, placement_for
@@ -66,7 +69,6 @@ class Question(CommonSettings):
     dtype: Precision = "auto"
 
     def __post_init__(self) -> None:
-        check_choices(self)
         if (self.data or self.max_kl is not None) and not (
             self.policy and self.data and (self.max_kl or 0) > 0
         ):
@@ -125,6 +127,7 @@ class Plan:
         return "\n".join(lines)
 
 
+@own_random_numbers()
 def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any) -> Plan:
     """Say how much memory a request takes. With `policy`, `data` and `max_kl`, find the least that is good enough.
 
@@ -134,11 +137,10 @@ def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, 
         settings: The flags of `kvpop plan`. `policy` may also be a `kvpop.Policy`, and `data` a `datasets.Dataset`
             or a list of records.
     """
-    check_names(settings, Question.__dataclass_fields__)
-    settings |= {name: [settings[name]] for name in ("budget", "bits") if isinstance(settings.get(name), int)}
-    if "data" in settings:
+    if settings.get("data") is not None:
         settings["data"] = named(settings["data"])
-    planner = _Planner(ModelSource(model, tokenizer), Question(**settings))
+    (asked,) = typed(settings, [Question], unchecked=("policy", "data", "gpu"))
+    planner = _Planner(ModelSource(model, tokenizer), asked)
     return planner.searched() if planner.asked.data else planner.listed()
 
 
@@ -148,7 +150,7 @@ class _Planner:
         self.source = source
         self.asked = asked
         self.shape = shape_of(source.config)
-        self.loaded = open_policy(asked.policy or "streaming", self.shape)
+        self.loaded = open_policy(asked.policy or baseline_name("streaming"), self.shape)
         if not self.loaded.policy.eviction.bounded:
             raise KvpopError("dms has no fixed size, so there is nothing to plan. Name another policy.")
         self.loaded.check_shape(self.shape)
@@ -190,10 +192,7 @@ class _Planner:
         source = self.source
         listed = self.listed()
         source.check_repeatable()
-        if self.length > trained_length(source.config):
-            raise KvpopError(
-                f"The dense model is sound only for {trained_length(source.config)} tokens. Lower length to that."
-            )
+        source.check_length(self.length)
         documents = list(
             load_corpus(
                 asked.data, source.tokenizer, length=self.length, min_length=self.length, limit=asked.limit
@@ -206,7 +205,7 @@ class _Planner:
             )
         unbounded = self._resolved(CacheConfig(budget=MOST_SLOTS)).plan.budget
         least = max(unbounded.protected(each.prompt_length) for each in documents) + unbounded.window + 1
-        ladders = [list(self._ladder(least, bits)) for bits in self.widths]
+        ladders = [list(self._ladder(least, bits, documents)) for bits in self.widths]
         model = source.loaded or open_model(source.name, asked.device, asked.dtype)
         search = Search(model, documents, max(1, self.length // 4))
         if (found := search.least(ladders, asked.max_kl or 0)) is None:
@@ -216,15 +215,20 @@ class _Planner:
             )
         nbytes = found.candidate.nbytes
         limits = found.candidate.plan.budget
-        policy = (
-            repr(split_scorer(os.fspath(asked.policy))[0])
-            if isinstance(asked.policy, str | os.PathLike)
-            else "policy"
-        )
-        settings = {"budget": limits.slots, "bits": limits.bits} | asked.common().given()
+        settings = {"budget": limits.slots, "bits": limits.bits} | found.candidate.plan.config.given()
         keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        line = f"with kvpop.attach(model, {policy}, {keywords}) as cache:"
+        line = f"with kvpop.attach(model, {self._policy_in_python()}, {keywords}) as cache:"
         return replace(listed, budget=limits.slots, bits=limits.bits, nbytes=nbytes, kl=found.kl, line=line)
+
+    def _policy_in_python(self) -> str:
+        policy = self.asked.policy
+        if isinstance(policy, os.PathLike):
+            return repr(path_name(policy))
+        if not isinstance(policy, str):
+            return "policy"
+        names_scorer = "+" in policy and any(export.config.scorer.own for export in self.loaded.exports)
+        names_code = names_scorer or isinstance(self.loaded.policy, UserEvictor)
+        return f"kvpop.Imported({policy!r})" if names_code else repr(policy)
 
     def _resolved(self, config: CacheConfig) -> Candidate:
         plan = resolve(self.loaded, config.or_else(self.asked.common()), self.placement)
@@ -240,15 +244,23 @@ class _Planner:
             f"{plan.budget.bits} bits."
         )
 
-    def _ladder(self, least: int, bits: int) -> Iterator[Candidate]:
+    def _ladder(self, least: int, bits: int, documents: Sequence[Document]) -> Iterator[Candidate]:
         """Up to the dense cache's bytes, or to a slot for every token."""
         budgets = takewhile(
             lambda slots: slots < _RISE * self.length, (round(least * _RISE**step) for step in count())
         )
-        candidates = (
-            self._resolved(CacheConfig(budget=slots, bits=bits)) for slots in dict.fromkeys(budgets)
-        )
+        candidates = (self._candidate(slots, bits, documents) for slots in dict.fromkeys(budgets))
         return takewhile(lambda each: each.nbytes < self.dense, candidates)
+
+    def _candidate(self, slots: int, bits: int, documents: Sequence[Document]) -> Candidate:
+        """A whole prompt of the planned length would not fit, so it protects as many tokens as the sample's have."""
+        config = CacheConfig(budget=slots, bits=bits)
+        candidate = self._resolved(config)
+        limits = candidate.plan.budget
+        if limits.protect_prompt is not True:
+            return candidate
+        protected = max(limits.protected(each.prompt_length) for each in documents)
+        return self._resolved(replace(config, protect_prompt=protected))
 
     def _weights(self) -> int:
         if self.source.loaded:

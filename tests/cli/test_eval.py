@@ -8,7 +8,7 @@ import pytest
 from support import attach, tokens, untrained_export
 
 from kvpop.cli.eval import parse_settings
-from kvpop.eval.arms import Arm, PolicySet
+from kvpop.eval.arms import Arm, Labelled, PolicySet
 from kvpop.eval.settings import PolicyArgs
 from kvpop.eval.tasks import TASKS
 from kvpop.eval.worker import Worker
@@ -226,7 +226,7 @@ def test_every_suite_names_real_tasks_and_policies(name):
     names = [name for name in suite["policy"] if "runs/" not in name]
     budgets = suite["budget"] or [256]
     rivals = PolicyArgs(policy=names, budget=budgets, sinks=suite["sinks"], window=suite["window"])
-    arms = PolicySet(names).arms(rivals, placement_of(tiny_model()))
+    arms = PolicySet(list(map(Labelled.parse, names))).arms(rivals, placement_of(tiny_model()))
     assert {arm.budget for arm in arms} == set(budgets)
 
 

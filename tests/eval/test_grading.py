@@ -4,7 +4,7 @@ import time
 import pytest
 
 from kvpop.eval.tasks import Case, Task, gpqa
-from kvpop.eval.tasks.maths import MathsJudge
+from kvpop.eval.tasks.maths import MathsJudge, problem
 from kvpop.hf.completion import decode
 from kvpop.hf.tiny import tiny_tokenizer
 
@@ -76,6 +76,58 @@ def test_words_beside_a_boxed_number_are_no_variables(maths, answer, box):
 )
 def test_a_box_that_only_mentions_the_number_is_wrong(maths, box):
     assert not grade(maths, "7", rf"So \boxed{{{box}}}")
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "wrong"),
+    [
+        (r"\boxed{2.5 \text{ billion}}", "2500000000", "2.5"),
+        (r"\boxed{\$4\text{ hundred thousand dollars}}", "400000", "4"),
+        (r"\boxed{3 dozen eggs}", "36", "3"),
+        (r"\boxed{3 \text{ fifths}}", r"\frac{3}{5}", "3"),
+        (r"\boxed{5 third graders}", "5", r"\frac{5}{3}"),
+        (r"\boxed{3 \text{ quarters}}", "3", "0.75"),
+        (r"\boxed{4 \text{ degrees below zero}}", "-4", "4"),
+        (r"\boxed{\text{negative } 4}", "-4", "4"),
+        (r"\boxed{12 \text{ cm}^2}", "12", "144"),
+        (r"\boxed{12 \text{ units squared}}", "12", "144"),
+        (r"\boxed{2\pi \text{ cm}}", r"2\pi", "2"),
+        (r"\boxed{3000000}", r"3 \text{ million}", "3"),
+        ("The answer is 3 million.", "3000000", "3"),
+        (r"\boxed{5}. No, I slipped: \boxed{7 DVDs}", "7", "5"),
+        (r"\boxed{1}. Wait, it is \boxed{2}", "2", "1, 2"),
+        (r"$x = \boxed{1}$ or $x = \boxed{2}$", "1, 2", "2"),
+        (r"\boxed{1 \text{ or } 2}", "1, 2", "1"),
+        (r"One root is \boxed{1}. The other is \boxed{2}.", "1, 2", "1"),
+        (r"\boxed{0.0000002}", "0.0000002", "0.0000001"),
+    ],
+)
+def test_a_reply_has_the_value_that_it_ends_up_giving(maths, text, answer, wrong):
+    assert grade(maths, answer, text)
+    assert not grade(maths, wrong, text)
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        ("7", r"\boxed{7 \text{ or fewer}}"),
+        ("7", r"\boxed{7 \text{ at most}}"),
+        ("7", r"\boxed{7 \text{ and a half}}"),
+        ("7", r"\boxed{7 \text{ hours } 30 \text{ minutes}}"),
+        ("7", r"\boxed{7^\circ \text{ below zero}}"),
+        ("7", "It is 7 or more."),
+        (r"\sqrt{2}", r"\boxed{\sqrt{2} \text{ million}}"),
+    ],
+)
+def test_words_that_change_the_value_are_not_dropped(maths, answer, text):
+    assert not grade(maths, answer, text)
+
+
+@pytest.mark.parametrize(
+    ("given", "read"), [(2e-7, "0.0000002"), ("1E+16", "1" + "0" * 16), ("2e+1", "2e+1")]
+)
+def test_an_answer_in_scientific_notation(given, read):
+    assert problem({"problem": "?", "answer": given}).answer == read
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,17 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from kvpop.errors import KvpopError
 from kvpop.eval.report.lines import Summary
 from kvpop.eval.report.markdown import markdown
 from kvpop.eval.report.page import page
 from kvpop.eval.report.sheets import rows_csv, summary_csv
-from kvpop.eval.rows import Row
-from kvpop.files import atomic_path
+from kvpop.eval.rows import ROWS_FILE, Row
+from kvpop.files import atomic_path, check_writable
 
 FORMAT = "kvpop-summary"
 FORMAT_VERSION = 1
+_FILES = ("summary.json", "summary.csv", "rows.csv", "table.md", "plot.png", "report.html")
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +31,7 @@ class Report:
     summary: Summary
     """Its `conclusion` is one sentence, and its `lines` have the means, intervals and verdicts."""
     command: str = ""
+    _inputs: Sequence[Path] = ()
 
     @property
     def table(self) -> str:
@@ -44,6 +47,7 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the page, the table, the plot and the CSV files."""
+        check_report_folder(Path(folder), self._inputs)
         write_report(self.rows, self.summary, Path(folder), self.command)
 
     def __repr__(self) -> str:
@@ -52,6 +56,19 @@ class Report:
     def _repr_html_(self) -> str:
         # In a frame, so that the page's styles leave the notebook's alone.
         return f'<iframe sandbox srcdoc="{html.escape(self.page)}" style="width:100%;height:48em;border:0"></iframe>'
+
+
+def check_report_folder(folder: Path, inputs: Sequence[Path]) -> None:
+    """Refuse a `folder` in which a report could not be written, or would replace or join the data in `inputs`."""
+    for name in (*_FILES, ROWS_FILE):
+        check_writable(folder / name, inputs=list(map(str, inputs)))
+    place = folder.resolve()
+    for source in filter(place.is_relative_to, inputs):
+        if not any(part.startswith(".") for part in place.relative_to(source).parts):
+            raise KvpopError(
+                f"The output {folder} is in the data folder {source}, so the report would replace that data or be "
+                "read as part of it. Name a folder outside it."
+            )
 
 
 def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: str) -> None:
@@ -74,6 +91,6 @@ def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: s
         "plot.png": image,
         "report.html": page(ordered, summary, image, command).encode(),
     }
-    for name, content in files.items():
+    for name in _FILES:
         with atomic_path(folder / name) as draft:
-            draft.write_bytes(content)
+            draft.write_bytes(files[name])

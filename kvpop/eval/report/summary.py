@@ -1,6 +1,7 @@
 """Rows in, one line for each task, budget and policy out."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -12,6 +13,9 @@ from kvpop.eval.report.notes import notes
 from kvpop.eval.report.words import protection
 from kvpop.eval.rows import DENSE, RANDOM_BASELINE, Row
 from kvpop.eval.statistics import compare, estimate
+
+# A user's class of one of these names has a digest after it.
+_CONTROL = re.compile(r"(?:Oracle|Planted)(?:[(,]|$)")
 
 
 def summarise(rows: Sequence[Row], against: Sequence[str] = (RANDOM_BASELINE,)) -> Summary:
@@ -39,7 +43,7 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (RANDOM_BASELINE,)) 
 
     lines.sort(key=table_order)
     ordered = [(line, groups[line.task, line.budget, line.policy]) for line in lines]
-    controls = {row.policy for row in rows if row.identity.startswith(("Oracle", "Planted"))}
+    controls = {row.policy for row in rows if _CONTROL.match(row.identity)}
     opening = conclusion(lines, next(iter(references), RANDOM_BASELINE), controls)
     return Summary(lines, policies, references, notes(ordered, references), opening)
 

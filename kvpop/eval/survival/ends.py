@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 from kvpop.cache_config import CachePlan
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.configs import shape_of
+from kvpop.hf.overflow import check_finite
+from kvpop.randomness import seed_generators
 
 
 @torch.no_grad()
@@ -30,6 +32,8 @@ def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Te
             1, positions[0].long().cpu() % (length + 1), evicted_at[0].long().cpu(), "amin"
         )
 
+    seed_generators(plan.seed)
     with attach_plan(model, replace(plan, observer=note)) as cache:
-        model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
+        output = model.get_decoder()(input_ids[None].to(model.device), **cache.as_argument())
+    check_finite(output.last_hidden_state, model.dtype)
     return ends[..., :length].int()

@@ -10,6 +10,12 @@ _PYTHON = ("python", "python3", "py")
 
 def boxes(reply: str) -> list[str] | None:
     """Return what each box holds, in the order in which they close, or None if the last one is unfinished."""
+    spans = box_spans(reply)
+    return None if spans is None else [reply[start:end] for start, end in spans]
+
+
+def box_spans(reply: str) -> list[tuple[int, int]] | None:
+    """As `boxes`, but where each box's content starts and ends."""
     found = []
     is_open = False
     # For each open brace, where its box's content starts; None if it opens no box.
@@ -23,7 +29,7 @@ def boxes(reply: str) -> list[str] | None:
         elif part[0] == "}" and starts:
             start = starts.pop()
             if start is not None:
-                found.append(reply[start : part.start()])
+                found.append((start, part.start()))
                 is_open = False
         elif part[0].startswith("\\boxed"):
             is_open = True

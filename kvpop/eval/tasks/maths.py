@@ -5,35 +5,30 @@ import re
 import subprocess
 import sys
 import weakref
+from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE
 
 from kvpop.data.readers import Record
 from kvpop.errors import KvpopError
 from kvpop.eval.tasks.entries import Problem, text_field
-from kvpop.eval.tasks.extraction import boxes
+from kvpop.eval.tasks.extraction import box_spans
+from kvpop.eval.tasks.maths_words import NUMBER, plain_answer, plain_box, plain_prose, value_of
 
 _WORKER = Path(__file__).with_name("maths_worker.py")
 _MEMORY = 4 * 2**30
 _REQUEST = "Work step by step, and put your final answer inside \\boxed{}."
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
-_LONGEST_BOX = 200
-_NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+|/\d+)?|-?\\[dt]?frac\{\d+\}\{\d+\}"
-_WORDS = r"(?:[^\W\d_](?:[-/'](?=[^\W\d_]))?|[\s.,:!])*"
-_WORDED = re.compile(
-    rf"(?P<before>(?:{_WORDS}[\s:])?)(?P<number>(?:{_NUMBER})(?:\s*\\?%)?)(?P<after>(?:\s{_WORDS})?\.?)"
+# How Python and spreadsheets write a very small or large number. math-verify would read Euler's number in it.
+_SCIENTIFIC = re.compile(r"-?\d(?:\.\d+)?[eE][-+]\d{2,3}")
+# All that stands between the boxes of one answer, as in "\boxed{1} or $x = \boxed{2}$".
+_JOINS = re.compile(r"(?:\\(?:boxed|fbox|text|q?quad)|\b(?:and|or)\b|\b[a-z](?:_\d)?\s*=|[\s,;$\\{}()\[\]])*")
+_RETRACTS = re.compile(
+    r"\b(?:wait|wrong|mistake|error|actually|no|not|instead|(?:in)?correct\w*)\b", re.IGNORECASE
 )
-_STYLED = re.compile(r"\\(?:text[a-z]*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_SPACE = re.compile(r"\\[ ,;:]|\\q?quad|~")
-_CURRENCY = re.compile(r"\\?[$€£]")
-# Fewer letters are more likely a product of variables.
-_WORD = re.compile(r"(?:[^\W\d_][-/]?){3}")
-# With one of these, the box does not say that its number is the answer.
-_CHANGES_THE_VALUE = re.compile(
-    r"\b(?:or|not|minus|negative|plus|half|twice|hundred|thousand|[a-z]+illion|squared|cubed|root|sqrt|factorial"
-    r"|pi|sin|cos|tan|log|exp|mod|abc|xyz)s?\b|\b(?:than|least|most|over|under|up to)\s+-?\d",
-    re.IGNORECASE,
-)
+_DECIMALS = 6
+_SIGNIFICANT = 4
 
 
 def problem(record: Record) -> Problem:
@@ -45,6 +40,8 @@ def problem(record: Record) -> Problem:
         raise KvpopError("`answer` has nothing after ####. Put the final number there.")
     if mark:
         answer = number.replace(",", "")
+    if _SCIENTIFIC.fullmatch(answer.strip()):
+        answer = format(Decimal(answer), "f")
     return Problem(f"{question}\n\n{_REQUEST}", answer.strip())
 
 
@@ -60,17 +57,17 @@ class MathsJudge:
         return MathsJudge, (self._seconds,)
 
     def __call__(self, answer: str, reply: str) -> bool:
-        if boxes(reply) is None:
-            return False
+        answer = plain_answer(answer)
+        return any(self._agree(answer, each) for each in _final_answers(_without_markup(reply), answer))
+
+    def _agree(self, answer: str, reply: str) -> bool:
         if self._worker is None or self._worker.poll() is not None:
             self._worker = self._start()
         # Held again only once it has answered, so that an interrupt cannot leave a verdict for the next reply.
         worker = self._worker
         self._worker = None
         assert worker.stdin and worker.stdout
-        print(
-            json.dumps([answer, without_words(answer, _without_markup(reply))]), file=worker.stdin, flush=True
-        )
+        print(json.dumps([answer, reply, _decimals(answer)]), file=worker.stdin, flush=True)
         verdict = worker.stdout.readline()
         if not verdict:
             _stop(worker)
@@ -100,24 +97,30 @@ def _stop(worker: subprocess.Popen[str]) -> None:
         worker.kill()
 
 
-def without_words(answer: str, reply: str) -> str:
-    """Leave only the number in boxes that give it with words, such as "7 DVDs".
+def _final_answers(reply: str, answer: str) -> list[str]:
+    """Return the readings of what `reply` ends up giving, for math-verify.
 
-    math-verify would read each letter as a variable. Unless `answer` is a number, they may be variables, and stay.
+    That is its last box, with those that are listed right before it. Unless it takes one back, all of its boxes
+    together may also be the parts of one answer.
     """
-    if not re.fullmatch(_NUMBER, answer):
-        return reply
-    for box in dict.fromkeys(boxes(reply) or []):
-        working, equals, result = box.rpartition("=")
-        if len(box) <= _LONGEST_BOX and (number := _number_in(result)):
-            reply = reply.replace(f"{{{box}}}", f"{{{working}{equals}{number}}}")
-    return reply
+    spans = box_spans(reply)
+    if spans is None:
+        return []
+    if not spans:
+        prose = plain_prose(reply)
+        return [] if prose is None else [prose]
+    # A box that closes later and starts earlier holds this one.
+    spans = [span for index, span in enumerate(spans) if all(span < later for later in spans[index + 1 :])]
+    gaps = [reply[end:start] for (_, end), (start, _) in pairwise(spans)]
+    first = max((index + 1 for index, gap in enumerate(gaps) if not _JOINS.fullmatch(gap)), default=0)
+    boxes = [plain_box(reply[start:end], answer) for start, end in spans]
+    readings = [boxes[first:]]
+    if first and not re.fullmatch(NUMBER, answer) and not any(map(_RETRACTS.search, gaps)):
+        readings.append(boxes)
+    return [", ".join(rf"\boxed{{{box}}}" for box in each) for each in readings if None not in each]
 
 
-def _number_in(latex: str) -> str | None:
-    text = _STYLED.sub(r" \1 ", latex.replace("{,}", ","))
-    text = _CURRENCY.sub("", _SPACE.sub(" ", text)).strip()
-    found = _WORDED.fullmatch(text)
-    if not found or _CHANGES_THE_VALUE.search(text):
-        return None
-    return found["number"] if _WORD.search(f"{found['before']} {found['after']}") else None
+def _decimals(answer: str) -> int:
+    """Return the places to which decimal fractions must agree. At math-verify's six, all small numbers are equal."""
+    size = abs(value_of(answer)) if re.fullmatch(NUMBER, answer) else 0
+    return max(_DECIMALS, len(str(int(1 / size))) - 1 + _SIGNIFICANT) if size else _DECIMALS

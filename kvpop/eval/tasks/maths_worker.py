@@ -1,4 +1,4 @@
-"""The process that runs math-verify: a JSON pair [answer, reply] a line in, a verdict a line out.
+"""The process that runs math-verify: a JSON list [answer, reply, decimals] a line in, a verdict a line out.
 
 It is run by path and imports nothing of kvpop, so that it starts again quickly after it is killed.
 """
@@ -14,9 +14,11 @@ from contextlib import suppress
 def main(seconds: float, memory: int) -> None:
     from math_verify import parse, verify
 
-    def agree(answer: str, reply: str) -> bool:
+    def agree(answer: str, reply: str, decimals: int = 6) -> bool:
         expected = parse(rf"\boxed{{{answer}}}", parsing_timeout=None)
-        return verify(expected, parse(reply, parsing_timeout=None), timeout_seconds=None)
+        return verify(
+            expected, parse(reply, parsing_timeout=None), float_rounding=decimals, timeout_seconds=None
+        )
 
     # It warns that its own timeouts are off.
     logging.disable(logging.WARNING)
