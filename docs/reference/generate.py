@@ -44,6 +44,7 @@ CLASSES = {
     kvpop.LayerScorer: "forward",
     kvpop.Policy: "score state",
     kvpop.Tokens: "layer keys values positions hidden counts state",
+    kvpop.Imported: "",
     kvpop.KvpopError: "",
 }
 

@@ -77,7 +77,7 @@ class UserEvictor(Evictor):
 
 
 def _describe_contents(policy: Policy) -> dict[str, str]:
-    """Return checksums of its attributes, of the variables that it captured, and of its code where Python can find that."""
+    """Return checksums of its attributes, its captured variables, and its code where Python can find that."""
     own_classes = [kind for kind in type(policy).__mro__[:-1] if kind is not Policy]
     attributes: dict[str, Any] = {}
     for owner in (*reversed(own_classes), policy):

@@ -204,8 +204,8 @@ def test_a_new_version_number_loses_no_row(kvpop, monkeypatch, stored_by):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     if stored_by == "this one":
         shutil.rmtree("results")
-        kvpop(*WRITER["EVAL"])
+        kvpop(*WRITER["EVAL"], "--protect_prompt", "true")
     monkeypatch.setattr("kvpop.__version__", "7.0.0")
     monkeypatch.setattr("kvpop.eval.grid.__version__", "7.0.0")
     monkeypatch.delattr(Worker, "_generated")
-    assert "streaming" in kvpop(*WRITER["EVAL"]).out
+    assert "streaming" in kvpop(*WRITER["EVAL"], "--protect_prompt", "true").out
