@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, fields
-from typing import Any, get_origin
+from typing import Any, cast, get_origin
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -36,7 +36,7 @@ def _listed(field: Field[Any], value: Any) -> Any:
 def _checked(field: Field[Any], value: Any) -> Any:
     value = _plain(value)
     try:
-        TypeAdapter(field.type).validate_python(value, strict=True)
+        TypeAdapter(cast(Any, field.type)).validate_python(value, strict=True)
     except ValidationError as error:
         problems = error.errors()
         wanted = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in problems)

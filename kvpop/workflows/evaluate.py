@@ -202,7 +202,7 @@ def _policies(given: Any) -> tuple[list[Labelled], dict[str, Policy]]:
     if not isinstance(given, Policy) and not given:
         raise KvpopError('Name at least one policy, such as policy="snapkv" or an export\'s folder.')
     listed = given if isinstance(given, list | tuple) else [given]
-    labelled = []
+    labelled: list[Labelled] = []
     made = {}
     for key, policy in given.items() if isinstance(given, Mapping) else (("", each) for each in listed):
         label = str(key)
