@@ -28,6 +28,7 @@ from kvpop.data import Prompt, render_chat
 from kvpop.data.reasoning import is_mark
 from kvpop.errors import KvpopError
 from kvpop.hf.cache import FixedCache
+from kvpop.hf.overflow import LogitsWatch, check_finite
 from kvpop.hf.patches import patched
 
 _CONTEXT = 8
@@ -216,19 +217,21 @@ def complete(
     padded = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     passed_on = GenerationConfig(**{name: getattr(own, name) for name in _PASSED_ON})
+    watch = LogitsWatch(model.device)
     # An argument would not do: transformers fills what it leaves unset from the model's config.
     with patched(model, {"generation_config": passed_on}):
         output = model.generate(
             input_ids=torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=sampling.max_new_tokens,
-            logits_processor=sampling.processors(own, seeds),
+            logits_processor=LogitsProcessorList([watch, *sampling.processors(own, seeds)]),
             stopping_criteria=StoppingCriteriaList(strings),
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else None,
             **(cache.as_argument() if cache is not None else {}),
             **options,
         )
+    check_finite(watch.total, model.dtype)
     written = output[:, width:].cpu()
     ends = torch.isin(written, torch.tensor(stops, dtype=written.dtype))
     for criterion in strings:

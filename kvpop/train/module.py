@@ -183,7 +183,7 @@ class ScorerTraining(LightningModule):
             backbone = backbone.model_copy(update={"name": str(Path(backbone.name).absolute())})
         return ExportConfig(
             backbone=backbone,
-            scorer=recipe.scorer_config(),
+            scorer=self.distiller.scorer.config,
             budget=self.distiller.method.budget,
             tuning=recipe.backbone,
             lora_scale=recipe.lora_alpha / recipe.lora_rank,

@@ -14,7 +14,7 @@ from kvpop.eval.report.lines import Summary
 from kvpop.eval.report.markdown import markdown
 from kvpop.eval.report.page import page
 from kvpop.eval.report.sheets import rows_csv, summary_csv
-from kvpop.eval.rows import Row
+from kvpop.eval.rows import ROWS_FILE, Row
 from kvpop.files import atomic_path, check_writable
 
 FORMAT = "kvpop-summary"
@@ -31,6 +31,7 @@ class Report:
     summary: Summary
     """Its `conclusion` is one sentence, and its `lines` have the means, intervals and verdicts."""
     command: str = ""
+    _inputs: Sequence[Path] = ()
 
     @property
     def table(self) -> str:
@@ -46,6 +47,7 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the page, the table, the plot and the CSV files."""
+        check_report_folder(Path(folder), self._inputs)
         write_report(self.rows, self.summary, Path(folder), self.command)
 
     def __repr__(self) -> str:
@@ -56,13 +58,21 @@ class Report:
         return f'<iframe sandbox srcdoc="{html.escape(self.page)}" style="width:100%;height:48em;border:0"></iframe>'
 
 
-def check_report_folder(folder: Path, inputs: Sequence[object] = ()) -> None:
-    """Refuse a folder in which a report would replace one of the `inputs`, or a file that is no report's."""
-    for name in _FILES:
+def check_report_folder(folder: Path, inputs: Sequence[Path] = ()) -> None:
+    """Refuse a folder in which a report would replace or join the data in `inputs`, or replace another kind of file."""
+    for name in (*_FILES, ROWS_FILE):
         check_writable(folder / name, inputs)
+    place = folder.resolve()
+    for source in filter(place.is_relative_to, inputs):
+        # Hidden folders are not read as data.
+        if not any(part.startswith(".") for part in place.relative_to(source).parts):
+            raise KvpopError(
+                f"The output {folder} is in the data folder {source}, so the report would replace that data or be "
+                "read as part of it. Name a folder outside it."
+            )
     taken = [name for name in _FILES if (folder / name).exists()]
     has_report = "summary.json" in taken and FORMAT.encode() in (folder / "summary.json").read_bytes()
-    if taken and not has_report and not (folder / "rows.jsonl").exists():
+    if taken and not has_report and not (folder / ROWS_FILE).exists():
         raise KvpopError(f"A report would overwrite {folder / taken[0]}. Move it, or name another folder.")
 
 
@@ -87,7 +97,7 @@ def write_report(rows: Sequence[Row], summary: Summary, folder: Path, command: s
         "plot.png": image,
         "report.html": page(ordered, summary, image, command).encode(),
     }
-    earlier = [folder / name for name in (*_FILES, "rows.jsonl")]
+    earlier = [folder / name for name in (*_FILES, ROWS_FILE)]
     for name, content in files.items():
         with atomic_path(folder / name, like=earlier) as draft:
             draft.write_bytes(content)
