@@ -53,7 +53,7 @@ def stand_in(tmp_path, monkeypatch):
     tiny_model(head_dim=32).save_pretrained(DEFAULT_MODEL)
     tiny_tokenizer().save_pretrained(DEFAULT_MODEL)
     untrained_export(load_model(DEFAULT_MODEL), "mlp", tmp_path / "shipped/tiny")
-    monkeypatch.setattr("kvpop.export.bundled._FOLDER", tmp_path / "bundled")
+    monkeypatch.setattr("kvpop.export.bundled.FOLDER", tmp_path / "bundled")
 
 
 @having(lambda page: page.stem != "serving" and blocks(page, "python"))
@@ -71,7 +71,7 @@ def test_the_servers_examples_name_its_settings():
     from kvpop.serving.settings import ServerConfig
 
     _, offline = map(ast.parse, blocks(ROOT / "docs/serving.md", "python"))
-    assert ServerConfig.of(ast.literal_eval(offline.body[1].value)).budget == 256
+    assert ServerConfig.of_overrides(ast.literal_eval(offline.body[1].value)).budget == 256
 
 
 @having(commands)

@@ -93,7 +93,7 @@ def test_every_policy_gets_the_same_slots_and_seeds_and_its_own_protection(kvpop
     assert len({(row["window"], row["sinks"]) for row in table}) == 1
     assert {row["policy"] for row in table if row["protect_prompt"] == "True"} == {"random", "recency"}
     # Only random and vase depend on the seed, and recency is streaming once protection is equal.
-    assert len(rows("out")) == (7 + 2 * 2) * 2 * 3
+    assert len(rows("out")) == (8 + 2 * 2) * 2 * 3
     mean = {
         name: sum(float(row["score"]) for row in table if row["policy"] == name)
         for name in ("oracle", "random")

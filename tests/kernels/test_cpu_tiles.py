@@ -11,8 +11,8 @@ import numba
 import pytest
 import torch
 import torch.nn.functional as F
-from kvpop.kernels.paged.samples import dirty_layer, requests_of
 
+from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.kernels import (
     Attention,
     Gates,
