@@ -47,6 +47,8 @@ class Observed(NamedTuple):
     """Those that attend."""
     logit_scale: float
     logit_softcap: float | None
+    frequencies: list[Tensor]
+    """RoPE's, for each of the `layers`, even one that does not use them."""
 
 
 class _AttentionCall(NamedTuple):
@@ -172,16 +174,14 @@ def _examine(model: PreTrainedModel) -> Observed:
 
     # Alone, a token has the same hidden states at any position.
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
-    layers = [
-        _observe_layer(config, call, frequencies_of(decoder, kind))
-        for call, kind in zip(pairs, layer_kinds(config), strict=True)
-    ]
+    frequencies = [frequencies_of(decoder, kind) for kind in layer_kinds(config)]
+    layers = [_observe_layer(config, call, own) for call, own in zip(pairs, frequencies, strict=True)]
     raw = model.get_output_embeddings()(hidden)
     softcap = declared(config, "final_logit_softcapping")
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
-    return Observed(layers, scale, softcap)
+    return Observed(layers, scale, softcap, frequencies)
 
 
 def _observe_layer(config: PretrainedConfig, call: _AttentionCall, frequencies: Tensor) -> ObservedLayer:

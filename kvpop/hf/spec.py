@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
 from transformers import PretrainedConfig
 
 from kvpop.hf.configs import LINEAR, layer_kinds, rope_limit, rope_period, shape_of, trained_length
@@ -68,3 +69,10 @@ def model_spec(config: PretrainedConfig) -> ModelSpec:
         logit_scale=observed.logit_scale,
         logit_softcap=observed.logit_softcap,
     )
+
+
+def rope_frequencies(config: PretrainedConfig) -> list[Tensor]:
+    """Return `Rope.frequencies` for each of `ModelSpec.layers`, fp32 `[pairs]` on the CPU. All 0 without RoPE."""
+    observed = observe(config)
+    layers = zip(observed.layers, observed.frequencies, strict=True)
+    return [frequencies.float() * layer.uses_rope for layer, frequencies in layers]
