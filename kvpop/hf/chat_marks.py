@@ -1,0 +1,104 @@
+"""Finds the parts of a chat in its tokens, by the marks that the model's own template puts between messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+_SYSTEM = "Kq7system"
+_TOOL = "kq7tool"
+# They differ in their first and last letters, so that no mark is taken to include one.
+_QUESTIONS = ("Alpha1", "Bravo2")
+_ANSWER = "Charlie3"
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": _TOOL, "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+# A template adds few tokens after the mark of a reply, such as those that open the model's thinking.
+_LONGEST_TAIL = 32
+
+
+@dataclass(frozen=True)
+class ChatMarks:
+    """A mark is a run of tokens. It is empty if the template has none."""
+
+    after_system: tuple[int, ...] = ()
+    """The system message and the tools come before its first place."""
+    before_reply: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "ChatMarks":
+        """Learn them by rendering a few short chats."""
+        if not getattr(tokenizer, "chat_template", None):
+            return cls()
+        first, second = _QUESTIONS
+        turns = [_message("user", first), _message("assistant", _ANSWER), _message("user", second)]
+        plain = _render(tokenizer, turns)
+        instructed = _render(tokenizer, [_message("system", _SYSTEM), *turns]) or plain
+        equipped = _render(tokenizer, [_message("system", _SYSTEM), *turns], _TOOLS) or instructed
+        if not all(text in plain for text in (first, _ANSWER, second)):
+            return cls()
+
+        def encode(text: str) -> list[int]:
+            # Whitespace at the end may merge with what follows.
+            return tokenizer.encode(text.rstrip(), add_special_tokens=False)
+
+        before_questions = [encode(plain.partition(question)[0])[::-1] for question in _QUESTIONS]
+        before_question = _common(before_questions)[::-1]
+        after_questions = [plain.partition(first)[2].partition(_ANSWER)[0], plain.partition(second)[2]]
+        before_reply = _common([encode(text) for text in after_questions])
+
+        def ends_instructions(mark: tuple[int, ...]) -> bool:
+            tokens = encode(equipped)
+            end = _end_of_first(mark, tokens)
+            rest = tokenizer.decode(tokens[end:])
+            return end > 0 and _SYSTEM not in rest and _TOOL not in rest
+
+        # Some templates put the instructions inside the first question, which then goes with them.
+        after_system = next(filter(ends_instructions, (before_question, before_reply)), ())
+        return cls(after_system, before_reply)
+
+    def system_length(self, tokens: Sequence[int]) -> int:
+        """Count the leading tokens that hold the system message and the tools. Text that is no chat has none."""
+        return _end_of_first(self.after_system, tokens)
+
+    def reply_start(self, tokens: Sequence[int]) -> int:
+        """Count the leading tokens of a prompt that a later turn will repeat, however the reply is rewritten."""
+        tail = list(tokens[-_LONGEST_TAIL:])
+        from_end = _end_of_first(self.before_reply[::-1], tail[::-1])
+        return len(tokens) - from_end + len(self.before_reply) if from_end else len(tokens)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _render(tokenizer: Any, messages: list[dict[str, str]], tools: list[Any] | None = None) -> str:
+    """Return nothing if the template refuses the chat, as some do a system message."""
+    try:
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+    except TemplateError:
+        return ""
+
+
+def _common(runs: list[list[int]]) -> tuple[int, ...]:
+    """Return the beginning that all `runs` share."""
+    return tuple(commonprefix(runs))  # type: ignore[arg-type]
+
+
+def _end_of_first(mark: tuple[int, ...], tokens: Sequence[int]) -> int:
+    """Return where the first `mark` in `tokens` ends, or 0 if there is none."""
+    start = 0
+    while mark:
+        try:
+            start = tokens.index(mark[0], start)
+        except ValueError:
+            break
+        if tuple(tokens[start : start + len(mark)]) == mark:
+            return start + len(mark)
+        start += 1
+    return 0
