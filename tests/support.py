@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 import kvpop
 from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.export import Export, ExportConfig, write_export
-from kvpop.hf.configs import shape_of
+from kvpop.hf.configs import attending_indices, shape_of
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_attention, layer_devices
 from kvpop.hf.spec import model_spec
@@ -76,7 +76,7 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
     """
     positions = torch.arange(input_ids.shape[1], device=input_ids.device)
     asked = positions[:, None]
-    indices = [index for index, layer in enumerate(model.get_decoder().layers) if hasattr(layer, "self_attn")]
+    indices = attending_indices(model.config)
 
     def attention(module, query, keys, values, attention_mask, scaling, **kwargs):
         layer, group = indices.index(module.layer_idx), query.shape[1] // keys.shape[1]

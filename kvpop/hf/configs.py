@@ -6,16 +6,24 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from kvpop.errors import KvpopError
+from kvpop.hf.mamba import mamba_state
 from kvpop.policy import LinearState, ModelShape
 
 LINEAR = "linear_attention"
+# Attention and Mamba side by side.
+HYBRID = "hybrid"
+_STATELESS = ("mlp", "moe")
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
 _SIZES = {"head_dim", "num_attention_heads", "num_key_value_heads", "hidden_size", "sliding_window"}
 
 
+class UnsupportedModelError(KvpopError):
+    """kvpop could not reproduce this model, so it can neither run it nor train for it."""
+
+
 def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
-    return KvpopError(
+    return UnsupportedModelError(
         f"This model, of type {config.model_type}, is not supported: {reason}. Use a causal model with rotary "
         "positions whose attention keeps plain keys and values, such as Llama, Qwen, Gemma or Mistral."
     )
@@ -24,8 +32,26 @@ def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
 def layer_kinds(config: PretrainedConfig) -> list[str]:
     """For each of the decoder's layers, transformers' name for the way it attends."""
     text = config.get_text_config()
+    if mamba_state(text):
+        # Some of these families work it out from other settings.
+        return text.layer_types
     usual = _SLIDING if declared(text, "sliding_window") else _FULL
     return declared(text, "layer_types") or [usual] * text.num_hidden_layers
+
+
+def attending_indices(config: PretrainedConfig) -> list[int]:
+    """Of the decoder's layers that keep keys and values."""
+    return [index for index, kind in enumerate(layer_kinds(config)) if kind not in (LINEAR, *_STATELESS)]
+
+
+def linear_indices(config: PretrainedConfig) -> list[int]:
+    """Of those that keep a state of fixed size. A `HYBRID` layer keeps both."""
+    return [index for index, kind in enumerate(layer_kinds(config)) if kind in (LINEAR, HYBRID)]
+
+
+def rope_settings(config: PretrainedConfig) -> dict[str, Any]:
+    """Empty for a family that has no RoPE."""
+    return getattr(config.get_text_config(), "rope_parameters", None) or {}
 
 
 def declared(config: PretrainedConfig, name: str) -> Any:
@@ -36,9 +62,9 @@ def declared(config: PretrainedConfig, name: str) -> Any:
 def shape_of(config: PretrainedConfig) -> ModelShape:
     text = config.get_text_config()
     if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
-        raise KvpopError("This model attends in both directions. kvpop needs a causal one.")
-    if not getattr(text, "rope_parameters", None) or config.is_encoder_decoder:
-        raise unsupported(config, "it is no decoder with rotary positions")
+        raise UnsupportedModelError("This model attends in both directions. kvpop needs a causal one.")
+    if not (rope_settings(config) or mamba_state(text)) or config.is_encoder_decoder:
+        raise unsupported(config, "it is neither a decoder with rotary positions nor a hybrid with Mamba")
     if uneven := sorted(_SIZES & set(getattr(text, "per_layer_attributes", None) or ())):
         raise unsupported(config, f"its layers differ in {' and '.join(uneven)}")
     if declared(text, "num_kv_shared_layers"):
@@ -47,9 +73,11 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise unsupported(config, "its attention is latent")
     kinds = layer_kinds(config)
     known = {_FULL, _SLIDING, *([LINEAR] if declared(text, "linear_num_value_heads") else [])}
+    if mamba_state(text):
+        known |= {LINEAR, HYBRID, *_STATELESS}
     if others := set(kinds) - known:
         raise unsupported(config, f"it has layers of the kind {min(others)}")
-    if set(kinds) == {LINEAR}:
+    if not attending_indices(config):
         raise unsupported(config, "none of its layers keeps keys and values")
     return ModelShape(
         query_heads=text.num_attention_heads,
@@ -57,13 +85,15 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
         hidden_size=text.hidden_size,
         sliding_windows=tuple(
-            text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR
+            text.sliding_window if kinds[index] == _SLIDING else None for index in attending_indices(config)
         ),
-        linear=_linear_state(text, kinds.count(LINEAR)) if LINEAR in kinds else None,
+        linear=_linear_state(text, len(linear)) if (linear := linear_indices(config)) else None,
     )
 
 
 def _linear_state(text: PretrainedConfig, layers: int) -> LinearState:
+    if state := mamba_state(text, layers):
+        return state
     heads = text.linear_num_value_heads
     keys = text.linear_key_head_dim
     values = text.linear_value_head_dim
@@ -79,7 +109,7 @@ def exact_attention(config: PretrainedConfig) -> str | None:
 def rope_limit(config: PretrainedConfig) -> int | None:
     """The length past which the model changes its rotary frequencies, which stored keys cannot follow."""
     text = config.get_text_config()
-    rope = text.rope_parameters
+    rope = rope_settings(config)
     if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
         return int(rope["original_max_position_embeddings"])
     return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
@@ -88,7 +118,7 @@ def rope_limit(config: PretrainedConfig) -> int | None:
 def trained_length(config: PretrainedConfig) -> int:
     """The longest text that the model is meant for. Scaling is often switched on without raising the stated length."""
     text = config.get_text_config()
-    rope = text.rope_parameters
+    rope = rope_settings(config)
     stated = text.max_position_embeddings
     if rope.get("rope_type") not in ("yarn", "linear"):
         return stated

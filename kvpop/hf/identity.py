@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from kvpop.digests import digest
-from kvpop.hf.configs import shape_of
+from kvpop.hf.configs import rope_settings, shape_of
 from kvpop.hf.layers import weight_of
 from kvpop.policy import ModelIdentity
 from kvpop.policy.identity import SAMPLED
@@ -95,7 +95,7 @@ def sketch(model: PreTrainedModel) -> ModelIdentity:
 
 def numerics(model: PreTrainedModel) -> str:
     """Its dtype and RoPE, as files have stated them since the first release."""
-    return f"{model.dtype}, RoPE {json.dumps(model.config.get_text_config().rope_parameters, sort_keys=True)}"
+    return f"{model.dtype}, RoPE {json.dumps(rope_settings(model.config), sort_keys=True)}"
 
 
 def adapters_in_use(model: PreTrainedModel) -> str:
@@ -114,7 +114,9 @@ def generation_settings(model: PreTrainedModel) -> dict[str, Any]:
 
 
 def settings_of(config: PretrainedConfig) -> dict[str, Any]:
-    settings = json.loads(json.dumps(config.get_text_config().to_dict(), default=str))
+    text = json.dumps(config.get_text_config().to_dict(), default=str)
+    # Files store an infinity, such as Mamba's time_step_limit, as null.
+    settings = json.loads(text, parse_constant=lambda _: None)
     return {
         name: value
         for name, value in settings.items()

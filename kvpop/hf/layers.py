@@ -9,16 +9,15 @@ from transformers import PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvpop.cache_config import Placement
-from kvpop.hf.configs import LINEAR, layer_kinds, shape_of
-from kvpop.hf.miniature import frequencies_of
+from kvpop.hf.configs import attending_indices, shape_of
+from kvpop.hf.miniature import attention_of, frequencies_of
 from kvpop.hf.spec import ModelSpec
 from kvpop.kernels import Attention, Rope
 
 
 def attending(decoder: PreTrainedModel) -> list[Any]:
     """The layers that keep keys and values. Everywhere else in kvpop, a layer's number counts only these."""
-    kinds = layer_kinds(decoder.config)
-    return [layer for layer, kind in zip(decoder.layers, kinds, strict=True) if kind != LINEAR]
+    return [decoder.layers[index] for index in attending_indices(decoder.config)]
 
 
 def weight_of(module: nn.Module, name: str) -> Tensor:
@@ -49,7 +48,7 @@ def placement_of(model: PreTrainedModel) -> Placement:
 
 def rope_limit_of(decoder: PreTrainedModel) -> int | None:
     """`rope_limit` of the model as it was built, whatever its configuration has been edited to since."""
-    rotary = decoder.rotary_emb
+    rotary: Any = getattr(decoder, "rotary_emb", None)
     kind = getattr(rotary, "rope_type", None)
     if kind == "dynamic":
         return int(rotary.original_max_seq_len)
@@ -76,7 +75,7 @@ def layer_attention(
     for layer, frequencies, device in zip(
         spec.layers, layer_frequencies(decoder, spec), devices, strict=True
     ):
-        module = decoder.layers[layer.index].self_attn
+        module = attention_of(decoder.layers[layer.index])
         sink_logits = None
         if layer.learned_sinks:
             sink_logits = weight_of(module, layer.learned_sinks).detach().float().to(device)

@@ -16,6 +16,11 @@ Run = Callable[[Tensor, Sequence[Tensor]], Tensor]
 Recur = Callable[[int, Run, Tensor], Tensor]
 
 
+def cache_argument_in(kwargs: dict[str, Any]) -> str:
+    """The name under which a layer was given its cache. Before transformers 5.27, Mamba blocks had their own."""
+    return next(name for name in (*CACHE_ARGUMENTS, "cache_params") if name in kwargs)
+
+
 def from_the_start(_: int, run: Run, hidden: Tensor) -> Tensor:
     """A `Recur` for whole sequences."""
     return run(hidden, ())
@@ -38,7 +43,7 @@ def routed_forward(forward: Callable[..., Tensor], number: int, index: int) -> C
 
     def through_recur(hidden_states: Tensor, *args: Any, kvpop_recur: Recur, **kwargs: Any) -> Tensor:
         options = {name: value for name, value in kwargs.items() if not name.startswith("kvpop_")}
-        argument = next(name for name in CACHE_ARGUMENTS if name in kwargs)
+        argument = cache_argument_in(kwargs)
 
         def run(hidden: Tensor, states: Sequence[Tensor]) -> Tensor:
             held = LinearAttentionLayer()

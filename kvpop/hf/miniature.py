@@ -12,8 +12,17 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 from kvpop.errors import KvpopError, headline
-from kvpop.hf.configs import LINEAR, declared, layer_kinds, shape_of, unsupported
+from kvpop.hf.configs import (
+    LINEAR,
+    attending_indices,
+    declared,
+    layer_kinds,
+    linear_indices,
+    shape_of,
+    unsupported,
+)
 from kvpop.hf.linear import CACHE_ARGUMENTS
+from kvpop.hf.mamba import mamba_state, mixer_of
 from kvpop.kernels import Attention, Rope, soft_capped
 
 _IMPLEMENTATION = "kvpop_miniature"
@@ -27,6 +36,9 @@ _SMALL = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2),
     **dict.fromkeys(["n_group", "topk_group"], 1),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
+    **dict.fromkeys(["moe_shared_expert_intermediate_size", "moe_latent_size"], 32),
+    **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_n_groups", "n_groups"], 1),
+    **dict.fromkeys(["mamba_d_ssm", "mamba_d_state", "ssm_state_size"], 8),
     "sliding_window": _WINDOW,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
@@ -78,8 +90,15 @@ def observe(config: PretrainedConfig) -> Observed:
     return _KNOWN[key]
 
 
+def attention_of(layer: Any) -> Any:
+    """The attention of a decoder's layer that attends."""
+    return layer.self_attn if hasattr(layer, "self_attn") else layer.mixer
+
+
 def frequencies_of(decoder: PreTrainedModel, kind: str) -> Tensor:
-    """RoPE's, for a `kind` of layer."""
+    """RoPE's, for a `kind` of layer. All 0 in a model that has none."""
+    if getattr(decoder, "rotary_emb", None) is None:
+        return torch.zeros(shape_of(decoder.config).head_dim // 2)
     shared = getattr(decoder.rotary_emb, "inv_freq", None)
     return getattr(decoder.rotary_emb, f"{kind}_inv_freq") if shared is None else shared
 
@@ -109,7 +128,7 @@ def _small_config(config: PretrainedConfig) -> PretrainedConfig:
             setattr(small, name, [size] * len(full) if by_layer else size)
     small.update({"hidden_size": 2 * head_dim, "dtype": torch.float32, "name_or_path": ""})
     small.update({"output_attentions": False, "output_router_logits": False, "_attn_implementation": "eager"})
-    if LINEAR in (kinds := layer_kinds(small)):
+    if LINEAR in (kinds := layer_kinds(small)) and not mamba_state(small):
         # They run on the model's own code, whose fast kernels may need a GPU.
         small.layer_types = [kind for kind in kinds if kind != LINEAR]
         small.num_hidden_layers = len(small.layer_types)
@@ -132,7 +151,17 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
         else:
             # Norms too, or one that follows RoPE would go unnoticed.
             weight.add_(torch.randn_like(weight) / 5)
+    _skip_mamba(model)
     return model
+
+
+def _skip_mamba(model: PreTrainedModel) -> None:
+    """Its fast kernels may need a GPU, and not every family has a setting that leaves its blocks out."""
+    for index in linear_indices(model.config):
+        mixer = mixer_of(model.get_decoder().layers[index])
+        if mixer is None:
+            raise unsupported(model.config, "its recurrent layers are of a kind that kvpop does not know")
+        mixer.forward = lambda hidden_states, **_: hidden_states
 
 
 @torch.no_grad()
@@ -156,12 +185,13 @@ def _examine(model: PreTrainedModel) -> Observed:
         return decoder(input_ids, use_cache=False, **options).last_hidden_state, calls
 
     hidden, calls = run(tokens, tokens - 1)
-    if [call.module for call in calls] != [layer.self_attn for layer in decoder.layers]:
+    attending = attending_indices(config)
+    if [call.module for call in calls] != [attention_of(decoder.layers[index]) for index in attending]:
         raise unsupported(
             config, "its layers do not each attend once, through transformers' attention interface"
         )
     cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
-    for call, held in zip(calls, cache.layers, strict=True):
+    for call, held in zip(calls, (cache.layers[index] for index in attending), strict=True):
         plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
         if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):
             raise unsupported(
@@ -174,7 +204,7 @@ def _examine(model: PreTrainedModel) -> Observed:
 
     # Alone, a token has the same hidden states at any position.
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
-    frequencies = [frequencies_of(decoder, kind) for kind in layer_kinds(config)]
+    frequencies = [frequencies_of(decoder, layer_kinds(config)[index]) for index in attending]
     layers = [_observe_layer(config, call, own) for call, own in zip(pairs, frequencies, strict=True)]
     raw = model.get_output_embeddings()(hidden)
     softcap = declared(config, "final_logit_softcapping")
@@ -193,7 +223,9 @@ def _observe_layer(config: PretrainedConfig, call: _AttentionCall, frequencies: 
         start = deinterleaved(first, interleaved_dims)
         end = deinterleaved(later, interleaved_dims)
         if _alike(Rope(frequencies * uses_rope, 0).rotated(start, torch.tensor(_TOKENS)), end):
-            return ObservedLayer(uses_rope, interleaved_dims, call.attention.softcap, sinks)
+            return ObservedLayer(
+                uses_rope and bool(frequencies.any()), interleaved_dims, call.attention.softcap, sinks
+            )
     raise unsupported(config, "positions reach its queries and keys in a way that kvpop does not know")
 
 

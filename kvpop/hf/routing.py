@@ -11,7 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from kvpop.errors import KvpopError
 from kvpop.hf.linear import Recur, from_the_start, routed_forward
-from kvpop.hf.miniature import deinterleaved
+from kvpop.hf.mamba import mixer_of, scans_from_zero, stepwise_forward
+from kvpop.hf.miniature import attention_of, deinterleaved
 from kvpop.hf.patches import patched
 from kvpop.hf.spec import ModelSpec, model_spec
 from kvpop.kernels import Attention
@@ -48,10 +49,14 @@ def install_hooks(decoder: PreTrainedModel, spec: ModelSpec, undo: ExitStack) ->
     """Make each layer tell kvpop which one it is, until `undo` is closed."""
     for number, layer in enumerate(spec.layers):
         hook = partial(_pass_layer, number, layer.interleaved_dims)
-        module = decoder.layers[layer.index].self_attn
+        module = attention_of(decoder.layers[layer.index])
         undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
     for number, index in enumerate(spec.linear_layers):
-        module = decoder.layers[index]
+        mixer = mixer_of(decoder.layers[index])
+        if scans_from_zero(mixer):
+            undo.enter_context(patched(mixer, {"forward": stepwise_forward(mixer)}))
+        also_attends = any(layer.index == index for layer in spec.layers)
+        module = mixer if also_attends else decoder.layers[index]
         undo.enter_context(patched(module, {"forward": routed_forward(module.forward, number, index)}))
 
 

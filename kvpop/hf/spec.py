@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from kvpop.hf.configs import LINEAR, layer_kinds, rope_limit, rope_period, shape_of, trained_length
+from kvpop.hf.configs import (
+    attending_indices,
+    layer_kinds,
+    linear_indices,
+    rope_limit,
+    rope_period,
+    shape_of,
+    trained_length,
+)
 from kvpop.hf.miniature import observe
 from kvpop.policy import ModelShape
 
@@ -33,7 +41,7 @@ class ModelSpec:
     """Its heads, their size, and the state of its linear layers."""
     layers: tuple[LayerSpec, ...]
     linear_layers: tuple[int, ...]
-    """The indices of a hybrid's layers that keep a state in place of tokens."""
+    """The indices of a hybrid's layers that keep a state of fixed size. One may also be among the `layers`."""
     trained_length: int
     rope_period: int | None
     rope_limit: int | None
@@ -46,7 +54,7 @@ def model_spec(config: PretrainedConfig) -> ModelSpec:
     shape = shape_of(config)
     observed = observe(config)
     kinds = layer_kinds(config)
-    attending = [index for index, kind in enumerate(kinds) if kind != LINEAR]
+    attending = attending_indices(config)
     layers = (
         LayerSpec(
             index=index,
@@ -62,7 +70,7 @@ def model_spec(config: PretrainedConfig) -> ModelSpec:
     return ModelSpec(
         shape=shape,
         layers=tuple(layers),
-        linear_layers=tuple(index for index, kind in enumerate(kinds) if kind == LINEAR),
+        linear_layers=tuple(linear_indices(config)),
         trained_length=trained_length(config),
         rope_period=rope_period(config),
         rope_limit=rope_limit(config),

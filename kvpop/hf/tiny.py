@@ -51,6 +51,27 @@ _HYBRID: dict[str, Any] = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 32}
+_GRANITE_H: dict[str, Any] = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 32,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+_NEMOTRON_H: dict[str, Any] = {
+    "num_hidden_layers": 6,
+    "hybrid_override_pattern": "M*-M*E",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 32,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
@@ -70,6 +91,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_oss": _SLIDING | _LOCAL_EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _HYBRID,
+    "granitemoehybrid": _GRANITE_H | _MAMBA2 | _LOCAL_EXPERTS,
+    "nemotron_h": _NEMOTRON_H,
+    "jamba": {"num_hidden_layers": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 128, "key_multiplier": 0.8, "lm_head_multiplier": 0.5},
 }
 
 

@@ -14,6 +14,7 @@ from kvpop.export import Tuning
 from kvpop.hf.identity import describe
 from kvpop.hf.layers import layer_devices
 from kvpop.hf.linear import Run
+from kvpop.hf.mamba import bypassed_modules
 from kvpop.hf.models import load_model
 from kvpop.hf.routing import Attend, route, routing_arguments
 from kvpop.hf.wrappers import twin_of
@@ -115,7 +116,8 @@ def _without_dropout(model: PreTrainedModel) -> PreTrainedModel:
 def _add_lora(model: PreTrainedModel, recipe: Recipe) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    inside = set(model.get_decoder().layers.modules())
+    layers = model.get_decoder().layers
+    inside = set(layers.modules()).difference(*map(bypassed_modules, layers))
     targets = [
         name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear)
     ]

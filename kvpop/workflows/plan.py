@@ -17,7 +17,7 @@ from kvpop.data.sources import named
 from kvpop.errors import KvpopError
 from kvpop.eval.search import FEWEST_DOCUMENTS, Candidate, Search
 from kvpop.eval.settings import Precision
-from kvpop.hf.configs import shape_of, trained_length
+from kvpop.hf.configs import UnsupportedModelError, shape_of, trained_length
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.kernels import FULL_PRECISION
 from kvpop.keywords import typed
@@ -26,6 +26,7 @@ from kvpop.policy import parse_bytes
 from kvpop.policy.budget import MOST_SLOTS
 from kvpop.policy.user import UserEvictor
 from kvpop.randomness import own_random_numbers
+from kvpop.serving.support import refusal
 from kvpop.train.memory import Footprint, estimate
 from kvpop.train.recipe import Recipe
 from kvpop.workflows.models import open_model, placement_for
@@ -41,7 +42,9 @@ _RISE = 2**0.25
 
 @dataclass(frozen=True, kw_only=True)
 class Question(CommonSettings):
-    """Say how much memory a request takes; with text and --max_kl, find the least that is good enough.
+    """Say whether a model can be trained and served, and how much memory a request takes.
+
+    With text and --max_kl, find the least that is good enough.
 
     Args:
         policy: pretrained, a folder or Hub id of scorers, or a baseline. Without one, every head keeps as many tokens.
@@ -108,8 +111,16 @@ class Plan:
     """What it gave on the sample."""
     line: str = ""
     """The Python that attaches it."""
+    shrinkable: float = 0.0
+    """The share of a dense request's bytes that can shrink, from 0 to 1. The rest is a hybrid's recurrent state."""
+    training_refusal: str | None = None
+    """Why the model can be neither trained nor attached, or None. With a reason, there are no `sizes`."""
+    serving_refusal: str | None = None
+    """Why the model cannot be served, or None."""
 
     def __repr__(self) -> str:
+        if self.training_refusal:
+            return f"{self.heading}\n{self.training_refusal}"
         rows = [("Budget", "Bits", "A request", "Requests a GPU")]
         rows += [
             (str(x.budget or "dense"), str(x.bits), decimal(x.nbytes), f"{x.requests:,}") for x in self.sizes
@@ -121,6 +132,8 @@ class Plan:
             f"Training scorers at this length takes an estimated {decimal(self.training_bytes)} on one GPU, "
             "with a frozen model in bf16 and activation_checkpointing."
         )
+        if self.shrinkable < 1:
+            lines.append("That leaves out the activations of its recurrent layers.")
         if self.nbytes:
             found = f"The least memory that meets max_kl is {decimal(self.nbytes)} a request"
             lines += ["", f"{found}, with a KL of {self.kl:.2g} on your text:", "", f"    {self.line}"]
@@ -129,7 +142,9 @@ class Plan:
 
 @own_random_numbers()
 def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any) -> Plan:
-    """Say how much memory a request takes. With `policy`, `data` and `max_kl`, find the least that is good enough.
+    """Say whether a model can be trained and served, and how much memory a request takes.
+
+    With `policy`, `data` and `max_kl`, find the least that is good enough.
 
     Args:
         model: A Hub id, a folder or a loaded model. Its weights are loaded only to measure.
@@ -140,13 +155,20 @@ def plan(model: ModelLike, *, tokenizer: PreTrainedTokenizerBase | None = None, 
     if settings.get("data") is not None:
         settings["data"] = named(settings["data"])
     (asked,) = typed(settings, [Question], unchecked=("policy", "data", "gpu"))
-    planner = _Planner(ModelSource(model, tokenizer), asked)
+    source = ModelSource(model, tokenizer)
+    try:
+        source.check()
+    except UnsupportedModelError as error:
+        if asked.data:
+            raise
+        heading = f"{source.name or 'This model'} cannot be trained or served."
+        return Plan(heading, [], 0, training_refusal=str(error), serving_refusal=str(error))
+    planner = _Planner(source, asked)
     return planner.searched() if planner.asked.data else planner.listed()
 
 
 class _Planner:
     def __init__(self, source: ModelSource, asked: Question) -> None:
-        source.check()
         self.source = source
         self.asked = asked
         self.shape = shape_of(source.config)
@@ -180,12 +202,32 @@ class _Planner:
                 sizes.append(Size(slots, bits, nbytes, room // nbytes))
         recipe = Recipe(self.source.name, activation_checkpointing=True)
         training = sum(estimate(Footprint(recipe, self.length, 2, 1, False), self.source.config))
-        heading = (
-            f"{self.source.name or 'This model'} in {str(self.dtype).removeprefix('torch.')}, "
-            f"at {self.length:,} tokens.\nIts weights take {decimal(weights)} of a GPU's {decimal(gpu)}, "
-            "and a tenth is left free."
+        fixed = self.shape.linear_bytes(self.dtype.itemsize)
+        shrinkable = 1 - fixed / self.dense
+        unserved = refusal(self.source.config)
+        heading = [
+            self._headline(shrinkable, fixed),
+            f"It can be trained, but not served: {unserved}" if unserved else "It can be trained and served.",
+            f"Its weights take {decimal(weights)} of a GPU's {decimal(gpu)}, and a tenth is left free.",
+        ]
+        return Plan(
+            "\n".join(heading),
+            sizes,
+            training,
+            self._default(),
+            shrinkable=shrinkable,
+            serving_refusal=unserved,
         )
-        return Plan(heading, sizes, training, self._default())
+
+    def _headline(self, shrinkable: float, fixed: int) -> str:
+        precision = str(self.dtype).removeprefix("torch.")
+        subject = f"{self.source.name or 'This model'} in {precision}, at {self.length:,} tokens"
+        if not fixed:
+            return f"{subject}: all of a request's state can shrink."
+        return (
+            f"{subject}: {shrinkable:.1%} of a request's state can shrink.\n"
+            f"The other {decimal(fixed)} belong to its recurrent layers, and stay at any budget."
+        )
 
     def searched(self) -> Plan:
         asked = self.asked

@@ -158,7 +158,7 @@ def test_the_fingerprint_survives_a_cast_but_not_a_nudge(model):
     assert describe(model).fingerprint != fingerprint
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "mamba", "jamba", "gpt2", "llama4_text"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "mamba", "zamba2", "gpt2", "llama4_text"])
 def test_unsupported_models_are_refused_by_name_from_their_config(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(KvpopError, match=f"{family}.*not supported"):

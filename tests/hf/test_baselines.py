@@ -24,9 +24,10 @@ from kvpop.errors import KvpopError
 from kvpop.eval.controls import Planted
 from kvpop.eval.query_statistics import measure_queries
 from kvpop.eval.survival import ends as survival
+from kvpop.hf.configs import shape_of
 from kvpop.hf.layers import placement_of
 from kvpop.hf.routing import routed, routing_arguments
-from kvpop.hf.tiny import FAMILIES, tiny_model
+from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 from kvpop.kernels import random_draws, random_streams
 
 LENGTH, SINKS, INTERVAL, HEADS, GROUP = 90, 4, 4, 2, 2
@@ -199,9 +200,7 @@ def test_random_follows_its_survival_law(model, interval):
     assert (shared == shared[0, 0]).all()
 
 
-@pytest.mark.parametrize(
-    "family", [name for name, own in FAMILIES.items() if "linear_key_head_dim" not in own]
-)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if shape_of(tiny_config(name)).linear is None])
 def test_calibration_finds_the_queries_before_rotation(family):
     # With one token repeated, the first layer's query is the same everywhere until RoPE turns it.
     calibration = measure_queries(tiny_model(family), [torch.full((40,), 7)])

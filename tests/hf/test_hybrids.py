@@ -1,16 +1,79 @@
 """Models whose linear layers keep a state of their own."""
 
+import accelerate
 import pytest
 import torch
 from support import assert_close, attach, feed, greedy, tokens
 
 import kvpop
+from kvpop.hf.spec import model_spec, rope_frequencies
 from kvpop.hf.tiny import tiny_model
 
+# The numbers that one linear layer keeps: its convolution's inputs, and its memory.
+STATES = {
+    "qwen3_next": 128 * 4 + 4 * 16 * 16,
+    "qwen3_5_text": 128 * 4 + 4 * 16 * 16,
+    "granitemoehybrid": 160 * 4 + 8 * 16 * 16,
+    "nemotron_h": 192 * 4 + 8 * 16 * 16,
+    "jamba": 128 * 4 + 128 * 16,
+    "falcon_h1": 160 * 4 + 8 * 16 * 16,
+}
 
-@pytest.fixture(params=["qwen3_next", "qwen3_5_text"])
+
+@pytest.fixture(params=STATES)
 def model(request):
     return tiny_model(request.param)
+
+
+@torch.no_grad()
+def assert_any_chunks_give_the_dense_logits(model):
+    text = tokens(90, rows=2)
+    expected = model(text).logits
+    for sizes in ([1, 2, 40, 1, 3, 43], [35, 55]):
+        with attach(model, "streaming", 96) as cache:
+            assert_close(feed(model, cache, text, sizes), expected)
+    assert torch.equal(model(text).logits, expected)
+
+
+def test_a_chunk_goes_on_from_the_state(model):
+    assert_any_chunks_give_the_dense_logits(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
+        ("granitemoehybrid", {"position_embedding_type": "rope", "layer_types": ["full_attention"] * 4}),
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_n_groups": 2, "mamba_d_ssm": None}),
+    ],
+)
+def test_so_it_does_in_a_familys_other_forms(family, settings):
+    assert_any_chunks_give_the_dense_logits(tiny_model(family, **settings))
+
+
+def test_so_it_does_with_a_mamba_block_offloaded():
+    model = tiny_model("jamba")
+    accelerate.cpu_offload(model.model.layers[2], torch.device("cpu"))
+    assert_any_chunks_give_the_dense_logits(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "attending", "linear", "uses_rope"),
+    [
+        ("qwen3_next", [1, 3], (0, 2), True),
+        ("granitemoehybrid", [1, 3], (0, 2), False),
+        ("nemotron_h", [1, 4], (0, 3), False),
+        ("jamba", [1, 3], (0, 2), False),
+        ("falcon_h1", [0, 1], (0, 1), True),
+    ],
+)
+def test_the_config_alone_gives_layers_and_frequencies(family, attending, linear, uses_rope):
+    model = tiny_model(family)
+    spec, frequencies = model_spec(model.config), rope_frequencies(model.config)
+    assert [layer.index for layer in spec.layers] == attending and spec.linear_layers == linear
+    assert [layer.uses_rope for layer in spec.layers] == [uses_rope] * 2
+    own = model.model.rotary_emb.inv_freq if uses_rope else torch.zeros(8)
+    assert torch.equal(torch.stack(frequencies), own.expand(2, -1))
 
 
 @torch.no_grad()
@@ -46,4 +109,4 @@ def test_memory_counts_the_state(model):
         cache.prefill(tokens(5))
         slot = 2 * 2 * (2 * 16 * 4 + 12)
         assert 60_000 - 2 * slot <= cache.nbytes <= 60_000
-        assert cache.nbytes - slot * cache.positions(0).shape[-1] >= 2 * (128 * 4 + 4 * 16 * 16) * 4
+        assert cache.nbytes - slot * cache.positions(0).shape[-1] >= 2 * STATES[model.config.model_type] * 4

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support import assert_close, attach, feed, held, masked_logits, tokens, visibility
 
 from kvpop.hf.configs import trained_length
+from kvpop.hf.spec import model_spec
 from kvpop.hf.tiny import FAMILIES, tiny_config, tiny_model
 from kvpop.kernels import Rope
 
@@ -37,7 +38,8 @@ def test_each_family_equals_a_pass_with_those_distances(family):
         assert_close(feed(model, cache, text, [39, 2, 60, 29]), expected)
     unbounded = masked_logits(model, text, seen)
     assert_close(steps[:, :PERIOD], unbounded[:, :PERIOD])
-    assert (steps - unbounded).abs().max() > 0.05
+    uses_rope = any(layer.uses_rope for layer in model_spec(model.config).layers)
+    assert ((steps - unbounded).abs().max() > 0.05) == uses_rope
 
 
 def test_packed_slots_too():

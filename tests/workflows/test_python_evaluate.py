@@ -100,7 +100,14 @@ def test_bad_settings(settings, message):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("llama", ""), ("llama", "snapkv"), ("llama", "mlstm"), ("gemma2", "mlp"), ("qwen3_next", "mlp")],
+    [
+        ("llama", ""),
+        ("llama", "snapkv"),
+        ("llama", "mlstm"),
+        ("gemma2", "mlp"),
+        ("qwen3_next", "mlp"),
+        ("nemotron_h", "mlp"),
+    ],
 )
 def test_the_planned_bytes_are_the_caches(family, kind, tmp_path):
     model = tiny_model(family)
