@@ -71,6 +71,8 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise unsupported(config, "some of its layers borrow the keys and values of others")
     if declared(text, "kv_lora_rank"):
         raise unsupported(config, "its attention is latent")
+    if declared(text, "attention_hidden_size"):
+        raise unsupported(config, "its layers share one attention block")
     kinds = layer_kinds(config)
     known = {_FULL, _SLIDING, *([LINEAR] if declared(text, "linear_num_value_heads") else [])}
     if mamba_state(text):

@@ -54,7 +54,8 @@ def routed_forward(forward: Callable[..., Tensor], number: int, index: int) -> C
             output = forward(hidden, *args, **options | {argument: cache, "attention_mask": None})
             for state, new in zip(states, (held.conv_states, held.recurrent_states), strict=False):
                 state.copy_(new[0])
-            return output
+            # In transformers 5.17, Falcon-H1's gated norm drops a single token's dimension.
+            return output.reshape(hidden.shape)
 
         return kvpop_recur(number, run, hidden_states)
 

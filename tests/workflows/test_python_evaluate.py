@@ -51,6 +51,15 @@ def test_it_returns_the_commands_rows():
     assert Path("saved/table.md").read_text() == report.table
 
 
+@pytest.mark.parametrize("family", ["granitemoehybrid", "nemotron_h", "jamba", "falcon_h1"])
+def test_a_mamba_hybrid_differs_from_the_dense_one_only_by_eviction(family):
+    tight, roomy = (
+        kvpop.evaluate(tiny_model(family), "streaming", data=TEXTS, bits=16, **SMALL | {"budget": budget})
+        for budget in (24, 64)
+    )
+    assert max(scores(roomy, "streaming")) < 1e-5 < min(scores(tight, "streaming"))
+
+
 def test_a_policy_may_be_an_object_whose_rows_are_never_stale():
     policy, settings = Newest(), {"data": TEXTS, "output": "out", "device": "cpu"} | SMALL
     first = kvpop.evaluate("tiny:llama", {"mine": policy, "theirs": "streaming"}, **settings)
