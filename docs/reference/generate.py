@@ -38,7 +38,7 @@ CLASSES = {
     kvpop.FixedCache: "prefill fork reset save load as_argument nbytes peak_slots positions",
     Run: "export model tokenizer measures checkpoint is_main",
     Report: "rows summary table page save",
-    Plan: "sizes training_bytes budget bits nbytes kl line",
+    Plan: "shrinkable training_refusal serving_refusal sizes training_bytes budget bits nbytes kl line to_json",
     kvpop.ScorerTraining: "export model tokenizer",
     kvpop.TextData: "",
     kvpop.LayerScorer: "forward",

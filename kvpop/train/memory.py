@@ -130,7 +130,10 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     in_layer = run.tokens * (recomputed + 2 * itemsize * mlp + 8 * hidden)
     in_head = run.tokens * (16 * hidden + 24 * recipe.kl_top_k) + 12 * TOKENS_AT_ONCE * vocab
     in_head += full * (4 + itemsize) * hidden * vocab
-    return run.tokens * shape.layers * kept, max(in_layer, in_head)
+    # A hybrid's other layers keep their input, or else about as much as one that attends.
+    other = (4 if full else itemsize) * hidden if recipe.activation_checkpointing else layer
+    all_kept = shape.layers * kept + (model.num_hidden_layers - shape.layers) * other
+    return run.tokens * all_kept, max(in_layer, in_head)
 
 
 def _mlp_width(model: PretrainedConfig) -> int:

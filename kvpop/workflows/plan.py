@@ -1,9 +1,10 @@
 """`kvpop.plan`."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from kvpop.serving.support import refusal
 from kvpop.train.memory import Footprint, estimate
 from kvpop.train.recipe import Recipe
 from kvpop.workflows.models import open_model, placement_for
+from kvpop.workflows.shares import StateShares
 
 # Of a GPU's memory. The rest is for activations, as vLLM leaves it.
 _USABLE = 0.9
@@ -112,11 +114,15 @@ class Plan:
     line: str = ""
     """The Python that attaches it."""
     shrinkable: float = 0.0
-    """The share of a dense request's bytes that can shrink, from 0 to 1. The rest is a hybrid's recurrent state."""
+    """The share of a dense request's bytes that can shrink, from 0 to 1. The rest is recurrent state and windows."""
     training_refusal: str | None = None
     """Why the model can be neither trained nor attached, or None. With a reason, there are no `sizes`."""
     serving_refusal: str | None = None
     """Why the model cannot be served, or None."""
+
+    def to_json(self) -> str:
+        """Return all of its fields as a JSON object, as `kvpop plan --json` prints them."""
+        return json.dumps(asdict(self) | {"sizes": [size._asdict() for size in self.sizes]}, indent=2)
 
     def __repr__(self) -> str:
         if self.training_refusal:
@@ -132,8 +138,6 @@ class Plan:
             f"Training scorers at this length takes an estimated {decimal(self.training_bytes)} on one GPU, "
             "with a frozen model in bf16 and activation_checkpointing."
         )
-        if self.shrinkable < 1:
-            lines.append("That leaves out the activations of its recurrent layers.")
         if self.nbytes:
             found = f"The least memory that meets max_kl is {decimal(self.nbytes)} a request"
             lines += ["", f"{found}, with a KL of {self.kl:.2g} on your text:", "", f"    {self.line}"]
@@ -202,11 +206,11 @@ class _Planner:
                 sizes.append(Size(slots, bits, nbytes, room // nbytes))
         recipe = Recipe(self.source.name, activation_checkpointing=True)
         training = sum(estimate(Footprint(recipe, self.length, 2, 1, False), self.source.config))
-        fixed = self.shape.linear_bytes(self.dtype.itemsize)
-        shrinkable = 1 - fixed / self.dense
+        shares = StateShares.of(self.shape, self.length, self.dtype.itemsize)
+        precision = str(self.dtype).removeprefix("torch.")
         unserved = refusal(self.source.config)
         heading = [
-            self._headline(shrinkable, fixed),
+            f"{self.source.name or 'This model'} in {precision}, at {self.length:,} tokens: {shares}",
             f"It can be trained, but not served: {unserved}" if unserved else "It can be trained and served.",
             f"Its weights take {decimal(weights)} of a GPU's {decimal(gpu)}, and a tenth is left free.",
         ]
@@ -215,18 +219,8 @@ class _Planner:
             sizes,
             training,
             self._default(),
-            shrinkable=shrinkable,
+            shrinkable=shares.fraction,
             serving_refusal=unserved,
-        )
-
-    def _headline(self, shrinkable: float, fixed: int) -> str:
-        precision = str(self.dtype).removeprefix("torch.")
-        subject = f"{self.source.name or 'This model'} in {precision}, at {self.length:,} tokens"
-        if not fixed:
-            return f"{subject}: all of a request's state can shrink."
-        return (
-            f"{subject}: {shrinkable:.1%} of a request's state can shrink.\n"
-            f"The other {decimal(fixed)} belong to its recurrent layers, and stay at any budget."
         )
 
     def searched(self) -> Plan:

@@ -88,6 +88,14 @@ def test_padding_anywhere_leaves_the_state_alone(model):
         assert_close(logits[row], model(text[row, mask[row] > 0][None]).logits[0, -19:])
 
 
+@torch.no_grad()
+def test_a_later_turn_builds_on_the_state(model):
+    with attach(model, "streaming", 100) as cache:
+        reply, _ = greedy(model, cache, tokens(30), 4, prefill_chunk_size=13)
+        output, logits = greedy(model, cache, torch.cat([reply, tokens(9, seed=1)], 1), 4)
+    assert_close(logits, model(output).logits[:, -5:-1])
+
+
 def test_the_state_is_forked_saved_and_reordered(model, tmp_path):
     text = tokens(60)
     with attach(model, "random") as cache:

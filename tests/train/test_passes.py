@@ -125,6 +125,17 @@ def test_nothing_crosses_a_packed_boundary_or_padding(scorer):
         torch.testing.assert_close(gradients(network, collate(rows))[1], expected, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid", "nemotron_h", "jamba", "falcon_h1"])
+@torch.no_grad()
+def test_no_recurrent_state_crosses_a_packed_boundary(family):
+    network, second = distiller(f"tiny:{family}"), document(50, 1)
+    packed, alone = (
+        hidden_states(network.models.student, batch, network.method.sparse_pass(batch))
+        for batch in (collate([[document(40), second]]), collate([[second]]))
+    )
+    assert_close(packed[:, 40:90], alone[:, :50])
+
+
 @pytest.mark.parametrize("scorer", ["mlp", "mlstm"])
 def test_recomputation_changes_nothing(scorer):
     batch, calls = collate([[document(60), document(90, 1)]]), []

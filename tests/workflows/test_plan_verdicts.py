@@ -1,5 +1,7 @@
 """What `kvpop.plan` says of a model from its config alone."""
 
+import json
+
 import pytest
 from transformers import AutoConfig
 
@@ -27,6 +29,24 @@ def test_a_hybrids_share_is_the_headline(tmp_path):
     assert plan.shrinkable == pytest.approx(tokens / (tokens + state))
     assert str(plan).splitlines()[0].endswith("at 4,096 tokens: 80.3% of a request's state can shrink.")
     assert all(size.nbytes > state for size in plan.sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "share"), [("gemma3_text", 192, 0.8), ("gemma3_text", 40, 1), ("mistral", 192, 1)]
+)
+def test_sliding_windows_beside_longer_layers_are_not_counted(family, length, share):
+    plan = kvpop.plan(f"tiny:{family}", length=length)
+    assert plan.shrinkable == pytest.approx(share)
+    assert ("only under a budget below 48" in str(plan)) == (share < 1)
+
+
+def test_the_json_has_what_python_has(capsys):
+    main(["plan", "tiny:falcon_h1", "--length", "500", "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    plan = kvpop.plan("tiny:falcon_h1", length=500)
+    assert 0 < printed["shrinkable"] == plan.shrinkable < 1
+    assert (printed["training_refusal"], printed["serving_refusal"]) == (None, plan.serving_refusal)
+    assert [size["nbytes"] for size in printed["sizes"]] == [size.nbytes for size in plan.sizes]
 
 
 def test_the_servers_reason_is_passed_on(monkeypatch):
