@@ -56,14 +56,20 @@ def feed(model, cache, input_ids, sizes):
 
 @torch.no_grad()
 def visibility(model, policy, input_ids, **settings):
-    """Decode one row a token at a time: its logits, and what each query saw, [layers, kv_heads, S, S]."""
+    """Decode one row a token at a time: its logits, and what each query saw, [layers, kv_heads, S, S].
+
+    A layer with fewer heads than others has each of them several times.
+    """
     length, logits = input_ids.shape[1], []
     with attach(model, policy, **settings) as cache:
-        seen = torch.zeros(len(cache), model.config.get_text_config().num_key_value_heads, length, length + 1)
+        heads = shape_of(model.config).kv_heads
+        seen = torch.zeros(len(cache), heads, length, length + 1)
         for query in range(length):
             logits.append(feed(model, cache, input_ids[:, query : query + 1], 1))
             for layer in range(len(cache)):
-                seen[layer, :, query].scatter_(1, cache.positions(layer)[0].cpu() % (length + 1), 1)
+                positions = cache.positions(layer)[0].cpu()
+                positions = positions.repeat_interleave(heads // len(positions), 0)
+                seen[layer, :, query].scatter_(1, positions % (length + 1), 1)
     return torch.cat(logits, 1), seen[..., :length].bool()
 
 
@@ -84,7 +90,7 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
             order = [*range(0, 8, 2), *range(1, 8, 2), *range(8, 16)]
             query, keys = query[..., order], keys[..., order]
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-        mask = seen[layer].repeat_interleave(group, 0).to(query.device)
+        mask = seen[layer].repeat_interleave(query.shape[1] // len(seen[layer]), 0).to(query.device)
         rope = layer_attention(model.get_decoder(), model_spec(model.config), layer_devices(model))[
             layer
         ].rope

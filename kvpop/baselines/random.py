@@ -26,10 +26,10 @@ class Random(RoundPolicy):
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         super().bind(shape, budget, seed, device)
         self._streams = [
-            random_streams(seed, layer, shape.kv_heads).to(device) for layer in range(shape.layers)
+            random_streams(seed, layer, heads.kv_heads).to(device) for layer, heads in enumerate(shape.heads)
         ]
         if self.shared:
-            self._streams = [self._streams[0][:1].repeat(shape.kv_heads)] * shape.layers
+            self._streams = [self._streams[0][:1].repeat(heads.kv_heads) for heads in shape.heads]
 
     def describe(self) -> dict[str, Any]:
         return {"name": "Random", "interval": self.interval, "shared": self.shared, "seed": self.seed}

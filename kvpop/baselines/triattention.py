@@ -20,7 +20,10 @@ _DISTANCES = 17  # 1, 2, 4 ... 65,536
 
 @dataclass
 class QueryStatistics:
-    """Of each query head's RoPE bands before rotation, `[layers, Hq, bands]`; `frequencies` is `[layers, bands]`."""
+    """Of each query head's RoPE bands before rotation, `[layers, Hq, bands]`; `frequencies` is `[layers, bands]`.
+
+    A layer with narrower heads than others has zeros after its last band.
+    """
 
     mean: Tensor
     """Complex."""
@@ -82,21 +85,22 @@ class TriAttention(RoundPolicy):
         layer = held.rule.layer
         device = held.keys.device
         heads = held.keys.shape[1]
-        self._check_frequencies(held)
-        mean = self.calibration.mean[layer].to(device).unflatten(0, (heads, -1))
-        magnitude = self.calibration.magnitude[layer].to(device).unflatten(0, (heads, -1))
+        own = slice(held.keys.shape[-1] // 2)
+        frequencies = self.calibration.frequencies[layer, own]
+        self._check_frequencies(frequencies, held)
+        mean = self.calibration.mean[layer, :, own].to(device).unflatten(0, (heads, -1))
+        magnitude = self.calibration.magnitude[layer, :, own].to(device).unflatten(0, (heads, -1))
         steps = held.now[..., None] + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
-        angles = steps[..., None] * self.calibration.frequencies[layer].to(device)
+        angles = steps[..., None] * frequencies.to(device)
         rotation = torch.polar(torch.ones_like(angles), angles).mean(-2).to(mean.dtype)
         keys = bands(held.unwrapped_keys(), mean.shape[-1]).mT
         scores = ((mean * rotation) @ keys.conj()).real + (magnitude - mean.abs()) @ keys.abs()
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)
         return ((scores - centre) / spread.clamp(min=1e-6)).amax(2)
 
-    def _check_frequencies(self, held: CachedTokens) -> None:
+    def _check_frequencies(self, ours: Tensor, held: CachedTokens) -> None:
         """The scores are worked out for these, so not even allow_other_weights excuses others."""
         rope = held.layer_attention.rope
-        ours = self.calibration.frequencies[held.rule.layer]
         if rope and not (
             ours.shape == rope.frequencies.shape and ours.allclose(rope.frequencies.cpu(), 0.01, 1e-7)
         ):

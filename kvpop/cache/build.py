@@ -21,10 +21,15 @@ def page_spec(
     rules: Sequence[LayerRule],
     shape: ModelShape,
     dtype: torch.dtype,
-    heads: slice = _ALL_HEADS,
+    heads: slice | Sequence[slice] = _ALL_HEADS,
 ) -> PageSpec:
-    """Lay out a page for the layers of `rules`, or for some of their KV `heads`. The `policy` must be bound."""
-    layers = [_layer_slots(budget, rule, shape, dtype, heads) for rule in rules]
+    """Lay out a page for the layers of `rules`. The `policy` must be bound.
+
+    Args:
+        heads: Which KV heads it holds: the same of every layer, or a slice for each of `rules`.
+    """
+    slices = [heads] * len(rules) if isinstance(heads, slice) else heads
+    layers = [_layer_slots(budget, rule, shape, dtype, own) for rule, own in zip(rules, slices, strict=True)]
     # A policy's tensors are [layers, batch, ...].
     policy_state = {name: tensor[0, 0] for name, tensor in policy.new_state(1).items()}
     return PageSpec(layers, policy_state | _ENGINES[policy.eviction].own_state())
@@ -57,10 +62,11 @@ def _layer_slots(
 ) -> LayerSlots:
     # A sliding layer loses sight of its sinks, so it keeps none in full precision.
     sinks = 0 if rule.sliding_window else budget.sinks
+    kv_heads, head_dim = shape.heads[rule.layer]
     return LayerSlots(
-        sizes=rule.sizes(shape.kv_heads)[heads],
+        sizes=rule.sizes(kv_heads)[heads],
         window=min(rule.window, rule.capacity),
-        head_dim=shape.head_dim,
+        head_dim=head_dim,
         dtype=dtype,
         quantizer=None if budget.bits == FULL_PRECISION else Quantizer(budget.bits, sinks),
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvpop.cache.batch import Batch, Group
 from kvpop.cache.pool import Pool
+from kvpop.cache.rings import Rings
 from kvpop.kernels import EMPTY, Attention, PagedLayer, Requests, new_output, paged_chunk, paged_step
 from kvpop.policy import Eviction, Evictor, LayerRule, Tokens
 
@@ -66,12 +67,7 @@ class Engine:
         self.pool = pool
         self.layers = [self._paged_layer(index) for index in range(len(self.rules))]
         self._pending: list[_Unscored] = []
-        self._windows = torch.tensor([slots.window for slots in pool.spec.layers], device=device)
-        # Each is [layers, H]. Values lie as keys do, and positions as priorities.
-        self.first_rows = {
-            name: torch.tensor(pool.spec.first_rows(name), dtype=torch.int32, device=device)
-            for name in ("keys", "priorities")
-        }
+        self.rings = Rings(pool.spec, device)
         self.move(pool.pages)
 
     def move(self, pages: Tensor) -> None:
@@ -118,7 +114,8 @@ class Engine:
         new_tokens = _Unscored(*group.rows(call.keys, call.values, call.hidden))
         if requests.longest > 1:
             is_scored = self.rules[index].is_scored
-            priorities = self._score([new_tokens], group, first_index=index)[0] if is_scored else None
+            heads = call.keys.shape[1]
+            priorities = self._score([new_tokens], group, index)[0, :, :heads] if is_scored else None
             self._run(index, requests, call, priorities)
             return
 
@@ -132,11 +129,11 @@ class Engine:
     def _score_step(self, group: Group) -> None:
         """Score a step's pending tokens in all layers, and write the priorities into the rings."""
         requests = group.requests
-        priorities = self._score(self._pending, group, first_index=0)
+        priorities = self.rings.by_head(self._score(self._pending, group, first_index=0))
         # With a delay, this step's score belongs to an earlier token, which is still in the ring.
-        scored_position = requests.seen[:, None, None] - self.policy.delay
-        rows = self._ring_rows("priorities", slice(None), scored_position)
-        self._write("priorities", requests.page[:, None, None], rows, priorities, requests.count)
+        scored_position = requests.seen[:, None] - self.policy.delay
+        rows = self.rings.rows("priorities", slice(0, len(self.layers)), scored_position)
+        self._write("priorities", requests.page[:, None], rows, priorities, requests.count)
         self._pending.clear()
 
     def _run(self, index: int, requests: Requests, call: LayerCall, priorities: Tensor | None = None) -> None:
@@ -191,35 +188,29 @@ class Engine:
         # Filler repeats a row's last position.
         last_offset = requests.count[:, None, None] - 1
         offsets = torch.arange(requests.longest, device=seen.device).minimum(last_offset)
-        heads = new_tokens[0].keys.shape[2]
-        positions = (seen + offsets).clamp(min=0).int().expand(-1, heads, -1)
+        positions = (seen + offsets).clamp(min=0).int()
         counts = None if group.regular or requests.longest == 1 else requests.count
 
         layers = []
         for layer, new in enumerate(new_tokens, self.first_layer + indices.start):
             keys = new.keys.transpose(1, 2)
             values = new.values.transpose(1, 2)
-            layers.append(Tokens(layer, keys, values, positions, new.hidden, counts=counts))
+            each_head = positions.expand(keys.shape[:3])
+            layers.append(Tokens(layer, keys, values, each_head, new.hidden, counts=counts))
 
         if delay := self.policy.delay:
             # The first `delay` of the lagged tokens came before this call, and are still in the ring.
-            page = requests.page[:, None, None]
-            rows = self._ring_rows("keys", indices, positions[..., :delay] - delay)
-            ring_keys = self.pool.read("keys", page, rows)
-            ring_values = self.pool.read("values", page, rows)
+            earlier = positions[:, 0, :delay] - delay
+            ring_keys = self.rings.vectors(self.pool, "keys", indices, requests.page, earlier)
+            ring_values = self.rings.vectors(self.pool, "values", indices, requests.page, earlier)
             for tokens, earlier_keys, earlier_values in zip(layers, ring_keys, ring_values, strict=True):
                 lagged_keys = torch.cat([earlier_keys, tokens.keys[:, :, :-delay]], 2)
                 lagged_values = torch.cat([earlier_values, tokens.values[:, :, :-delay]], 2)
                 tokens.lagged = (lagged_keys, lagged_values)
         return layers
 
-    def _ring_rows(self, name: str, indices: slice, positions: Tensor) -> Tensor:
-        """Return a field's rows `[layers, R, H, n]` for tokens in the ring at `positions` `[R, H or 1, n]`."""
-        first_rows = self.first_rows[name][indices, None, :, None]
-        return first_rows + positions % self._windows[indices, None, None, None]
-
     def _write(self, name: str, page: Tensor, rows: Tensor, data: Tensor, count: Tensor) -> None:
-        """Write `data` `[layers, R, ...]`. A request whose `count` of tokens is 0 keeps what it had."""
+        """Write `data` `[layers or heads, R, ...]`. A request whose `count` of tokens is 0 keeps what it had."""
         stored = self.pool.read(name, page, rows)
         has_tokens = _by_request(count, stored) > 0
         self.pool.write(name, page, rows, data.to(stored.device).where(has_tokens, stored))

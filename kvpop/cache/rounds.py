@@ -51,7 +51,8 @@ class RoundsEngine(Engine):
         """Empty the `freed` `[R]` slots that the policy rates lowest, in each head of each request."""
         page = requests.page[:, None, None]
         rows = self._rows(index)
-        oldest_first = rows[:, :1] + self.pool.read("positions", page, rows).argsort(-1)
+        stored_positions = self.layers[index].view("positions")
+        oldest_first = rows[:, :1] + stored_positions[page, rows].argsort(-1)
         queries, query_positions = self._recent_queries(index, requests)
         cached = self._cached_tokens(index, requests, oldest_first, queries, query_positions)
 
@@ -59,7 +60,7 @@ class RoundsEngine(Engine):
         positions = cached.positions.gather(-1, worst_first)
         evicted = torch.arange(worst_first.shape[2]).to(freed) < freed[:, None, None]
         rows = oldest_first.gather(-1, worst_first)
-        self.pool.write("positions", page, rows, positions.masked_fill(evicted, EMPTY))
+        stored_positions[page, rows] = positions.masked_fill(evicted, EMPTY)
         if self.observer is not None:
             self.observer(cached.rule.layer, positions.where(evicted, EMPTY), cached.now.expand_as(positions))
 
@@ -69,8 +70,12 @@ class RoundsEngine(Engine):
         newest = requests.seen[:, None] - 1
         ring = torch.arange(size, device=newest.device)
         positions = (newest - (newest - ring) % max(1, size)).clamp(min=-1)
-        queries = self.pool.view("queries")[requests.page, index] if size else ring
+        queries = self._query_rings(index)[requests.page] if size else ring
         return queries, positions
+
+    def _query_rings(self, index: int) -> Tensor:
+        """Return a view `[pages, Hq, m, D]`. The policy's state has room for the widest heads of any layer."""
+        return self.pool.view("queries")[:, index, ..., : self.layers[index].slots.head_dim]
 
     def _note_queries(self, index: int, requests: Requests, queries: Tensor) -> None:
         """Enter `queries` `[R, longest, Hq, D]` in the policy's ring of them, or add to the attention received."""
@@ -80,7 +85,7 @@ class RoundsEngine(Engine):
         positions = requests.seen[:, None] + offsets
         if size := self.policy.queries:
             request, token = (is_real & (offsets >= count - size)).nonzero().T
-            rings = self.pool.view("queries")[:, index]
+            rings = self._query_rings(index)
             rings[requests.page[request], :, positions[request, token] % size] = queries[
                 request, token
             ].float()
@@ -89,27 +94,28 @@ class RoundsEngine(Engine):
             query_positions = positions.where(is_real, -1)
             cached = self._cached_tokens(index, requests, rows, queries.transpose(1, 2), query_positions)
             received = cached.received + cached.attention().mean(2).sum(2)
-            self.pool.write("priorities", requests.page[:, None, None], rows, received)
+            self.layers[index].view("priorities")[requests.page[:, None, None], rows] = received
 
     def _rows(self, index: int) -> Tensor:
         """Return the rows `[H, n]` of a layer's slots. Its heads are alike, and all slots are in full precision."""
-        first_rows = self.first_rows["priorities"][index, :, None]
-        return first_rows + torch.arange(self.layers[index].slots.sizes[0], device=first_rows.device)
+        sizes = self.layers[index].slots.sizes
+        return torch.arange(sum(sizes), device=self.pool.pages.device).view(len(sizes), -1)
 
     def _cached_tokens(
         self, index: int, requests: Requests, rows: Tensor, queries: Tensor, query_positions: Tensor
     ) -> CachedTokens:
         """Copy the tokens in `rows` `[R or none, H, n]` out of the pages, for the policy to rate."""
         page = requests.page[:, None, None]
+        layer = self.layers[index]
         return CachedTokens(
             rule=self.rules[index],
             layer_attention=self.attention[index],
             protected=requests.protected[:, None, None],
             now=requests.seen[:, None, None],
-            keys=self.pool.read("keys", page, rows),
-            values=self.pool.read("values", page, rows),
-            received=self.pool.read("priorities", page, rows),
-            positions=self.pool.read("positions", page, rows),
+            keys=layer.view("keys")[page, rows],
+            values=layer.view("values")[page, rows],
+            received=layer.view("priorities")[page, rows],
+            positions=layer.view("positions")[page, rows],
             queries=queries,
             query_positions=query_positions,
         )

@@ -89,7 +89,8 @@ class SavedCache:
                 version=int(self._header["format_version"]),
                 ropes=[attention.rope for attention in plan.attention],
                 head_sizes=[
-                    rule.sizes(plan.shape.kv_heads) if plan.policy.eviction.bounded else [] for rule in rules
+                    rule.sizes(heads.kv_heads) if plan.policy.eviction.bounded else []
+                    for rule, heads in zip(rules, plan.shape.heads, strict=True)
                 ],
             )
             return restored_sequences(plan, tensors, room)

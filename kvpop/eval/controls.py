@@ -53,13 +53,13 @@ class Planted(Evictor):
                 f"planted takes heads from 0 to this model's {shape.kv_heads}; got {self.heads}."
             )
         self._seed = seed
-        self._chosen = (torch.arange(shape.kv_heads) + seed) % shape.kv_heads < self.heads
+        self._chosen = [(torch.arange(count) + seed) % count < self.heads for count, _ in shape.heads]
 
     def score(self, tokens: Tokens) -> Tensor:
         positions = tokens.positions
         start, stop = self._fact
         in_fact = (positions >= start) & (positions < stop)
-        pinned = torch.where(self._chosen.to(positions.device), _PINNED, -_PINNED)[:, None]
+        pinned = torch.where(self._chosen[tokens.layer].to(positions.device), _PINNED, -_PINNED)[:, None]
         return torch.where(in_fact, pinned.double(), positions.double())
 
 

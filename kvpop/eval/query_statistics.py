@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from kvpop.baselines.triattention import QueryStatistics, bands
@@ -23,7 +24,7 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     identity = describe(model)
     decoder = model.get_decoder()
     sliding_windows = identity.shape.sliding_windows
-    frequencies = torch.stack(layer_frequencies(decoder, model_spec(model.config))).cpu()
+    frequencies = [each.cpu() for each in layer_frequencies(decoder, model_spec(model.config))]
     sums: list[Any] = [0] * len(sliding_windows)
     magnitudes: list[Any] = [0] * len(sliding_windows)
 
@@ -45,12 +46,18 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             positions = torch.arange(len(tokens), device=model.device)[None]
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
-    mean = torch.stack(sums) / count
-    magnitude = torch.stack(magnitudes) / count
+    mean = _stacked(sums) / count
+    magnitude = _stacked(magnitudes) / count
     check_finite(magnitude, model.dtype)
     origin = {
         "model": identity.name,
         "fingerprint": identity.fingerprint,
         "identity": identity.model_dump_json(),
     }
-    return QueryStatistics(mean, magnitude, frequencies, origin)
+    return QueryStatistics(mean, magnitude, _stacked(frequencies), origin)
+
+
+def _stacked(layers: list[Tensor]) -> Tensor:
+    """Stack each layer's `[..., bands]`, with zeros for the bands that it has fewer than others."""
+    most = max(each.shape[-1] for each in layers)
+    return torch.stack([functional.pad(each, (0, most - each.shape[-1])) for each in layers])

@@ -79,7 +79,8 @@ class FixedCache(Cache):
         sequences = self._session.sequences
         plan = self._session.plan
         if not sequences:
-            return torch.full((0, plan.shape.kv_heads, plan.budget.rules(plan.shape)[layer].capacity), EMPTY)
+            kv_heads = plan.shape.heads[layer].kv_heads
+            return torch.full((0, kv_heads, plan.budget.rules(plan.shape)[layer].capacity), EMPTY)
         heads = [head.T for head in sequences.heads("positions", range(len(self))[layer])]
         positions = pad_sequence(heads, padding_value=EMPTY).permute(2, 1, 0).long().contiguous()
         ages = sequences.rows.lengths.to(positions.device)[:, None, None] - positions

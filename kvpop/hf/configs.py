@@ -6,12 +6,12 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from kvpop.errors import KvpopError
-from kvpop.policy import LinearState, ModelShape
+from kvpop.policy import Heads, LinearState, ModelShape
 
 LINEAR = "linear_attention"
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
-_SIZES = {"head_dim", "num_attention_heads", "num_key_value_heads", "hidden_size", "sliding_window"}
+_SIZES = {"num_attention_heads", "hidden_size", "sliding_window"}
 
 
 def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
@@ -35,7 +35,9 @@ def declared(config: PretrainedConfig, name: str) -> Any:
 
 def shape_of(config: PretrainedConfig) -> ModelShape:
     text = config.get_text_config()
-    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+    # With "vision", only an image's tokens see ahead.
+    sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if sees_ahead or not getattr(text, "is_causal", True):
         raise KvpopError("This model attends in both directions. kvpop needs a causal one.")
     if not getattr(text, "rope_parameters", None) or config.is_encoder_decoder:
         raise unsupported(config, "it is no decoder with rotary positions")
@@ -51,15 +53,25 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise unsupported(config, f"it has layers of the kind {min(others)}")
     if set(kinds) == {LINEAR}:
         raise unsupported(config, "none of its layers keeps keys and values")
+    heads = tuple(_heads_of(text, index) for index, kind in enumerate(kinds) if kind != LINEAR)
     return ModelShape(
         query_heads=text.num_attention_heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        kv_heads=max(layer.kv_heads for layer in heads),
+        head_dim=max(layer.head_dim for layer in heads),
+        uneven_heads=heads if len(set(heads)) > 1 else (),
         hidden_size=text.hidden_size,
         sliding_windows=tuple(
             text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR
         ),
         linear=_linear_state(text, kinds.count(LINEAR)) if LINEAR in kinds else None,
+    )
+
+
+def _heads_of(text: PretrainedConfig, index: int) -> Heads:
+    layer = text.per_layer_config[index] if getattr(text, "per_layer_attributes", None) else text
+    return Heads(
+        kv_heads=getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
+        head_dim=getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads,
     )
 
 

@@ -25,6 +25,8 @@ _SMALL = {
     **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 32),
     **dict.fromkeys(["shared_expert_intermediate_size", "shared_intermediate_size"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["vocab_size_per_layer_input", "hidden_size_per_layer_input"], 32),
+    "top_k_experts": 2,
     **dict.fromkeys(["n_group", "topk_group"], 1),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     "sliding_window": _WINDOW,
@@ -97,9 +99,14 @@ def deinterleaved(vectors: Tensor, interleaved_dims: int) -> Tensor:
 
 
 def _small_config(config: PretrainedConfig) -> PretrainedConfig:
-    head_dim = shape_of(config).head_dim
+    head_dim = min(layer.head_dim for layer in shape_of(config).heads)
     small = copy.deepcopy(config.get_text_config())
     vars(small).pop("quantization_config", None)
+    if getattr(small, "per_layer_attributes", None):
+        small.per_layer_config = {
+            index: {name: value for name, value in own.items() if name not in _SMALL}
+            for index, own in small.to_dict()["per_layer_config"].items()
+        }
     for name, size in _SMALL.items():
         if full := getattr(small, name, None):
             # Some families give each layer its own.
@@ -159,8 +166,8 @@ def _examine(model: PreTrainedModel) -> Observed:
             config, "its layers do not each attend once, through transformers' attention interface"
         )
     cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
-    for call, held in zip(calls, cache.layers, strict=True):
-        plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
+    for call, held, heads in zip(calls, cache.layers, shape.heads, strict=True):
+        plain = call.keys.shape == call.values.shape == (1, heads.kv_heads, _TOKENS, heads.head_dim)
         if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):
             raise unsupported(
                 config, "its cache holds something other than the keys and values that it attends to"

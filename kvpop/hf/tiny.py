@@ -51,6 +51,14 @@ _HYBRID: dict[str, Any] = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_GEMMA4 = _SLIDING | {
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "vocab_size_per_layer_input": _SHAPE["vocab_size"],
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 30.0,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
@@ -67,6 +75,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4": {},
     "ministral": _SLIDING,
     "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma4_text": _GEMMA4,
     "gpt_oss": _SLIDING | _LOCAL_EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _HYBRID,

@@ -7,7 +7,7 @@ from kvpop.policy.evictor import Eviction, Evictor, PolicyState
 from kvpop.policy.identity import ModelIdentity
 from kvpop.policy.rounds import CachedTokens, RoundPolicy
 from kvpop.policy.rule import LayerRule
-from kvpop.policy.shape import LinearState, ModelShape
+from kvpop.policy.shape import Heads, LinearState, ModelShape
 from kvpop.policy.sizes import parse_bytes
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "CachedTokens",
     "Eviction",
     "Evictor",
+    "Heads",
     "LayerRule",
     "LinearState",
     "ModelIdentity",

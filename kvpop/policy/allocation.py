@@ -80,23 +80,29 @@ class Allocation:
 
     def slots(self, shape: ModelShape, mean: int, least: int) -> list[tuple[int, ...]]:
         """For each layer, each head's slots: `least` or more, and on average no more than `mean`."""
+        heads = [layer.kv_heads for layer in shape.heads]
         if len(self.shares) != shape.layers or any(
-            len(row) not in (1, shape.kv_heads) for row in self.shares
+            len(row) not in (1, count) for row, count in zip(self.shares, heads, strict=True)
         ):
+            counts = " or ".join(map(str, dict.fromkeys(heads)))
             raise KvpopError(
-                f"This allocation does not fit a model with {shape.layers} layers and {shape.kv_heads} KV heads. "
+                f"This allocation does not fit a model with {shape.layers} layers and {counts} KV heads. "
                 "Give a share for each layer, or for each head of each layer."
             )
         shares = self._shares_at(mean)
         sharing = {
-            layer: shares[layer] * (shape.kv_heads // len(shares[layer]))
+            layer: shares[layer] * (heads[layer] // len(shares[layer]))
             for layer in sharing_layers(shape, mean)
         }
         usual = fmean([share for row in sharing.values() for share in row] or [0])
+        if shape.uneven_heads and usual:
+            # A wide head's slots take more bytes, and no allocation may take more than even heads do.
+            widths = [shape.heads[layer].head_dim for layer, row in sharing.items() for _ in row]
+            usual = max(usual, fmean(chain(*sharing.values()), widths))
         return [
             tuple(least + int((mean - least) * share / usual + 1e-9) for share in sharing[layer])
             if layer in sharing and usual
-            else (mean,) * shape.kv_heads
+            else (mean,) * heads[layer]
             for layer in range(shape.layers)
         ]
 

@@ -9,7 +9,10 @@ from kvpop.policy.shape import ModelShape
 
 @dataclass
 class Tokens:
-    """Tokens of one layer, for a policy to score."""
+    """Tokens of one layer, for a policy to score.
+
+    Where layers differ in `kv_heads` or `head_dim`, a `Policy` gets the largest of each, filled up with zeros.
+    """
 
     layer: int
     """Its number, from 0."""

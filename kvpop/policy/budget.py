@@ -93,9 +93,12 @@ class Budget:
         return self.allocation is not None and self.protect_prompt is True
 
     def head_slots(self, shape: ModelShape) -> Tensor:
-        """Each head's slots `[layers, H]`, before any room is made for a prompt."""
+        """Each head's slots `[layers, H]`, before any room is made for a prompt. `H` is the most of any layer."""
         rules = replace(self, protect_prompt=False).rules(shape)
-        return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in rules])
+        rows = (rule.head_slots or () for rule in rules)
+        return torch.tensor(
+            [row + (rule.slots,) * (shape.kv_heads - len(row)) for row, rule in zip(rows, rules, strict=True)]
+        )
 
     def decay_spans(self, slots: Tensor, mean: int | None = None) -> Tensor:
         """Over how many tokens heads of `slots` apply their decay once.

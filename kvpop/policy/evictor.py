@@ -10,6 +10,7 @@ from kvpop.policy.allocation import Allocation
 from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.identity import ModelIdentity
+from kvpop.policy.padding import stacked_scores
 from kvpop.policy.shape import ModelShape
 
 # A policy's memory of a batch of sequences; every tensor is [layers, batch, ...].
@@ -76,9 +77,10 @@ class Evictor:
     def prioritize(self, layers: list[Tokens], state: PolicyState) -> Tensor:
         """Return finite float64 `[layers, batch, kv_heads, tokens]`, for consecutive layers.
 
+        A layer that has fewer heads than the result takes the first ones.
         It rebinds the entries of `state`, and never writes into them. By default it calls `score` for each layer.
         """
-        scores = torch.stack([self.score(tokens).double() for tokens in layers])
+        scores = stacked_scores([self.score(tokens).double() for tokens in layers])
         # Infinities mark protected and free slots, so scores stay finite. NaN ranks last.
         return scores.nan_to_num(nan=torch.finfo(torch.float64).min)
 

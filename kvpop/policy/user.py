@@ -17,6 +17,7 @@ from kvpop.errors import KvpopError
 from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
 from kvpop.policy.evictor import Evictor, PolicyState
+from kvpop.policy.padding import padded_tokens
 from kvpop.policy.shape import ModelShape
 
 
@@ -38,6 +39,7 @@ class UserEvictor(Evictor):
 
     def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
         self._layers = shape.layers
+        self._largest = (shape.kv_heads, shape.head_dim)
         self._zeros = {name: zeros.to(device) for name, zeros in self.user_policy.state(shape).items()}
         if any(zeros.any() for zeros in self._zeros.values()):
             raise KvpopError(
@@ -50,6 +52,7 @@ class UserEvictor(Evictor):
         }
 
     def prioritize(self, layers: list[Tokens], state: PolicyState) -> Tensor:
+        layers = [padded_tokens(tokens, *self._largest) for tokens in layers]
         layers = [
             replace(tokens, state={name: tensor[index] for name, tensor in state.items()})
             for index, tokens in enumerate(layers)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from kvpop.errors import KvpopError
 from kvpop.policy import Eviction, ModelShape, PolicyState
+from kvpop.policy.padding import padded
 
 ScorerKind = Literal["mlp", "mlstm", "streaming", "dms", "own"]
 DecayUnit = Literal["token", "budget"]
@@ -123,6 +124,11 @@ class Scorer(nn.Module):
         with torch.autocast(inputs.keys.device.type, enabled=False):
             return self.score(inputs, state).double()
 
+    def as_input(self, vectors: Tensor) -> Tensor:
+        """Give a layer's keys or values `[..., H, T, D]` the shape that the stacked weights are for."""
+        width = self.shape.head_dim if self.reads_vectors else 0
+        return padded(vectors[..., :width], self.shape.kv_heads, width)
+
     def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
         """What a score gains from its token's position, under decay `spans` `[L, H]`. Broadcasts to `[L, b, H, T]`."""
         return positions.new_zeros((1, 1, 1, 1), dtype=torch.float64)
@@ -133,18 +139,19 @@ class Scorer(nn.Module):
         The last `delay` tokens never leave the window, and get 0.
         """
         delay = self.config.delay
-        length = keys.shape[-2]
-        keys = keys.detach()[None]
-        values = values.detach()[None]
+        heads, length = keys.shape[1:3]
+        keys = self.as_input(keys.detach())[None]
+        values = self.as_input(values.detach())[None]
         lagged = (shift(keys, delay), shift(values, delay)) if delay else None
         inputs = ScorerInputs(slice(layer, layer + 1), keys, values, lagged, hidden.detach()[None])
-        scores = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0]
+        scores = self(inputs, self.new_state(1, keys.shape[1], keys.device))[0, :, :heads]
         return functional.pad(scores, (0, delay))[..., delay : delay + length]
 
     def aged(self, scores: Tensor, layer: int, spans: Tensor) -> Tensor:
         """Priorities from the `scores` `[b, H, S]` of whole sequences, under decay `spans` `[H]`."""
         positions = torch.arange(scores.shape[-1], device=scores.device)
-        return scores + self.aging(slice(layer, layer + 1), positions, spans[None].to(scores.device))[0]
+        aging = self.aging(slice(layer, layer + 1), positions, spans[None].to(scores.device))
+        return scores + aging[0, :, : scores.shape[1]]
 
 
 class DecayingScorer(Scorer):

@@ -31,7 +31,8 @@ _TOLERANCE = 5e-3
 class LayerScorer(nn.Module):
     """Scores one layer's tokens, each on its own. Subclass it; kvpop makes one for each layer, as `YourClass(shape)`.
 
-    `shape` has `kv_heads`, `head_dim` and `hidden_size`.
+    `shape` has `kv_heads`, `head_dim` and `hidden_size`. Where layers differ in the first two, it has the largest,
+    and keys and values are filled up with zeros.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:

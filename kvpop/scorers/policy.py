@@ -56,9 +56,11 @@ class ScorerPolicy(Evictor):
         hidden = [tokens.hidden for tokens in layers if tokens.hidden is not None]
         inputs = ScorerInputs(
             layers=slice(first.layer, first.layer + len(layers)),
-            keys=self._stack(tokens.keys for tokens in layers),
-            values=self._stack(tokens.values for tokens in layers),
-            lagged=(self._stack(k for k, _ in lagged), self._stack(v for _, v in lagged)) if lagged else None,
+            keys=self._vectors(tokens.keys for tokens in layers),
+            values=self._vectors(tokens.values for tokens in layers),
+            lagged=(self._vectors(k for k, _ in lagged), self._vectors(v for _, v in lagged))
+            if lagged
+            else None,
             hidden=self._stack(hidden) if self.scorer.reads_hidden else None,
             counts=None if first.counts is None else first.counts.to(self._device),
         )
@@ -66,6 +68,9 @@ class ScorerPolicy(Evictor):
         judged = first.positions[:, :1].to(self._device) - self.delay
         aging = self.scorer.aging(inputs.layers, judged, self._spans[inputs.layers])
         return (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
+
+    def _vectors(self, layers: Iterable[Tensor]) -> Tensor:
+        return self._stack(map(self.scorer.as_input, layers))
 
     def _stack(self, tensors: Iterable[Tensor]) -> Tensor:
         first, *rest = tensors

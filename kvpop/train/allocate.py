@@ -26,14 +26,20 @@ def share_slots(
     `damage` is as `DamagePass` gives it, for documents of up to `length`.
     """
     measured = damage.double().cpu().numpy()
+    heads = np.array([layer.kv_heads for layer in shape.heads])
     if by_layer:
-        measured = measured.mean(1, keepdims=True)
+        measured = measured.sum(1, keepdims=True) / heads[:, None, None, None]
+    # How many heads each row of the damage stands for, and what their slots cost beside the widest head's.
+    counts = heads[:, None] if by_layer else np.arange(shape.kv_heads) < heads[:, None]
+    costs = np.array([[layer.head_dim / shape.head_dim] for layer in shape.heads])
 
     def shares_at(budget: int) -> Rows | None:
         count = min(len(grid), 1 + bisect_left(grid, max(_REACH * budget // 2, mean)))
         ends = [*grid[:count], judged_length(grid[count - 1], length)]
         curves, choices = _curves(measured[..., :count, count - 1], ends)
-        return _best_shares(curves, choices, sharing_layers(shape, budget), budget)
+        layers = sharing_layers(shape, budget)
+        shares = _best_shares(curves / costs[..., None], choices, layers, counts * costs, budget)
+        return shares and tuple(row[:own] for row, own in zip(shares, heads, strict=True))
 
     # Past half of the length many heads would hold everything, which says nothing about longer texts.
     others = (round(mean * 2.0**power) for power in range(-_DOUBLINGS, _DOUBLINGS + 1))
@@ -52,8 +58,13 @@ def _curves(damage: np.ndarray, slots: list[int]) -> tuple[np.ndarray, np.ndarra
     return PchipInterpolator(np.log(slots), np.sqrt(falling), axis=-1)(np.log(choices)) ** 2, choices
 
 
-def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mean: int) -> Rows | None:
-    """Return each head's share, from its damage `curves` `[layers, H, choices]` with each of `choices` slots."""
+def _best_shares(
+    curves: np.ndarray, choices: np.ndarray, layers: list[int], weights: np.ndarray, mean: int
+) -> Rows | None:
+    """Return each head's share, from its damage `curves` `[layers, H, choices]` with each of `choices` slots.
+
+    The slots of the `layers` come to `mean`, on an average with these `weights` `[layers, H]`.
+    """
     if not layers:
         return None
 
@@ -65,7 +76,7 @@ def _best_shares(curves: np.ndarray, choices: np.ndarray, layers: list[int], mea
     dear = 100.0
     for _ in range(_BISECTIONS):
         middle = (cheap + dear) / 2
-        if slots_at(middle)[layers].mean() > mean:
+        if np.average(slots_at(middle)[layers], weights=weights[layers]) > mean:
             cheap = middle
         else:
             dear = middle

@@ -41,7 +41,7 @@ class DamagePass(DensePass):
     """Attends densely over one document. The gradient that reaches `probe` is the damage.
 
     That is `[layers, H, budgets, lengths]`: the mean over the queries from the mean budget on, had the document ended
-    at the `judged_length` of each budget in the grid.
+    at the `judged_length` of each budget in the grid. A head that a layer lacks has 0.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class DamagePass(DensePass):
                 by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)
                 costs = by_head.square() / 2
                 # Long documents do more harm for each token as it is, and must not also count for having more.
-                damage[:, index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
+                damage[: len(costs), index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
         return damage
 
 

@@ -105,8 +105,10 @@ class FeatureStore:
     def _bytes(self, length: int) -> int:
         shape = self.shape
         keys, values, hidden = self._widths
-        inputs = shape.layers * (shape.kv_heads * (keys + values) + hidden) * _INPUTS.itemsize
-        targets = sum(1 + len(age_bands(rule, length)) for rule in self._rules) * shape.kv_heads * 4
+        vectors = sum(heads * (min(dim, keys) + min(dim, values)) for heads, dim in shape.heads)
+        inputs = (vectors + shape.layers * hidden) * _INPUTS.itemsize
+        layers = zip(self._rules, shape.heads, strict=True)
+        targets = sum((1 + len(age_bands(rule, length))) * heads.kv_heads for rule, heads in layers) * 4
         return length * (inputs + targets) + shape.layers * _HEADER_BYTES
 
     def _path(self, tokens: Tensor) -> Path:

@@ -79,7 +79,12 @@ def one_call(model, engine, live, rng):
 
 @pytest.mark.parametrize(
     ("family", "allocation", "protections"),
-    [("llama", UNEVEN, [4]), ("gemma3_text", UNEVEN, [4]), ("qwen3", "even", [0, 4, 20])],
+    [
+        ("llama", UNEVEN, [4]),
+        ("gemma3_text", UNEVEN, [4]),
+        ("qwen3", "even", [0, 4, 20]),
+        ("gemma4_text", [[1, 4], [3]], [4]),
+    ],
 )
 @pytest.mark.parametrize("kind", ["mlp", "mlstm", "random", "streaming"])
 def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, protections, device, tmp_path):

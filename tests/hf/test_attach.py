@@ -203,7 +203,11 @@ def test_baselines_protect_the_prompt_by_their_own_default(model, name, kept):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("gemma4_text", {"global_head_dim": 32}, "differ in head_dim"),
+        (
+            "gemma4_text",
+            {"per_layer_config": {0: {"num_attention_heads": 4}}},
+            "differ in num_attention_heads",
+        ),
         ("gemma3n_text", {"num_kv_shared_layers": 2}, "borrow the keys"),
     ],
 )

@@ -206,7 +206,8 @@ def test_calibration_finds_the_queries_before_rotation(family):
     # With one token repeated, the first layer's query is the same everywhere until RoPE turns it.
     calibration = measure_queries(tiny_model(family), [torch.full((40,), 7)])
     assert_close(calibration.mean[0].abs(), calibration.magnitude[0])
-    assert calibration.frequencies[0, 0] == pytest.approx(1) and (calibration.frequencies[0].diff() < 0).all()
+    first = calibration.frequencies[0, :8]
+    assert first[0] == pytest.approx(1) and (first.diff() < 0).all()
     assert calibration.frequencies[1].any() == (family != "smollm3")
 
 

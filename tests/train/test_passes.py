@@ -44,7 +44,9 @@ def gradients(network, batch):
 def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, paper, device):
     method = {"hidden_state": False, "decay_unit": "token"} if paper else {}
     network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt, **method).to(device)
-    network.method.allocate(None if paper else UNEVEN)
+    heads = [layer.kv_heads for layer in network.identity.shape.heads]
+    uneven = Allocation.of([row[:count] for row, count in zip(UNEVEN.shares, heads, strict=True)])
+    network.method.allocate(None if paper else uneven)
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.method.sparse_pass(batch)
@@ -58,9 +60,11 @@ def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, pa
         prefilled = feed(model, cache, batch.input_ids, 41)
     steps = torch.arange(150)
     for layer in range(2):
-        dense = network.method.rules[layer].unevicted(torch.arange(150).expand(1, 2, 150))
+        dense = network.method.rules[layer].unevicted(torch.arange(150).expand(1, heads[layer], 150))
         ends = hard.ends.get((0, layer), dense)[0].cpu()
-        assert torch.equal(seen[layer], (steps <= steps[:, None]) & (steps[:, None] < ends[:, None]))
+        assert torch.equal(
+            seen[layer, : len(ends)], (steps <= steps[:, None]) & (steps[:, None] < ends[:, None])
+        )
         assert held(cache)[layer][0] == [steps[head == 150].tolist() for head in ends]
     expected = masked_logits(model, batch.input_ids, seen)
     for logits in (trained, prefilled, decoded):

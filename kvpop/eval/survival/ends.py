@@ -15,7 +15,10 @@ from kvpop.randomness import seed_generators
 
 @torch.no_grad()
 def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Tensor:
-    """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`."""
+    """For each token of `input_ids` `[S]`, the first query that no longer sees it: `[layers, kv_heads, S]`.
+
+    A layer with fewer heads than others has each of them several times.
+    """
     shape = shape_of(model.config)
     length = len(input_ids)
     # One more column, for the slots that held no token.
@@ -28,8 +31,9 @@ def token_ends(model: PreTrainedModel, plan: CachePlan, input_ids: Tensor) -> Te
     ends = ends[:, None].repeat(1, shape.kv_heads, 1)
 
     def note(layer: int, positions: Tensor, evicted_at: Tensor) -> None:
+        heads = torch.arange(shape.kv_heads) * positions.shape[1] // shape.kv_heads
         ends[layer].scatter_reduce_(
-            1, positions[0].long().cpu() % (length + 1), evicted_at[0].long().cpu(), "amin"
+            1, positions[0].long().cpu()[heads] % (length + 1), evicted_at[0].long().cpu()[heads], "amin"
         )
 
     seed_generators(plan.seed)
