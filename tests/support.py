@@ -82,10 +82,12 @@ def masked_logits(model, input_ids, seen, period=None, bits=16):
     """
     positions = torch.arange(input_ids.shape[1], device=input_ids.device)
     asked = positions[:, None]
-    indices = [index for index, layer in enumerate(model.get_decoder().layers) if hasattr(layer, "self_attn")]
+    spec = model_spec(model.config)
+    numbers = {layer.index: number for number, layer in enumerate(spec.layers)}
+    numbers |= {borrower.index: borrower.lender for borrower in spec.borrowers}
 
     def attention(module, query, keys, values, attention_mask, scaling, **kwargs):
-        layer, group = indices.index(module.layer_idx), query.shape[1] // keys.shape[1]
+        layer, group = numbers[module.layer_idx], query.shape[1] // keys.shape[1]
         if model.config.model_type == "glm4":
             order = [*range(0, 8, 2), *range(1, 8, 2), *range(8, 16)]
             query, keys = query[..., order], keys[..., order]

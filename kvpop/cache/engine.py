@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvpop.cache.batch import Batch, Group
 from kvpop.cache.pool import Pool
+from kvpop.cache.replay import Replay
 from kvpop.cache.rings import Rings
 from kvpop.kernels import EMPTY, Attention, PagedLayer, Requests, new_output, paged_chunk, paged_step
 from kvpop.policy import Eviction, Evictor, LayerRule, Tokens
@@ -24,6 +25,8 @@ class LayerCall(NamedTuple):
     values: Tensor
     hidden: Tensor
     out: Tensor
+    replays: list[Replay] | None = None
+    """Where to note the kernels' calls, if other layers will make them again."""
 
 
 class _Unscored(NamedTuple):
@@ -67,6 +70,8 @@ class Engine:
         self.pool = pool
         self.layers = [self._paged_layer(index) for index in range(len(self.rules))]
         self._pending: list[_Unscored] = []
+        # By a lender's index, its replays for each borrower that is still to come. The last one frees them.
+        self._loans: dict[int, list[list[Replay]]] = {}
         self.rings = Rings(pool.spec, device)
         self.move(pool.pages)
 
@@ -89,9 +94,37 @@ class Engine:
         dtype = self.layers[index].slots.dtype
         cast_query = query.to(dtype)
         call = LayerCall(cast_query, keys.to(dtype), values.to(dtype), hidden, out=new_output(cast_query))
+        borrowers = self.rules[index].borrowers
+        replays: list[Replay] = []
         for group in batch.groups:
-            self._advance(index, group.to(query.device), call)
+            lends_chunk = borrowers and group.requests.longest > 1
+            self._advance(
+                index, group.to(query.device), call._replace(replays=replays) if lends_chunk else call
+            )
+        if replays:
+            self._loans[index] = [replays] * borrowers
         return call.out.to(query.dtype)
+
+    def attend_borrowed(self, lender: int, query: Tensor, batch: Batch) -> Tensor:
+        """Attend to the tokens that the layer `lender` saw at each query, and change no page.
+
+        Call it once for each of the lender's borrowers, after its `attend` of the same `batch`. `query` and the result
+        are `[T, Hq, D]`.
+        """
+        index = lender - self.first_layer
+        layer = self.layers[index]
+        cast_query = query.to(layer.pages.device, layer.slots.dtype)
+        out = new_output(cast_query)
+        steps = [group for group in batch.groups if group.requests.longest == 1]
+        for group in steps:
+            # After a step, the page holds just what its query saw.
+            unused = cast_query.new_empty(len(query), len(layer.slots.sizes), layer.slots.head_dim)
+            requests = group.requests.to(out.device)
+            paged_step(layer._replace(eviction="frozen"), requests, cast_query, unused, unused, out)
+        if len(steps) < len(batch.groups):
+            for replay in self._loans[index].pop():
+                replay.attend(cast_query, out)
+        return out.to(query)
 
     def _paged_layer(self, index: int) -> PagedLayer:
         device = self.pool.pages.device
@@ -140,6 +173,8 @@ class Engine:
         """Evict, attend and write. Without `priorities` `[R, H, longest]`, the new tokens get 0."""
         layer = self.layers[index]
         if requests.longest == 1:
+            if call.replays is not None:
+                call.replays.append(Replay.before(layer, requests, call.keys, call.values))
             paged_step(layer, requests, call.query, call.keys, call.values, call.out)
             return
 
@@ -149,6 +184,8 @@ class Engine:
             priorities = call.out.new_zeros(size, dtype=layer.slots.fields["priorities"].dtype)
             delay = 0
         priorities = priorities.to(call.out.device)
+        if call.replays is not None:
+            call.replays.append(Replay.before(layer, requests, call.keys, call.values, priorities, delay))
         ends = paged_chunk(layer, requests, call.query, call.keys, call.values, call.out, priorities, delay)
 
         if self.observer is not None:

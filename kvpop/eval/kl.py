@@ -44,14 +44,23 @@ class TeacherForcing:
         length = self.input_ids.shape[1]
         sliding_windows = shape_of(self.model.config).sliding_windows
         positions = torch.arange(length, device=self.model.device)[None]
-        targets = []
+        targets: list[Tensor] = []
 
         def attend(
-            layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
+            layer: int,
+            query: Tensor,
+            keys: Tensor,
+            values: Tensor,
+            hidden: Tensor | None,
+            attention: Attention,
         ) -> Tensor:
             rule = LayerRule(layer, length, window, sliding_windows[layer])
             output, lse = rule.attend_densely(query, keys, values, attention)
-            targets.append(attention_target(query, keys, lse, attention, rule, _TARGET_EPSILON).overall)
+            target = attention_target(query, keys, lse, attention, rule, _TARGET_EPSILON).overall
+            if hidden is None:
+                targets[layer] = targets[layer].maximum(target.to(targets[layer].device))
+            else:
+                targets.append(target)
             return output
 
         with routed(self.model):

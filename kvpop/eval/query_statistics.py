@@ -29,16 +29,19 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     magnitudes: list[Any] = [0] * len(sliding_windows)
 
     def attend(
-        layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
+        layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, attention: Attention
     ) -> Tensor:
+        rule = LayerRule(layer, keys.shape[2], 1, sliding_windows[layer])
+        output = rule.attend_densely(query, keys, values, attention)[0]
+        if hidden is None:
+            return output
         angles = torch.arange(keys.shape[2])[:, None] * frequencies[layer]
         # Only the angle is undone: some RoPE variants also scale, and that belongs to the query.
         inverse_rotation = torch.polar(torch.ones_like(angles), -angles)
         unrotated = bands(query[0].cpu(), angles.shape[-1]) * inverse_rotation
         sums[layer] += unrotated.sum(1)
         magnitudes[layer] += unrotated.abs().sum(1)
-        rule = LayerRule(layer, keys.shape[2], 1, sliding_windows[layer])
-        return rule.attend_densely(query, keys, values, attention)[0]
+        return output
 
     count = 0
     with routed(model):

@@ -22,8 +22,23 @@ def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
 
 
 def layer_kinds(config: PretrainedConfig) -> list[str]:
-    """For each of the decoder's layers, transformers' name for the way it attends."""
+    """For each of the decoder's layers before any that borrow keys, transformers' name for the way it attends."""
     text = config.get_text_config()
+    return _all_kinds(text)[: text.num_hidden_layers - (declared(text, "num_kv_shared_layers") or 0)]
+
+
+def lenders_of(config: PretrainedConfig) -> tuple[int, ...]:
+    """For each layer that borrows keys and values, the number of its lender: the last of its kind that has some."""
+    text = config.get_text_config()
+    kinds = layer_kinds(config)
+    last = {kind: number for number, kind in enumerate(kind for kind in kinds if kind != LINEAR)}
+    borrowing = _all_kinds(text)[len(kinds) : text.num_hidden_layers]
+    if not set(borrowing) <= set(last):
+        raise unsupported(config, "some of its layers borrow keys and values that none of its layers keeps")
+    return tuple(last[kind] for kind in borrowing)
+
+
+def _all_kinds(text: PretrainedConfig) -> list[str]:
     usual = _SLIDING if declared(text, "sliding_window") else _FULL
     return declared(text, "layer_types") or [usual] * text.num_hidden_layers
 
@@ -43,8 +58,7 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise unsupported(config, "it is no decoder with rotary positions")
     if uneven := sorted(_SIZES & set(getattr(text, "per_layer_attributes", None) or ())):
         raise unsupported(config, f"its layers differ in {' and '.join(uneven)}")
-    if declared(text, "num_kv_shared_layers"):
-        raise unsupported(config, "some of its layers borrow the keys and values of others")
+    lenders = lenders_of(config)
     if declared(text, "kv_lora_rank"):
         raise unsupported(config, "its attention is latent")
     kinds = layer_kinds(config)
@@ -59,6 +73,7 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         kv_heads=max(layer.kv_heads for layer in heads),
         head_dim=max(layer.head_dim for layer in heads),
         uneven_heads=heads if len(set(heads)) > 1 else (),
+        lenders=lenders,
         hidden_size=text.hidden_size,
         sliding_windows=tuple(
             text.sliding_window if kind == _SLIDING else None for kind in kinds if kind != LINEAR

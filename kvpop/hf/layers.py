@@ -18,7 +18,7 @@ from kvpop.kernels import Attention, Rope
 def attending(decoder: PreTrainedModel) -> list[Any]:
     """The layers that keep keys and values. Everywhere else in kvpop, a layer's number counts only these."""
     kinds = layer_kinds(decoder.config)
-    return [layer for layer, kind in zip(decoder.layers, kinds, strict=True) if kind != LINEAR]
+    return [decoder.layers[index] for index, kind in enumerate(kinds) if kind != LINEAR]
 
 
 def weight_of(module: nn.Module, name: str) -> Tensor:

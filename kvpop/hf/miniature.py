@@ -146,6 +146,8 @@ def _examine(model: PreTrainedModel) -> Observed:
     decoder = model.get_decoder()
     tokens = torch.arange(1, _TOKENS + 1)[None]
     shape = shape_of(config)
+    # For each layer that attends, the number of the one whose keys it sees.
+    owners = [*range(shape.layers), *shape.lenders]
     dense = model(tokens, use_cache=True, output_hidden_states=True)
     AttentionInterface.register(_IMPLEMENTATION, _plain_attention)
     model.set_attn_implementation(_IMPLEMENTATION)
@@ -156,7 +158,7 @@ def _examine(model: PreTrainedModel) -> Observed:
         options = {
             "position_ids": positions,
             "attention_mask": mask,
-            "kvpop_notes": (calls, shape.sliding_windows),
+            "kvpop_notes": (calls, [shape.sliding_windows[owner] for owner in owners]),
         }
         return decoder(input_ids, use_cache=False, **options).last_hidden_state, calls
 
@@ -166,7 +168,9 @@ def _examine(model: PreTrainedModel) -> Observed:
             config, "its layers do not each attend once, through transformers' attention interface"
         )
     cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
-    for call, held, heads in zip(calls, cache.layers, shape.heads, strict=True):
+    for call, held, heads in zip(
+        calls[: shape.layers], cache.layers[: shape.layers], shape.heads, strict=True
+    ):
         plain = call.keys.shape == call.values.shape == (1, heads.kv_heads, _TOKENS, heads.head_dim)
         if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):
             raise unsupported(
@@ -179,16 +183,26 @@ def _examine(model: PreTrainedModel) -> Observed:
 
     # Alone, a token has the same hidden states at any position.
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
+    kinds = layer_kinds(config)
     layers = [
-        _observe_layer(config, call, frequencies_of(decoder, kind))
-        for call, kind in zip(pairs, layer_kinds(config), strict=True)
+        _observe_layer(config, call, frequencies_of(decoder, kinds[owner]))
+        for call, owner in zip(pairs, owners, strict=True)
     ]
+    for number, lender in enumerate(shape.lenders, shape.layers):
+        if layers[number] != layers[lender] or not _borrows(calls[number], calls[lender]):
+            raise unsupported(config, "its layers borrow keys and values in a way that kvpop does not know")
     raw = model.get_output_embeddings()(hidden)
     softcap = declared(config, "final_logit_softcapping")
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
-    return Observed(layers, scale, softcap)
+    return Observed(layers[: shape.layers], scale, softcap)
+
+
+def _borrows(call: _AttentionCall, lender: _AttentionCall) -> bool:
+    """Say whether only the query of a `call` differs from the `lender`'s."""
+    same_vectors = torch.equal(call.keys, lender.keys) and torch.equal(call.values, lender.values)
+    return same_vectors and call.attention.sink_logits is None and call.attention == lender.attention
 
 
 def _observe_layer(config: PretrainedConfig, call: _AttentionCall, frequencies: Tensor) -> ObservedLayer:

@@ -51,12 +51,15 @@ def find_smoothing(
 ) -> list[Smoothing | None]:
     """Return each layer's smoothing, or None if it needs none. `decode` runs the `decoder`, which must be routed."""
     found: list[Smoothing | None] = [None] * len(attention)
+    queries: list[list[Tensor]] = [[] for _ in attention]
     length = min(_TOKENS, spec.trained_length)
     positions = torch.arange(length, device=device)
     frequencies = layer_frequencies(decoder, spec)
 
     def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
-        found[layer] = fit_smoothing(query[0], keys[0], frequencies[layer])
+        # A lender's keys are fitted again with each borrower, to all the queries that meet them.
+        queries[layer].append(query[0].unflatten(0, (keys.shape[1], -1)))
+        found[layer] = fit_smoothing(torch.cat(queries[layer], 1).flatten(0, 1), keys[0], frequencies[layer])
         return _causal_attention(query, keys, values, attention[layer])
 
     # NumPy's legacy generator is frozen for good, and leaves the caller's random numbers alone.

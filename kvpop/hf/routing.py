@@ -20,7 +20,8 @@ IMPLEMENTATION = "kvpop"
 
 # (layer, query, keys, values, hidden, how it attends) to the output, shaped like the query.
 # The `Attention` has no sliding window or RoPE.
-Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor, Attention], Tensor]
+# A layer that borrows comes with its lender's number, keys and values, and None for `hidden`.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None, Attention], Tensor]
 
 
 @contextmanager
@@ -49,6 +50,10 @@ def install_hooks(decoder: PreTrainedModel, spec: ModelSpec, undo: ExitStack) ->
     for number, layer in enumerate(spec.layers):
         hook = partial(_pass_layer, number, layer.interleaved_dims)
         module = decoder.layers[layer.index].self_attn
+        undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+    for borrower in spec.borrowers:
+        hook = partial(_pass_lender, borrower.lender, spec.layers[borrower.lender].interleaved_dims)
+        module = decoder.layers[borrower.index].self_attn
         undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
     for number, index in enumerate(spec.linear_layers):
         module = decoder.layers[index]
@@ -102,6 +107,13 @@ def _pass_layer(
         **kwargs,
         "kvpop_layer": (number, args[0] if args else kwargs["hidden_states"], interleaved_dims),
     }
+
+
+def _pass_lender(
+    lender: int, interleaved_dims: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """As `_pass_layer`, for a layer that borrows."""
+    return args, {**kwargs, "kvpop_layer": (lender, None, interleaved_dims)}
 
 
 def routed_attention(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvpop.cache import Batch
 from kvpop.cache.history import Rows
@@ -354,17 +355,30 @@ def _attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    hidden: Tensor,
+    hidden: Tensor | None,
     _: object,
 ) -> Tensor:
     """Be a `routing.Attend`. `order` `[b, T]` lists each row's columns, the real ones first."""
-    tokens = [query.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), hidden]
-    if order is not None:
-        index = torch.arange(len(order), device=hidden.device)[:, None], order.to(hidden.device)
-        tokens = [each[index] for each in tokens]
-    flat_query, flat_keys, flat_values, flat_hidden = (each.flatten(0, 1) for each in tokens)
-    out = sequences.engine(layer).attend(layer, flat_query, flat_keys, flat_values, flat_hidden, batch)
-    out = out.unflatten(0, hidden.shape[:2])
-    if order is not None:
+    rows = len(keys)
+    width = keys.shape[2]
+    index = (
+        None if order is None else (torch.arange(rows, device=query.device)[:, None], order.to(query.device))
+    )
+
+    def flat(tokens: Tensor) -> Tensor:
+        return (tokens if index is None else tokens[index]).flatten(0, 1)
+
+    # transformers may give a borrower only the last queries, whose logits are asked for.
+    skipped = width - query.shape[2]
+    flat_query = flat((functional.pad(query, (0, 0, skipped, 0)) if skipped else query).transpose(1, 2))
+    engine = sequences.engine(layer)
+    if hidden is None:
+        out = engine.attend_borrowed(layer, flat_query, batch)
+    else:
+        flat_keys = flat(keys.transpose(1, 2))
+        flat_values = flat(values.transpose(1, 2))
+        out = engine.attend(layer, flat_query, flat_keys, flat_values, flat(hidden), batch)
+    out = out.unflatten(0, (rows, width))
+    if index is not None:
         out = torch.empty_like(out).index_put_(index, out)
-    return out.transpose(1, 2)
+    return out[:, skipped:].transpose(1, 2)

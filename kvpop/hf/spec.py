@@ -27,10 +27,21 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Borrower:
+    """A layer that attends to the keys and values of an earlier one, and in the same way."""
+
+    index: int
+    """Among all of the decoder's layers."""
+    lender: int
+    """Its number in `ModelSpec.layers`."""
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     shape: ModelShape
     """Its heads, their size, and the state of its linear layers."""
     layers: tuple[LayerSpec, ...]
+    borrowers: tuple[Borrower, ...]
     linear_layers: tuple[int, ...]
     """The indices of a hybrid's layers that keep a state in place of tokens."""
     trained_length: int
@@ -61,6 +72,7 @@ def model_spec(config: PretrainedConfig) -> ModelSpec:
     return ModelSpec(
         shape=shape,
         layers=tuple(layers),
+        borrowers=tuple(Borrower(index, lender) for index, lender in enumerate(shape.lenders, len(kinds))),
         linear_layers=tuple(index for index, kind in enumerate(kinds) if kind == LINEAR),
         trained_length=trained_length(config),
         rope_period=rope_period(config),

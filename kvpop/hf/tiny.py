@@ -52,6 +52,9 @@ _HYBRID: dict[str, Any] = {
     "linear_num_value_heads": 4,
 }
 _GEMMA4 = _SLIDING | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": _SLIDING["layer_types"] * 2,
     "global_head_dim": 32,
     "num_global_key_value_heads": 1,
     "attention_k_eq_v": True,
@@ -93,7 +96,7 @@ def tiny_config(family: str, **overrides: Any) -> PretrainedConfig:
 def tiny_model(
     family: str = "llama", seed: int = 0, dtype: torch.dtype = torch.float32, **overrides: Any
 ) -> PreTrainedModel:
-    """With two layers that attend. The same arguments give the same weights, whatever the library versions."""
+    """With two layers that keep keys. The same arguments give the same weights, whatever the library versions."""
     config = tiny_config(family, **overrides)
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(

@@ -79,7 +79,14 @@ class Budget:
         else:
             slots = self.allocation.slots(shape, self.slots, self.least(protected))
         return [
-            LayerRule(layer, max(heads), self.window, sliding_window, heads if len(set(heads)) > 1 else None)
+            LayerRule(
+                layer,
+                max(heads),
+                self.window,
+                sliding_window,
+                heads if len(set(heads)) > 1 else None,
+                shape.lenders.count(layer),
+            )
             for layer, (heads, sliding_window) in enumerate(zip(slots, shape.sliding_windows, strict=True))
         ]
 

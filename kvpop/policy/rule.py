@@ -35,6 +35,8 @@ class LayerRule:
     sliding_window: int | None = None
     head_slots: tuple[int, ...] | None = None
     """Each KV head's, where they differ. `slots` is then the largest."""
+    borrowers: int = 0
+    """How many later layers attend to this one's tokens."""
 
     def sizes(self, heads: int) -> list[int]:
         """The slots worth allocating to each of the layer's KV `heads`."""

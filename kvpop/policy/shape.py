@@ -37,6 +37,8 @@ class ModelShape:
     linear: LinearState | None = None
     uneven_heads: tuple[Heads, ...] = ()
     """Each layer's, if they differ. `kv_heads` and `head_dim` are then the largest."""
+    lenders: tuple[int, ...] = ()
+    """For each further layer, which has no keys and values of its own, the number of the one whose it borrows."""
 
     @model_serializer(mode="wrap")
     def _stored(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

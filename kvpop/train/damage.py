@@ -51,12 +51,22 @@ class DamagePass(DensePass):
         self.scorer = scorer
         self.budget = budget
         self.grid = grid
+        self._lent_scores: dict[tuple[int, int], Tensor] = {}
         size = (len(rules), scorer.shape.kv_heads, len(grid), len(grid))
         self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
 
     def _attend(self, document: LayerDocument) -> Tensor:
         with torch.no_grad():
             scores = self.scorer.score_sequence(document.rule.layer, *document.scorer_inputs)
+        if document.rule.borrowers:
+            self._lent_scores[document.key] = scores
+        return self._probed(document, scores)
+
+    def _borrow(self, document: LayerDocument) -> Tensor:
+        """A borrower's damage adds to its lender's."""
+        return self._probed(document, self._lent_scores[document.key])
+
+    def _probed(self, document: LayerDocument, scores: Tensor) -> Tensor:
         measure = partial(self._damage, document.rule, document.attention, scores)
         probe = self.probe[document.rule.layer]
         output = super()._attend(document)

@@ -43,14 +43,13 @@ class GatedPass(DensePass):
         if self.step is None:
             ends = rule.gated(priorities, positions, protected)
             self.evicted[key] = (ends < rule.unevicted(positions)).float().mean()
-            return document.attend(ends)[0]
+            return self._attend_under(document, ends)[0]
         logits = ((priorities + self._noise(document, self.step)) / _TEMPERATURE).float()
         logits = logits.masked_fill(positions < protected, UNGATED)
         closed = (-logits[..., : -rule.window]).sigmoid().sum(-1).mean() / logits.shape[-1]
         self.evicted.setdefault(key, closed)
-        return document.attend(
-            rule.unevicted(positions), Gates(logits, torch.zeros_like(logits), rule.window)
-        )[0]
+        gates = Gates(logits, torch.zeros_like(logits), rule.window)
+        return self._attend_under(document, rule.unevicted(positions), gates)[0]
 
     def _noise(self, document: LayerDocument, step: int) -> Tensor:
         """Draw logistic noise from the step and the tokens alone: resuming, recomputing and the rank change nothing."""

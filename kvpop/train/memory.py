@@ -130,7 +130,7 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     in_layer = run.tokens * (recomputed + 2 * itemsize * mlp + 8 * hidden)
     in_head = run.tokens * (16 * hidden + 24 * recipe.kl_top_k) + 12 * TOKENS_AT_ONCE * vocab
     in_head += full * (4 + itemsize) * hidden * vocab
-    return run.tokens * shape.layers * kept, max(in_layer, in_head)
+    return run.tokens * (shape.layers + len(shape.lenders)) * kept, max(in_layer, in_head)
 
 
 def _mlp_width(model: PretrainedConfig) -> int:

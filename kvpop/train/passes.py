@@ -3,6 +3,7 @@
 Each document of a batch is attended on its own, so nothing crosses a boundary between packed documents.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -29,9 +30,18 @@ class Features(NamedTuple):
     target: Tensor
     by_age: Tensor
 
+    def joined(self, borrower: "Features") -> "Features":
+        """Add a borrower's query heads to each group, in which the head that wants a token most decides."""
+        return self._replace(
+            target=self.target.maximum(borrower.target), by_age=self.by_age.maximum(borrower.by_age)
+        )
+
 
 class LayerDocument(NamedTuple):
-    """One document in one layer, on its way into attention: `[1, heads, S, D]`, and `hidden` `[1, S, C]`."""
+    """One document in one layer, on its way into attention: `[1, heads, S, D]`, and `hidden` `[1, S, C]`.
+
+    A layer that borrows has its lender's rule, keys and values, and an empty `hidden`.
+    """
 
     number: int
     rule: LayerRule
@@ -40,6 +50,10 @@ class LayerDocument(NamedTuple):
     values: Tensor
     hidden: Tensor
     attention: Attention
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.number, self.rule.layer
 
     @property
     def positions(self) -> Tensor:
@@ -72,19 +86,40 @@ class DensePass:
     def __init__(self, spans: list[Span], rules: list[LayerRule]) -> None:
         self.spans = spans
         self.rules = rules
+        self._lent: dict[tuple[int, int], tuple[Tensor, Gates | None]] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, attention: Attention
+        self,
+        layer: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        hidden: Tensor | None,
+        attention: Attention,
     ) -> Tensor:
         output = torch.zeros_like(query)
+        attend = self._borrow if hidden is None else self._attend
         for index, span in enumerate(self.spans):
             row = slice(span.row, span.row + 1)
             tokens = slice(span.start, span.stop)
             vectors = query[row, :, tokens], keys[row, :, tokens], values[row, :, tokens]
-            output[row, :, tokens] = self._attend(
-                LayerDocument(index, self.rules[layer], *vectors, hidden[row, tokens], attention)
+            own_hidden = query.new_empty(0) if hidden is None else hidden[row, tokens]
+            output[row, :, tokens] = attend(
+                LayerDocument(index, self.rules[layer], *vectors, own_hidden, attention)
             )
         return output
+
+    def _attend_under(
+        self, document: LayerDocument, ends: Tensor, gates: Gates | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Attend under these lifetimes and gates, as the layer's borrowers then will."""
+        if document.rule.borrowers:
+            self._lent.setdefault(document.key, (ends, gates))
+        return document.attend(ends, gates)
+
+    def _borrow(self, document: LayerDocument) -> Tensor:
+        lent = self._lent.get(document.key)
+        return document.attend(*lent)[0] if lent else DensePass._attend(self, document)
 
     def _attend(self, document: LayerDocument) -> Tensor:
         attention = document.attention
@@ -113,7 +148,12 @@ class FeaturePass(DensePass):
 
     def _attend(self, document: LayerDocument) -> Tensor:
         output, lse = document.attend_densely()
-        self.features[document.number, document.rule.layer] = document.features(lse, self.recipe)
+        self.features[document.key] = document.features(lse, self.recipe)
+        return output
+
+    def _borrow(self, document: LayerDocument) -> Tensor:
+        output, lse = document.attend_densely()
+        self.features[document.key] = self.features[document.key].joined(document.features(lse, self.recipe))
         return output
 
 
@@ -137,12 +177,13 @@ class SparsePass(DensePass):
         self.own_rules = [budget.rules(scorer.shape, protected) for protected in self.protected]
         self.ends: dict[tuple[int, int], Tensor] = {}
         self.features: dict[tuple[int, int], Features] = {}
+        self._borrowed: Counter[tuple[int, int]] = Counter()
         self._cutoffs: dict[tuple[int, int], Tensor] = {}
         self._decay_spans = budget.decay_spans(budget.head_slots(scorer.shape))
 
     def _attend(self, document: LayerDocument) -> Tensor:
         layer = document.rule.layer
-        key = (document.number, layer)
+        key = document.key
         rule = self.own_rules[document.number][layer]
         protected = self.protected[document.number]
         if not rule.is_scored and not self.targets:
@@ -158,15 +199,29 @@ class SparsePass(DensePass):
                 wider = rule.widened(self.recipe.gate_budget)
                 self.ends[key] = wider.top(priorities, document.positions, protected).ends
         gates = self._gates(rule, priorities, self._cutoffs[key], protected) if self.soft else None
-        output, lse = document.attend(self.ends[key], gates)
+        output, lse = self._attend_under(document, self.ends[key], gates)
         if self.targets and first_time:
-            with torch.no_grad():
-                lse = lse if self.recipe.lse == "sparse" else document.attend_densely()[1]
             if not self.scorer.reads_hidden:
                 # Every layer's features wait for the loss, and the hidden state is the largest.
                 document = document._replace(hidden=document.hidden.new_empty(0))
-            self.features[key] = document.features(lse, self.recipe)
+            self.features[key] = self._features(document, lse)
         return output
+
+    def _borrow(self, document: LayerDocument) -> Tensor:
+        if not self.targets:
+            return super()._borrow(document)
+        key = document.key
+        output, lse = document.attend(*self._lent[key])
+        # Any more calls are those of activation checkpointing.
+        if self._borrowed[key] < document.rule.borrowers:
+            self._borrowed[key] += 1
+            self.features[key] = self.features[key].joined(self._features(document, lse))
+        return output
+
+    @torch.no_grad()
+    def _features(self, document: LayerDocument, sparse_lse: Tensor) -> Features:
+        lse = sparse_lse if self.recipe.lse == "sparse" else document.attend_densely()[1]
+        return document.features(lse, self.recipe)
 
     def _gates(self, rule: LayerRule, priorities: Tensor, cutoffs: Tensor, protected: int) -> Gates:
         scaled = (priorities / self.recipe.gate_temperature).float()

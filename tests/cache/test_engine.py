@@ -28,7 +28,7 @@ def engine_in_dirty_memory(model, name, allocation, device):
     shape, loaded = shape_of(model.config), load_policy(name).allocated(allocation)
     budget = budget_of(loaded, shape, budget=BUDGET, window=WINDOW, protect_prompt=False)
     loaded.policy.bind(shape, budget, 0, torch.device(device))
-    layers = zip(model.model.layers, shape.sliding_windows, strict=True)
+    layers = zip(model.model.layers[: shape.layers], shape.sliding_windows, strict=True)
     attention = [Attention(layer.self_attn.scaling, sliding_window) for layer, sliding_window in layers]
     rules = budget.rules(shape)
     spec = page_spec(loaded.policy, budget, rules, shape, torch.float32)
@@ -66,7 +66,9 @@ def one_call(model, engine, live, rng):
     batch = Batch.of(Requests.of(**columns, longest=max(counts)), counts)
 
     def attend(layer, query, keys, values, hidden, _):
-        flat = (each[0].transpose(0, 1) for each in (query, keys, values))
+        flat = [each[0].transpose(0, 1) for each in (query, keys, values)]
+        if hidden is None:
+            return engine.attend_borrowed(layer, flat[0], batch).transpose(0, 1)[None]
         return engine.attend(layer, *flat, hidden[0], batch).transpose(0, 1)[None]
 
     ids, positions = (torch.tensor([[*each, 0]], device=model.device) for each in (text, positions))

@@ -208,7 +208,7 @@ def test_baselines_protect_the_prompt_by_their_own_default(model, name, kept):
             {"per_layer_config": {0: {"num_attention_heads": 4}}},
             "differ in num_attention_heads",
         ),
-        ("gemma3n_text", {"num_kv_shared_layers": 2}, "borrow the keys"),
+        ("gemma4_text", {"num_kv_shared_layers": 28}, "borrow keys and values that none"),
     ],
 )
 def test_layers_that_kvpop_cannot_hold_are_named(family, settings, reason):

@@ -76,6 +76,11 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
             )
             if max(counts) == 1:
                 ends = kernel("paged_step")(*arguments)
+                before = layer.pages.clone()
+                again = new_output(query)
+                frozen = layer._replace(eviction="frozen")
+                kernel("paged_step")(frozen, arguments[1], query, values, keys, again)
+                assert torch.equal(again, arguments[-1]) and torch.equal(layer.pages, before)
             else:
                 ends = kernel("paged_chunk")(*arguments, priorities.to(device), delay)
                 ends = [row[:, :count].tolist() for row, count in zip(ends, counts, strict=True)]

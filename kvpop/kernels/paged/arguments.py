@@ -76,7 +76,8 @@ class PagedLayer(NamedTuple):
     """int64 `[H]`, from `random_streams`. If given, the lowest `random_draws(stream, now, position)` loses."""
     eviction: str = "ranked"
     """`ranked` is the above. With `rounds`, the caller empties slots between calls, so that nobody loses a contest.
-    With `gated`, a token whose priority is below 0 is dropped, and the caller sees to it that the others fit."""
+    With `gated`, a token whose priority is below 0 is dropped, and the caller sees to it that the others fit.
+    With `frozen`, a step only attends: its token is already in the page, and the call's keys and values are unused."""
 
     def view(self, name: str) -> Tensor:
         """Return a slot field as `[pages, rows, ...]`, head after head."""

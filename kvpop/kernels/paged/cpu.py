@@ -30,7 +30,7 @@ def paged_step(
     call = _call(layer, requests, query, keys, values, out)
     quantizer = _cpu_quantizer(layer)
     logits = len(call.requests) * query.shape[1] * max(layer.slots.sizes)
-    share_tasks(cpu_step.step, call, quantizer, logits=logits)
+    share_tasks(cpu_step.step, call, quantizer, layer.eviction != "frozen", logits=logits)
 
 
 def paged_chunk(

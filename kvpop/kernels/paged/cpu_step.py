@@ -37,18 +37,19 @@ from kvpop.kernels.paged.rope import KINDS
 
 
 @compiled
-def step(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None) -> None:
+def step(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None, writes: bool) -> None:
     unscored = np.zeros(1, call.like_priorities.dtype)
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
         head = head_of(call, request, number)
-        if head.tokens:
+        if head.tokens and writes:
             ends = np.empty(len(head.positions) + 1, np.int32)
             rule = rule_of(call, head)
             admit_tokens(rule, head.priorities, head.positions, unscored, np.int64(0), ends[1:], ends[:1])
             write_vectors(call, quantizer, head)
+        if head.tokens:
             _attend(call, quantizer, head)
 
 

@@ -41,7 +41,8 @@ def paged_step(
     launch = _KernelLauncher(layer, requests, query, keys, values, out)
     with torch.cuda.device_of(query):
         registers = _ALL_REGISTERS if layer.slots.quantizer else {}
-        launch(enter_kernel, launch.heads, BLOCK=_SCANNED, **registers)
+        if layer.eviction != "frozen":
+            launch(enter_kernel, launch.heads, BLOCK=_SCANNED, **registers)
         rows, heads = launch.heads
         options = (_QUANTIZED_STEP_TILINGS if layer.slots.quantizer else _STEP_TILINGS).options(query)
         options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // heads))

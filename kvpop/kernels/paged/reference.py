@@ -31,6 +31,7 @@ def paged_chunk(
     window = layer.slots.window
     sliding_window = layer.attention.sliding_window or NO_SLIDING_WINDOW
     group = query.shape[1] // keys.shape[1]
+    writes = layer.eviction != "frozen"
     ends = torch.zeros_like(priorities, dtype=torch.int32)
     for row, count in enumerate(requests.count.tolist()):
         start = int(requests.start[row])
@@ -41,22 +42,23 @@ def paged_chunk(
             positions = fields["positions"]
             query_heads = slice(head * group, (head + 1) * group)
             attention = _attention_of(layer.attention, head, query_heads)
-            if not seen:
+            if writes and not seen:
                 positions.fill_(EMPTY)
             for index in range(count):
                 now = seen + index
                 token = start + index
-                ring = now % window
-                target = _target(
-                    layer, head, fields["priorities"].tolist(), positions.tolist(), now, protected
-                )
-                _move(layer, attention, fields, ring, target)
-                fields["keys"][ring] = keys[token, head]
-                fields["values"][ring] = values[token, head]
-                fields["priorities"][ring] = 0
-                positions[ring] = now
-                if now >= delay:
-                    fields["priorities"][(now - delay) % window] = priorities[row, head, index]
+                if writes:
+                    ring = now % window
+                    target = _target(
+                        layer, head, fields["priorities"].tolist(), positions.tolist(), now, protected
+                    )
+                    _move(layer, attention, fields, ring, target)
+                    fields["keys"][ring] = keys[token, head]
+                    fields["values"][ring] = values[token, head]
+                    fields["priorities"][ring] = 0
+                    positions[ring] = now
+                    if now >= delay:
+                        fields["priorities"][(now - delay) % window] = priorities[row, head, index]
 
                 visible = (positions != EMPTY) & (positions > now - sliding_window)
                 cached_keys, cached_values = _vectors(layer, attention, fields)
