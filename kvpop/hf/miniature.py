@@ -137,6 +137,10 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
         else:
             # Norms too, or one that follows RoPE would go unnoticed.
             weight.add_(torch.randn_like(weight) / 5)
+    for module in model.modules():
+        if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
+            # With random weights, sharper attention would blow rounding errors up from layer to layer.
+            module.scaling = min(module.scaling, module.head_dim**-0.5)
     return model
 
 

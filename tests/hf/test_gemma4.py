@@ -178,3 +178,15 @@ def test_recomputing_layers_changes_no_gradient(scorer):
         gradients.append([weight.grad for weight in network.scorer.parameters()])
     assert all(gradient.any() for gradient in gradients[0])
     torch.testing.assert_close(*gradients)
+
+
+def test_eval_and_plan_take_it(model):
+    texts = [{"text": " ".join(str(row * step**2) for step in range(60))} for row in (1, 2)]
+    settings = {"budget": BUDGET, "window": WINDOW, "length": 64, "protect_prompt": False}
+    report = kvpop.evaluate(model, ["streaming", "oracle"], data=texts, **settings)
+    assert {row.policy for row in report.rows if row.score > 0} >= {"streaming", "oracle"}
+    dense, fixed = kvpop.plan(model, length=64, budget=[BUDGET], bits=[16], window=WINDOW).sizes
+    assert dense.nbytes == (48 * 2 * 16 + 64 * 32) * 2 * 4
+    with attach(model, "streaming") as cache:
+        cache.prefill(tokens(5))
+        assert cache.nbytes == fixed.nbytes
