@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from kvpop.baselines.triattention import QueryStatistics, bands
@@ -23,21 +24,24 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
     identity = describe(model)
     decoder = model.get_decoder()
     sliding_windows = identity.shape.sliding_windows
-    frequencies = torch.stack(layer_frequencies(decoder, model_spec(model.config))).cpu()
+    frequencies = [each.cpu() for each in layer_frequencies(decoder, model_spec(model.config))]
     sums: list[Any] = [0] * len(sliding_windows)
     magnitudes: list[Any] = [0] * len(sliding_windows)
 
     def attend(
-        layer: int, query: Tensor, keys: Tensor, values: Tensor, _: Tensor, attention: Attention
+        layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None, attention: Attention
     ) -> Tensor:
+        rule = LayerRule(layer, keys.shape[2], 1, sliding_windows[layer])
+        output = rule.attend_densely(query, keys, values, attention)[0]
+        if hidden is None:
+            return output
         angles = torch.arange(keys.shape[2])[:, None] * frequencies[layer]
         # Only the angle is undone: some RoPE variants also scale, and that belongs to the query.
         inverse_rotation = torch.polar(torch.ones_like(angles), -angles)
         unrotated = bands(query[0].cpu(), angles.shape[-1]) * inverse_rotation
         sums[layer] += unrotated.sum(1)
         magnitudes[layer] += unrotated.abs().sum(1)
-        rule = LayerRule(layer, keys.shape[2], 1, sliding_windows[layer])
-        return rule.attend_densely(query, keys, values, attention)[0]
+        return output
 
     count = 0
     with routed(model):
@@ -45,12 +49,18 @@ def measure_queries(model: PreTrainedModel, documents: Iterable[Tensor]) -> Quer
             positions = torch.arange(len(tokens), device=model.device)[None]
             decoder(tokens[None].to(model.device), use_cache=False, **routing_arguments(attend, positions))
             count += len(tokens)
-    mean = torch.stack(sums) / count
-    magnitude = torch.stack(magnitudes) / count
+    mean = _stacked(sums) / count
+    magnitude = _stacked(magnitudes) / count
     check_finite(magnitude, model.dtype)
     origin = {
         "model": identity.name,
         "fingerprint": identity.fingerprint,
         "identity": identity.model_dump_json(),
     }
-    return QueryStatistics(mean, magnitude, frequencies, origin)
+    return QueryStatistics(mean, magnitude, _stacked(frequencies), origin)
+
+
+def _stacked(layers: list[Tensor]) -> Tensor:
+    """Stack each layer's `[..., bands]`, with zeros for the bands that it has fewer than others."""
+    most = max(each.shape[-1] for each in layers)
+    return torch.stack([functional.pad(each, (0, most - each.shape[-1])) for each in layers])

@@ -7,7 +7,7 @@ from transformers import PretrainedConfig
 
 from kvpop.errors import KvpopError
 from kvpop.hf.mamba import mamba_state
-from kvpop.policy import LinearState, ModelShape
+from kvpop.policy import Heads, LinearState, ModelShape
 
 LINEAR = "linear_attention"
 # Attention and Mamba side by side.
@@ -15,7 +15,7 @@ HYBRID = "hybrid"
 _STATELESS = ("mlp", "moe")
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
-_SIZES = {"head_dim", "num_attention_heads", "num_key_value_heads", "hidden_size", "sliding_window"}
+_SIZES = {"num_attention_heads", "hidden_size", "sliding_window"}
 
 
 class UnsupportedModelError(KvpopError):
@@ -30,7 +30,7 @@ def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
 
 
 def layer_kinds(config: PretrainedConfig) -> list[str]:
-    """For each of the decoder's layers, transformers' name for the way it attends."""
+    """For each of the decoder's layers before any that borrow keys, transformers' name for the way it attends."""
     text = config.get_text_config()
     if mamba_state(text):
         # Some of these families work it out from other settings.
@@ -61,14 +61,15 @@ def declared(config: PretrainedConfig, name: str) -> Any:
 
 def shape_of(config: PretrainedConfig) -> ModelShape:
     text = config.get_text_config()
-    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+    # With "vision", only an image's tokens see ahead.
+    sees_ahead = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if sees_ahead or not getattr(text, "is_causal", True):
         raise UnsupportedModelError("This model attends in both directions. kvpop needs a causal one.")
     if not (rope_settings(config) or mamba_state(text)) or config.is_encoder_decoder:
         raise unsupported(config, "it is neither a decoder with rotary positions nor a hybrid with Mamba")
     if uneven := sorted(_SIZES & set(getattr(text, "per_layer_attributes", None) or ())):
         raise unsupported(config, f"its layers differ in {' and '.join(uneven)}")
-    if declared(text, "num_kv_shared_layers"):
-        raise unsupported(config, "some of its layers borrow the keys and values of others")
+    lenders = lenders_of(config)
     if declared(text, "kv_lora_rank"):
         raise unsupported(config, "its attention is latent")
     if declared(text, "attention_hidden_size"):
@@ -81,15 +82,26 @@ def shape_of(config: PretrainedConfig) -> ModelShape:
         raise unsupported(config, f"it has layers of the kind {min(others)}")
     if not attending_indices(config):
         raise unsupported(config, "none of its layers keeps keys and values")
+    heads = tuple(_heads_of(text, index) for index in attending_indices(config))
     return ModelShape(
         query_heads=text.num_attention_heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
-        head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
+        kv_heads=max(layer.kv_heads for layer in heads),
+        head_dim=max(layer.head_dim for layer in heads),
+        uneven_heads=heads if len(set(heads)) > 1 else (),
+        lenders=lenders,
         hidden_size=text.hidden_size,
         sliding_windows=tuple(
             text.sliding_window if kinds[index] == _SLIDING else None for index in attending_indices(config)
         ),
         linear=_linear_state(text, len(linear)) if (linear := linear_indices(config)) else None,
+    )
+
+
+def _heads_of(text: PretrainedConfig, index: int) -> Heads:
+    layer = text.per_layer_config[index] if getattr(text, "per_layer_attributes", None) else text
+    return Heads(
+        kv_heads=getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
+        head_dim=getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads,
     )
 
 

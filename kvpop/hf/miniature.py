@@ -34,6 +34,8 @@ _SMALL = {
     **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 32),
     **dict.fromkeys(["shared_expert_intermediate_size", "shared_intermediate_size"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["vocab_size_per_layer_input", "hidden_size_per_layer_input"], 32),
+    "top_k_experts": 2,
     **dict.fromkeys(["n_group", "topk_group"], 1),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     **dict.fromkeys(["moe_shared_expert_intermediate_size", "moe_latent_size"], 32),
@@ -118,9 +120,14 @@ def deinterleaved(vectors: Tensor, interleaved_dims: int) -> Tensor:
 
 
 def _small_config(config: PretrainedConfig) -> PretrainedConfig:
-    head_dim = shape_of(config).head_dim
+    head_dim = min(layer.head_dim for layer in shape_of(config).heads)
     small = copy.deepcopy(config.get_text_config())
     vars(small).pop("quantization_config", None)
+    if getattr(small, "per_layer_attributes", None):
+        small.per_layer_config = {
+            index: {name: value for name, value in own.items() if name not in _SMALL}
+            for index, own in small.to_dict()["per_layer_config"].items()
+        }
     for name, size in _SMALL.items():
         if full := getattr(small, name, None):
             # Some families give each layer its own.
@@ -152,6 +159,10 @@ def _miniature(config: PretrainedConfig) -> PreTrainedModel:
             # Norms too, or one that follows RoPE would go unnoticed.
             weight.add_(torch.randn_like(weight) / 5)
     _skip_mamba(model)
+    for module in model.modules():
+        if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
+            # With random weights, sharper attention would blow rounding errors up from layer to layer.
+            module.scaling = min(module.scaling, module.head_dim**-0.5)
     return model
 
 
@@ -170,6 +181,8 @@ def _examine(model: PreTrainedModel) -> Observed:
     decoder = model.get_decoder()
     tokens = torch.arange(1, _TOKENS + 1)[None]
     shape = shape_of(config)
+    # For each layer that attends, the number of the one whose keys it sees.
+    owners = [*range(shape.layers), *shape.lenders]
     dense = model(tokens, use_cache=True, output_hidden_states=True)
     AttentionInterface.register(_IMPLEMENTATION, _plain_attention)
     model.set_attn_implementation(_IMPLEMENTATION)
@@ -180,12 +193,13 @@ def _examine(model: PreTrainedModel) -> Observed:
         options = {
             "position_ids": positions,
             "attention_mask": mask,
-            "kvpop_notes": (calls, shape.sliding_windows),
+            "kvpop_notes": (calls, [shape.sliding_windows[owner] for owner in owners]),
         }
         return decoder(input_ids, use_cache=False, **options).last_hidden_state, calls
 
     hidden, calls = run(tokens, tokens - 1)
-    attending = attending_indices(config)
+    first_borrower = len(layer_kinds(config))
+    attending = [*attending_indices(config), *range(first_borrower, first_borrower + len(shape.lenders))]
     if [call.module for call in calls] != [attention_of(decoder.layers[index]) for index in attending]:
         raise unsupported(
             config, "its layers do not each attend once, through transformers' attention interface"
@@ -193,6 +207,10 @@ def _examine(model: PreTrainedModel) -> Observed:
     cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
     for call, held in zip(calls, (cache.layers[index] for index in attending), strict=True):
         plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
+    owning = attending_indices(config)
+    for call, index, heads in zip(calls[: shape.layers], owning, shape.heads, strict=True):
+        held = cache.layers[index]
+        plain = call.keys.shape == call.values.shape == (1, heads.kv_heads, _TOKENS, heads.head_dim)
         if not (plain and _alike(call.keys[:, :, -1], held.keys[:, :, -1])):
             raise unsupported(
                 config, "its cache holds something other than the keys and values that it attends to"
@@ -206,12 +224,26 @@ def _examine(model: PreTrainedModel) -> Observed:
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
     frequencies = [frequencies_of(decoder, layer_kinds(config)[index]) for index in attending]
     layers = [_observe_layer(config, call, own) for call, own in zip(pairs, frequencies, strict=True)]
+    frequencies = [frequencies_of(decoder, layer_kinds(config)[index]) for index in owning]
+    layers = [
+        _observe_layer(config, call, frequencies[owner]) for call, owner in zip(pairs, owners, strict=True)
+    ]
+    for number, lender in enumerate(shape.lenders, shape.layers):
+        if layers[number] != layers[lender] or not _borrows(calls[number], calls[lender]):
+            raise unsupported(config, "its layers borrow keys and values in a way that kvpop does not know")
     raw = model.get_output_embeddings()(hidden)
     softcap = declared(config, "final_logit_softcapping")
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
     return Observed(layers, scale, softcap, frequencies)
+    return Observed(layers[: shape.layers], scale, softcap, frequencies)
+
+
+def _borrows(call: _AttentionCall, lender: _AttentionCall) -> bool:
+    """Say whether only the query of a `call` differs from the `lender`'s."""
+    same_vectors = torch.equal(call.keys, lender.keys) and torch.equal(call.values, lender.values)
+    return same_vectors and call.attention.sink_logits is None and call.attention == lender.attention
 
 
 def _observe_layer(config: PretrainedConfig, call: _AttentionCall, frequencies: Tensor) -> ObservedLayer:

@@ -72,6 +72,17 @@ _NEMOTRON_H: dict[str, Any] = {
     "moe_intermediate_size": 32,
     "moe_shared_expert_intermediate_size": 32,
 }
+_GEMMA4 = _SLIDING | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": _SLIDING["layer_types"] * 2,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "vocab_size_per_layer_input": _SHAPE["vocab_size"],
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 30.0,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen2": {},
@@ -88,6 +99,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4": {},
     "ministral": _SLIDING,
     "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma4_text": _GEMMA4,
     "gpt_oss": _SLIDING | _LOCAL_EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _HYBRID,
@@ -109,7 +121,7 @@ def tiny_config(family: str, **overrides: Any) -> PretrainedConfig:
 def tiny_model(
     family: str = "llama", seed: int = 0, dtype: torch.dtype = torch.float32, **overrides: Any
 ) -> PreTrainedModel:
-    """With two layers that attend. The same arguments give the same weights, whatever the library versions."""
+    """With two layers that keep keys. The same arguments give the same weights, whatever the library versions."""
     config = tiny_config(family, **overrides)
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(

@@ -79,7 +79,14 @@ class Budget:
         else:
             slots = self.allocation.slots(shape, self.slots, self.least(protected))
         return [
-            LayerRule(layer, max(heads), self.window, sliding_window, heads if len(set(heads)) > 1 else None)
+            LayerRule(
+                layer,
+                max(heads),
+                self.window,
+                sliding_window,
+                heads if len(set(heads)) > 1 else None,
+                shape.lenders.count(layer),
+            )
             for layer, (heads, sliding_window) in enumerate(zip(slots, shape.sliding_windows, strict=True))
         ]
 
@@ -93,9 +100,12 @@ class Budget:
         return self.allocation is not None and self.protect_prompt is True
 
     def head_slots(self, shape: ModelShape) -> Tensor:
-        """Each head's slots `[layers, H]`, before any room is made for a prompt."""
+        """Each head's slots `[layers, H]`, before any room is made for a prompt. `H` is the most of any layer."""
         rules = replace(self, protect_prompt=False).rules(shape)
-        return torch.tensor([rule.head_slots or (rule.slots,) * shape.kv_heads for rule in rules])
+        rows = (rule.head_slots or () for rule in rules)
+        return torch.tensor(
+            [row + (rule.slots,) * (shape.kv_heads - len(row)) for row, rule in zip(rows, rules, strict=True)]
+        )
 
     def decay_spans(self, slots: Tensor, mean: int | None = None) -> Tensor:
         """Over how many tokens heads of `slots` apply their decay once.

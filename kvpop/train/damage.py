@@ -41,7 +41,7 @@ class DamagePass(DensePass):
     """Attends densely over one document. The gradient that reaches `probe` is the damage.
 
     That is `[layers, H, budgets, lengths]`: the mean over the queries from the mean budget on, had the document ended
-    at the `judged_length` of each budget in the grid.
+    at the `judged_length` of each budget in the grid. A head that a layer lacks has 0.
     """
 
     def __init__(
@@ -51,12 +51,22 @@ class DamagePass(DensePass):
         self.scorer = scorer
         self.budget = budget
         self.grid = grid
+        self._lent_scores: dict[tuple[int, int], Tensor] = {}
         size = (len(rules), scorer.shape.kv_heads, len(grid), len(grid))
         self.probe = torch.zeros(size, device=batch.input_ids.device, requires_grad=True)
 
     def _attend(self, document: LayerDocument) -> Tensor:
         with torch.no_grad():
             scores = self.scorer.score_sequence(document.rule.layer, *document.scorer_inputs)
+        if document.rule.borrowers:
+            self._lent_scores[document.key] = scores
+        return self._probed(document, scores)
+
+    def _borrow(self, document: LayerDocument) -> Tensor:
+        """A borrower's damage adds to its lender's."""
+        return self._probed(document, self._lent_scores[document.key])
+
+    def _probed(self, document: LayerDocument, scores: Tensor) -> Tensor:
         measure = partial(self._damage, document.rule, document.attention, scores)
         probe = self.probe[document.rule.layer]
         output = super()._attend(document)
@@ -86,7 +96,7 @@ class DamagePass(DensePass):
                 by_head = change[0, :, self.budget.slots :].unflatten(0, (keys.shape[1], -1)).sum(1)
                 costs = by_head.square() / 2
                 # Long documents do more harm for each token as it is, and must not also count for having more.
-                damage[:, index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
+                damage[: len(costs), index] = torch.stack([costs[:, :count].mean(-1) for count in counts], -1)
         return damage
 
 

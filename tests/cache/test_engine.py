@@ -28,7 +28,7 @@ def engine_in_dirty_memory(model, name, allocation, device):
     shape, loaded = shape_of(model.config), load_policy(name).allocated(allocation)
     budget = budget_of(loaded, shape, budget=BUDGET, window=WINDOW, protect_prompt=False)
     loaded.policy.bind(shape, budget, 0, torch.device(device))
-    layers = zip(model.model.layers, shape.sliding_windows, strict=True)
+    layers = zip(model.model.layers[: shape.layers], shape.sliding_windows, strict=True)
     attention = [Attention(layer.self_attn.scaling, sliding_window) for layer, sliding_window in layers]
     rules = budget.rules(shape)
     spec = page_spec(loaded.policy, budget, rules, shape, torch.float32)
@@ -66,7 +66,9 @@ def one_call(model, engine, live, rng):
     batch = Batch.of(Requests.of(**columns, longest=max(counts)), counts)
 
     def attend(layer, query, keys, values, hidden, _):
-        flat = (each[0].transpose(0, 1) for each in (query, keys, values))
+        flat = [each[0].transpose(0, 1) for each in (query, keys, values)]
+        if hidden is None:
+            return engine.attend_borrowed(layer, flat[0], batch).transpose(0, 1)[None]
         return engine.attend(layer, *flat, hidden[0], batch).transpose(0, 1)[None]
 
     ids, positions = (torch.tensor([[*each, 0]], device=model.device) for each in (text, positions))
@@ -79,7 +81,12 @@ def one_call(model, engine, live, rng):
 
 @pytest.mark.parametrize(
     ("family", "allocation", "protections"),
-    [("llama", UNEVEN, [4]), ("gemma3_text", UNEVEN, [4]), ("qwen3", "even", [0, 4, 20])],
+    [
+        ("llama", UNEVEN, [4]),
+        ("gemma3_text", UNEVEN, [4]),
+        ("qwen3", "even", [0, 4, 20]),
+        ("gemma4_text", [[1, 4], [3]], [4]),
+    ],
 )
 @pytest.mark.parametrize("kind", ["mlp", "mlstm", "random", "streaming"])
 def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, protections, device, tmp_path):
