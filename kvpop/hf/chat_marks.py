@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
+
+from kvpop.errors import KvpopError
 
 _SYSTEM = "Kq7system"
 _TOOL = "kq7tool"
@@ -15,7 +17,11 @@ _ANSWER = "Charlie3"
 _TOOLS = [
     {
         "type": "function",
-        "function": {"name": _TOOL, "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
+        "function": {
+            "name": _TOOL,
+            "description": "A tool.",
+            "parameters": {"type": "object", "properties": {}},
+        },
     }
 ]
 # A template adds few tokens after the mark of a reply, such as those that open the model's thinking.
@@ -62,6 +68,13 @@ class ChatMarks:
         after_system = next(filter(ends_instructions, (before_question, before_reply)), ())
         return cls(after_system, before_reply)
 
+    def check_finds_system(self) -> None:
+        if not self.after_system:
+            raise KvpopError(
+                'protect_prompt="system" needs a tokenizer whose chat template puts the system message and the tools '
+                "first, and this model has none. Give protect_prompt a count of leading tokens."
+            )
+
     def system_length(self, tokens: Sequence[int]) -> int:
         """Count the leading tokens that hold the system message and the tools. Text that is no chat has none."""
         return _end_of_first(self.after_system, tokens)
@@ -80,14 +93,17 @@ def _message(role: str, content: str) -> dict[str, str]:
 def _render(tokenizer: Any, messages: list[dict[str, str]], tools: list[Any] | None = None) -> str:
     """Return nothing if the template refuses the chat, as some do a system message."""
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=True
+        )
     except TemplateError:
         return ""
 
 
 def _common(runs: list[list[int]]) -> tuple[int, ...]:
     """Return the beginning that all `runs` share."""
-    return tuple(commonprefix(runs))  # type: ignore[arg-type]
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*runs, strict=False))
+    return tuple(column[0] for column in columns)
 
 
 def _end_of_first(mark: tuple[int, ...], tokens: Sequence[int]) -> int:

@@ -32,6 +32,23 @@ def unsupported(config: PretrainedConfig, reason: str) -> KvpopError:
 def layer_kinds(config: PretrainedConfig) -> list[str]:
     """For each of the decoder's layers before any that borrow keys, transformers' name for the way it attends."""
     text = config.get_text_config()
+    borrowing = declared(text, "num_kv_shared_layers") or 0
+    kinds = _all_kinds(text)
+    return kinds[: text.num_hidden_layers - borrowing]
+
+
+def lenders_of(config: PretrainedConfig) -> tuple[int, ...]:
+    """For each layer that borrows keys and values, the number of its lender: the last of its kind that has some."""
+    text = config.get_text_config()
+    kinds = layer_kinds(config)
+    last = {kinds[index]: number for number, index in enumerate(attending_indices(config))}
+    borrowing = _all_kinds(text)[len(kinds) : text.num_hidden_layers]
+    if not set(borrowing) <= set(last):
+        raise unsupported(config, "some of its layers borrow keys and values that none of its layers keeps")
+    return tuple(last[kind] for kind in borrowing)
+
+
+def _all_kinds(text: PretrainedConfig) -> list[str]:
     if mamba_state(text):
         # Some of these families work it out from other settings.
         return text.layer_types
@@ -142,3 +159,9 @@ def trained_length(config: PretrainedConfig) -> int:
 def rope_period(config: PretrainedConfig) -> int | None:
     """`Rope.period`. None for a model that changes its frequencies, which is stopped at its `rope_limit` instead."""
     return None if rope_limit(config) else min(max(2, trained_length(config) // 2 * 2), 2**30)
+
+
+def mlp_width(text: PretrainedConfig) -> int:
+    """Return the summed width of the experts that one token passes."""
+    width = getattr(text, "moe_intermediate_size", None) or text.intermediate_size
+    return width * (getattr(text, "num_experts_per_tok", None) or 1)

@@ -205,8 +205,6 @@ def _examine(model: PreTrainedModel) -> Observed:
             config, "its layers do not each attend once, through transformers' attention interface"
         )
     cache = next(dense[name] for name in CACHE_ARGUMENTS if name in dense)
-    for call, held in zip(calls, (cache.layers[index] for index in attending), strict=True):
-        plain = call.keys.shape == call.values.shape == (1, shape.kv_heads, _TOKENS, shape.head_dim)
     owning = attending_indices(config)
     for call, index, heads in zip(calls[: shape.layers], owning, shape.heads, strict=True):
         held = cache.layers[index]
@@ -222,8 +220,6 @@ def _examine(model: PreTrainedModel) -> Observed:
 
     # Alone, a token has the same hidden states at any position.
     _, pairs = run(torch.ones(2, 1, dtype=torch.int64), torch.tensor([[0], [_TOKENS]]))
-    frequencies = [frequencies_of(decoder, layer_kinds(config)[index]) for index in attending]
-    layers = [_observe_layer(config, call, own) for call, own in zip(pairs, frequencies, strict=True)]
     frequencies = [frequencies_of(decoder, layer_kinds(config)[index]) for index in owning]
     layers = [
         _observe_layer(config, call, frequencies[owner]) for call, owner in zip(pairs, owners, strict=True)
@@ -236,7 +232,6 @@ def _examine(model: PreTrainedModel) -> Observed:
     scale = 1.0 if softcap else float(f"{(dense.logits / raw).median():.5g}")
     if not _alike(soft_capped(raw * scale, softcap), dense.logits):
         raise unsupported(config, "it changes its logits in a way that kvpop does not know")
-    return Observed(layers, scale, softcap, frequencies)
     return Observed(layers[: shape.layers], scale, softcap, frequencies)
 
 

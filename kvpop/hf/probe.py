@@ -4,12 +4,13 @@ A bias or a large channel comes from the weights and shows on any tokens. So the
 every policy alike.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from numpy.random import RandomState
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvpop.hf.layers import layer_attention, layer_devices, layer_frequencies
@@ -18,7 +19,7 @@ from kvpop.hf.spec import ModelSpec, model_spec
 from kvpop.kernels import Attention, Rope, Smoothing
 from kvpop.kernels.paged.arguments import NO_PERIOD
 
-_TOKENS = 64
+PROBE_TOKENS = 64
 # The first tokens are attention sinks, with keys like no others.
 _SKIPPED = 4
 # Low ids are common pieces of words in most tokenizers, and high ones may never have been trained.
@@ -41,6 +42,44 @@ def needs_smoothing(model: PreTrainedModel) -> bool:
         return any(find_smoothing(decoder.forward, decoder, spec, attention, devices[0]))
 
 
+class SmoothingFit:
+    """Attends in the pass's place, and leaves each layer's smoothing in `found`, or None if it needs none."""
+
+    def __init__(self, attention: Sequence[Attention], frequencies: Sequence[Tensor]) -> None:
+        self.found: list[Smoothing | None] = [None] * len(attention)
+        self._attention = attention
+        self._frequencies = frequencies
+        self._queries: list[list[Tensor]] = [[] for _ in attention]
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+        """The vectors and the result are `[1, heads, T, D]`. A borrower gives its lender's number, keys and values."""
+        # A lender's keys are fitted again with each borrower, to all the queries that meet them.
+        self._queries[layer].append(query[0].unflatten(0, (keys.shape[1], -1)))
+        queries = torch.cat(self._queries[layer], 1).flatten(0, 1)
+        self.found[layer] = fit_smoothing(queries, keys[0], self._frequencies[layer])
+        return _causal_attention(query, keys, values, self._attention[layer])
+
+
+def probe_tokens(spec: ModelSpec, vocab_size: int) -> Tensor:
+    """Return the tokens of the pass, `[T]`."""
+    # NumPy's legacy generator is frozen for good, and leaves the caller's random numbers alone.
+    ids = RandomState(0).randint(min(vocab_size, _HIGHEST_ID), size=min(PROBE_TOKENS, spec.trained_length))
+    return torch.tensor(ids, device="cpu")
+
+
+@contextmanager
+def muted(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Make recurrent `blocks` add nothing. A server has no state for them yet, and must find what `attach` finds."""
+
+    def mute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return torch.zeros_like(output)
+
+    with ExitStack() as undo:
+        for block in blocks:
+            undo.enter_context(block.register_forward_hook(mute))
+        yield
+
+
 @torch.no_grad()
 def find_smoothing(
     decode: Callable[..., Any],
@@ -50,26 +89,12 @@ def find_smoothing(
     device: torch.device,
 ) -> list[Smoothing | None]:
     """Return each layer's smoothing, or None if it needs none. `decode` runs the `decoder`, which must be routed."""
-    found: list[Smoothing | None] = [None] * len(attention)
-    queries: list[list[Tensor]] = [[] for _ in attention]
-    length = min(_TOKENS, spec.trained_length)
-    positions = torch.arange(length, device=device)
-    frequencies = layer_frequencies(decoder, spec)
-
-    def attend(layer: int, query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
-        # A lender's keys are fitted again with each borrower, to all the queries that meet them.
-        queries[layer].append(query[0].unflatten(0, (keys.shape[1], -1)))
-        found[layer] = fit_smoothing(torch.cat(queries[layer], 1).flatten(0, 1), keys[0], frequencies[layer])
-        return _causal_attention(query, keys, values, attention[layer])
-
-    # NumPy's legacy generator is frozen for good, and leaves the caller's random numbers alone.
-    ids = RandomState(0).randint(min(decoder.config.vocab_size, _HIGHEST_ID), size=(1, length))
-    decode(
-        input_ids=torch.tensor(ids, device=device),
-        use_cache=False,
-        **routing_arguments(attend, positions[None]),
-    )
-    return found
+    fit = SmoothingFit(attention, layer_frequencies(decoder, spec))
+    tokens = probe_tokens(spec, decoder.config.vocab_size).to(device)
+    positions = torch.arange(len(tokens), device=device)
+    with muted(module for module in decoder.modules() if hasattr(module, "A_log")):
+        decode(input_ids=tokens[None], use_cache=False, **routing_arguments(fit.attend, positions[None]))
+    return fit.found
 
 
 def fit_smoothing(query: Tensor, keys: Tensor, frequencies: Tensor) -> Smoothing | None:

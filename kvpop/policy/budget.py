@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor
@@ -15,20 +15,23 @@ from kvpop.policy.shape import ModelShape
 
 _TEXT_PROMPT = 64
 MOST_SLOTS = 2**48
+SYSTEM: Final = "system"
+Protection = bool | int | Literal["system"]
 
 
 @dataclass(frozen=True)
 class Budget:
     """`slots` tokens a KV head: the first `sinks`, the newest `window`, and the best of the rest.
 
-    `protect_prompt` also keeps the whole prompt (True) or that many leading tokens. With an `allocation`,
-    `slots` is the mean over layers and heads. Below 16 `bits`, the slots after the window and the sinks are quantized.
+    `protect_prompt` also keeps the whole prompt (True), its system message, or that many leading tokens. With an
+    `allocation`, `slots` is the mean over layers and heads. Below 16 `bits`, the slots after the window and the sinks
+    are quantized.
     """
 
     slots: int
     sinks: int = 4
     window: int = 32
-    protect_prompt: bool | int = False
+    protect_prompt: Protection = False
     allocation: Allocation | None = None
     bits: int = FULL_PRECISION
 
@@ -44,9 +47,11 @@ class Budget:
             raise KvpopError(f"bits must be 16 (the model's own dtype), 8 or 4; got {self.bits!r}.")
         if self.slots > MOST_SLOTS:
             raise KvpopError(f"No memory could hold a budget of {self.slots} slots. Lower it.")
-        if not isinstance(self.protect_prompt, Integral) or self.protect_prompt < 0:
+        is_count = isinstance(self.protect_prompt, Integral) and int(self.protect_prompt) >= 0
+        if not is_count and self.protect_prompt != SYSTEM:
             raise KvpopError(
-                f"protect_prompt must be true, false or a count of leading tokens; got {self.protect_prompt!r}."
+                "protect_prompt must be true, false, system or a count of leading tokens; "
+                f"got {self.protect_prompt!r}."
             )
         if self.slots <= self.sinks + self.window:
             raise KvpopError(
@@ -95,9 +100,14 @@ class Budget:
         return min(self.slots, max(protected, self.protected(0)) + self.window + 1)
 
     @property
+    def protects_each_its_own(self) -> bool:
+        """Whether the count of protected tokens depends on the prompt."""
+        return self.protect_prompt is True or self.protect_prompt == SYSTEM
+
+    @property
     def sized_by_prompt(self) -> bool:
         """Whether a head's slots depend on the prompt's length, so that rows of one cache affect each other."""
-        return self.allocation is not None and self.protect_prompt is True
+        return self.allocation is not None and self.protects_each_its_own
 
     def head_slots(self, shape: ModelShape) -> Tensor:
         """Each head's slots `[layers, H]`, before any room is made for a prompt. `H` is the most of any layer."""
@@ -116,13 +126,19 @@ class Budget:
         return slots * (slots / (mean or self.slots)).clamp(min=1)
 
     def protected(self, prompt_length: int | None) -> int:
-        """How many leading tokens are never evicted. Plain text (None) has no prompt: its opening stands in."""
+        """Count the leading tokens that are never evicted.
+
+        Args:
+            prompt_length: Under `SYSTEM`, that of the system message. Plain text (None) has no prompt: its opening
+                stands in.
+        """
         if prompt_length is None:
             prompt_length = min(_TEXT_PROMPT, (self.slots - self.window) // 2)
-        count = prompt_length if self.protect_prompt is True else int(self.protect_prompt)
+        count = prompt_length if self.protects_each_its_own else int(self.protect_prompt)
         if count > self.slots - self.window:
+            what = "system message" if self.protect_prompt == SYSTEM else "prompt"
             raise KvpopError(
-                f"A protected prompt of {count} tokens does not fit a budget of {self.slots} with a window of "
+                f"A protected {what} of {count} tokens does not fit a budget of {self.slots} with a window of "
                 f"{self.window}. Raise budget to at least {count + self.window}, or memory to match, or set "
                 f"protect_prompt to false or to a count of at most {self.slots - self.window} leading tokens."
             )

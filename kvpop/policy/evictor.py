@@ -53,6 +53,8 @@ class Evictor:
     allocation: Allocation | None = None
 
     eviction = Eviction.RANKED
+    reads_hidden = False
+    """Whether it needs `Tokens.hidden`."""
     delay: int = 0
     """A token's priority arrives this many tokens after the token does."""
 

@@ -28,6 +28,7 @@ class UserEvictor(Evictor):
         self.sinks = policy.sinks
         self.window = policy.window
         self.protect_prompt = policy.protect_prompt
+        self.reads_hidden = True
         # Now, since `score` may keep notes in its attributes.
         self._contents = _describe_contents(policy)
 

@@ -19,6 +19,7 @@ class ScorerPolicy(Evictor):
         self.scorer = scorer
         self.delay = scorer.config.delay
         self.eviction = scorer.eviction
+        self.reads_hidden = scorer.reads_hidden
         self.budget = defaults.slots
         self.sinks = defaults.sinks
         self.window = defaults.window

@@ -8,18 +8,6 @@ from kvpop.errors import KvpopError
 ARCHITECTURE = "KvpopForCausalLM"
 NAME = "kvpop"
 TESTED_VLLM = "0.36.0"
-# vLLM's own classes for a model that a user may mean to give kvpop.
-_DENSE = (
-    "Transformers",
-    "TransformersMoE",
-    "TransformersMultiModal",
-    "Llama",
-    "Qwen2",
-    "Qwen3",
-    "Mistral",
-    "Phi3",
-    "Gemma3",
-)
 
 
 def check_vllm() -> None:
@@ -65,9 +53,9 @@ def register() -> None:
 
     if ARCHITECTURE in MODELS_CONFIG_MAP:
         return
+    for architecture in ModelRegistry.get_supported_archs():
+        MODELS_CONFIG_MAP[architecture] = NotDense(MODELS_CONFIG_MAP.get(architecture))
     MODELS_CONFIG_MAP[ARCHITECTURE] = Startup
-    for family in _DENSE:
-        MODELS_CONFIG_MAP.setdefault(f"{family}ForCausalLM", NotDense)
     try:
         check_vllm()
     except KvpopError:

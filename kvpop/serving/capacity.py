@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
+from kvpop.hf.configs import mlp_width
 from kvpop.serving.settings import Service
 
 # vLLM gives its first page to no request.
@@ -24,28 +25,25 @@ _SAMPLING_BYTES_A_LOGIT = 32
 
 @dataclass(frozen=True)
 class Demand:
-    """The bytes of one rank's part of a `page`, and how many pages a request may hold at once."""
+    """The bytes that a request takes on one rank: its part of a `page`, with a hybrid's recurrent state."""
 
     page: int
-    pages_a_request: int
 
     @classmethod
-    def of(cls, service: Service, ranks: int, prefix_caching: bool) -> "Demand":
+    def of(cls, service: Service, ranks: int) -> "Demand":
         # Every rank allocates as much as the one with the largest heads.
-        page = max(service.layout(rank, ranks).nbytes for rank in range(ranks))
-        # With prefix caching, a request goes on in a copy of its page.
-        return cls(page, 2 if prefix_caching else 1)
+        slots = max(service.layout(rank, ranks).nbytes for rank in range(ranks))
+        return cls(slots + service.shape.linear_bytes(service.dtype.itemsize) // ranks)
 
     def requests_in(self, memory: int, extra_a_request: int = 0) -> int:
-        """How many requests fit in `memory` bytes, if each takes `extra_a_request` beside its pages."""
-        request = self.pages_a_request * self.page + extra_a_request
-        return max(0, memory - _NULL_PAGES * self.page) // request
+        """How many requests fit in `memory` bytes, if each takes `extra_a_request` beside its page."""
+        return max(0, memory - _NULL_PAGES * self.page) // (self.page + extra_a_request)
 
     def check_one_fits(self, memory: int, source: str, fix: str) -> None:
         """`source` says where `memory` comes from, and `fix` how to get more."""
         if self.requests_in(memory):
             return
-        pages = _NULL_PAGES + self.pages_a_request
+        pages = _NULL_PAGES + 1
         raise KvpopError(
             f"Not even one request fits. vLLM needs {pages} pages of {self.page / 1e6:,.2f} MB for it, and {source} "
             f"leaves {max(0, memory) / 1e6:,.2f} MB. Lower --budget, --memory or --bits, or {fix}."
@@ -57,7 +55,7 @@ def weight_bytes(config: PretrainedConfig, dtype: torch.dtype, quantized: bool =
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     everything = sum(each.numel() for each in model.parameters())
-    matrices = sum(each.numel() for each in model.get_decoder().layers.parameters() if each.ndim == 2)
+    matrices = sum(each.numel() for each in model.get_decoder().layers.parameters() if each.ndim >= 2)
     return (everything - matrices) * dtype.itemsize + matrices * (1 if quantized else dtype.itemsize)
 
 
@@ -70,6 +68,7 @@ def estimate_requests(
     """
     overhead = _OVERHEAD_BYTES + int(_OVERHEAD_SHARE * gpu_memory)
     # A layer peaks in its MLP, with the gate, the up projection and their product, beside a few hidden states.
-    activations = step_tokens * (3 * config.intermediate_size + 8 * config.hidden_size) * dtype.itemsize
-    sampling = _SAMPLING_BYTES_A_LOGIT * config.vocab_size
+    text = config.get_text_config()
+    activations = step_tokens * (3 * mlp_width(text) + 8 * text.hidden_size) * dtype.itemsize
+    sampling = _SAMPLING_BYTES_A_LOGIT * text.vocab_size
     return max(1, demand.requests_in(left - overhead - activations, sampling))

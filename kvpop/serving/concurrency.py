@@ -12,12 +12,14 @@ from kvpop.serving.capacity import Demand, estimate_requests, weight_bytes
 from kvpop.serving.settings import Service
 from kvpop.serving.weights import is_quantized
 
+_HF_NAMES = ("model.", "lm_head.", "backbone.", "language_model.")
+
 
 def fit_requests(config: Any, service: Service) -> None:
     """Call this before vLLM chooses the sizes of its CUDA graphs, which follow from `max_num_seqs`."""
     scheduler = config.scheduler_config
     ranks = config.parallel_config.tensor_parallel_size
-    demand = Demand.of(service, ranks, config.cache_config.enable_prefix_caching)
+    demand = Demand.of(service, ranks)
     requests, source = _count_requests(config, service, demand)
     if requests is None or requests >= scheduler.max_num_seqs:
         return
@@ -128,7 +130,5 @@ def _checkpoint_bytes(model: Any) -> int:
     """The size of a checkpoint's tensors, from its files' headers. 0 if it has none to read."""
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     # Mistral's repositories hold each weight a second time, under another name.
-    ranges = [
-        each["data_offsets"] for name, each in tensors.items() if name.startswith(("model.", "lm_head."))
-    ]
+    ranges = [each["data_offsets"] for name, each in tensors.items() if name.startswith(_HF_NAMES)]
     return sum(end - start for start, end in ranges)

@@ -58,7 +58,12 @@ def _metrics() -> tuple[Gauge, Gauge, Counter]:
     labels = ["model_name", "engine"]
     latest: dict[str, Any] = {"multiprocess_mode": "mostrecent"}
     return (
-        Gauge("kvpop:pages", "Pages in use, idle with a text to go on from, or free.", [*labels, "state"], **latest),
+        Gauge(
+            "kvpop:pages",
+            "Pages in use, idle with a text to go on from, or free.",
+            [*labels, "state"],
+            **latest,
+        ),
         Gauge("kvpop:request_bytes", "The bytes of one request, on all ranks.", labels, **latest),
         Counter("kvpop:prompt_tokens", "Prompt tokens that were read, and that were new.", [*labels, "kind"]),
     )

@@ -1,125 +1,161 @@
-"""The model that vLLM runs: its Transformers backend, with each layer's attention sent to the pages."""
+"""The model that vLLM runs: its own class for the family, with each layer's attention sent to the pages."""
 
+import re
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 from vllm.config import VllmConfig
-from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
-from vllm.model_executor.models.transformers import TransformersForCausalLM
+from vllm.model_executor.model_loader.utils import configure_quant_config
+from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.model_executor.models.interfaces_base import VllmModelForTextGeneration
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
-from kvpop.hf.layers import layer_attention
-from kvpop.hf.probe import find_smoothing
-from kvpop.hf.routing import install_hooks, routed_attention
-from kvpop.kernels import FULL_PRECISION, Attention
-from kvpop.serving.pages import LAYER, Pages
+from kvpop.hf.probe import PROBE_TOKENS
+from kvpop.hf.spec import rope_frequencies
+from kvpop.kernels import FULL_PRECISION, Attention, Rope
+from kvpop.serving import ARCHITECTURE
+from kvpop.serving.attention import take_over
+from kvpop.serving.configs import text_architectures
+from kvpop.serving.pages import Pages, one_group
+from kvpop.serving.probe import Probe
 from kvpop.serving.settings import Service
-from kvpop.serving.startup import ATTENTION_OPERATOR
 from kvpop.serving.weights import Checkpoint
 
-_IMPLEMENTATION = "kvpop_vllm"
+# Where a checkpoint that also reads images keeps its text model, and where the text model's own class has it.
+_TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.model.": "model.", "language_model.": ""}
+_TEXT_WEIGHT = re.compile(r"(model\.)?language_model\.|lm_head\.")
 
 
-class KvpopForCausalLM(TransformersForCausalLM):
-    # To vLLM, a model whose state does not grow. This rotates on its snapshots of a page.
+class KvpopForCausalLM(nn.Module, VllmModelForTextGeneration, SupportsLoRA):
+    """What vLLM is told of every model under kvpop. Calling it builds a subclass of the model's own class."""
+
+    # To vLLM, a model whose state does not grow.
     is_attention_free = True
 
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        model = vllm_config.model_config
-        device = vllm_config.device_config.device
+    def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
         # vLLM builds a model under its dtype and device, and scorers stay in fp32.
         with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-            service = Service.of(model, device)
-            checkpoint = Checkpoint(service)
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._spec = service.spec
-        self._checkpoint = checkpoint
-        self._device = device
+            service = Service.of(vllm_config.model_config, vllm_config.device_config.device)
+        config = _text_only(vllm_config)
+        model = config.model_config
+        own, _ = model.registry.resolve_model_cls(text_architectures(service.config), model)
+        if config.quant_config is not None:
+            if config is not vllm_config:
+                config.quant_config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix=_TEXT_PREFIXES))
+            configure_quant_config(config.quant_config, own)
+        return type(own.__name__, (Paged, own), {})(vllm_config=config, prefix=prefix, service=service)
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        """vLLM looks for these arguments."""
+
+    @classmethod
+    def get_kv_cache_groups(
+        cls, config: VllmConfig, layers: dict[str, KVCacheLayerConfig]
+    ) -> list[KVCacheGroup]:
+        return [one_group(config, layers)]
+
+
+class Paged:
+    """Goes before one of vLLM's model classes."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str, service: Service) -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        self._kvpop_config = vllm_config
+        self._paged = take_over(self._module, vllm_config, service)
         with set_default_torch_dtype(torch.float32):
-            attention = layer_attention(self.model, self._spec, [device] * self._spec.shape.layers)
-            self.pages = Pages(vllm_config, service, attention)
-        AttentionInterface.register(_IMPLEMENTATION, _attention)
-        self.text_config._attn_implementation = _IMPLEMENTATION
-        # For as long as the model lives.
-        install_hooks(self.model, self._spec, ExitStack())
-        if period := self._spec.rope_period:
-            self.model.rotary_emb.register_forward_pre_hook(
-                partial(_wrap_positions, period), with_kwargs=True
-            )
-        message = "kvpop: %s in %d slots a head at %d bits, %d bytes a request on each rank."
+            self.pages = Pages(vllm_config, service)
+        most_tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, PROBE_TOKENS)
+        self._positions = torch.zeros(most_tokens, dtype=torch.int64, device=vllm_config.device_config.device)
         init_logger("vllm.kvpop").info(
-            message, service.settings.policy, service.budget.slots, service.budget.bits, self.pages.nbytes
+            "kvpop: %s in %d slots a head at %d bits, %d bytes a request on each rank.",
+            service.settings.policy,
+            service.budget.slots,
+            service.budget.bits,
+            self.pages.nbytes + _recurrent_bytes(vllm_config, self.pages),
         )
 
-    def _get_attn_cls(self) -> type[nn.Module]:
-        # In place of the layers that would ask for a dense cache.
-        return nn.Identity
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if period := self.pages.service.spec.rope_period:
+            # As `Rope` expects, and at one address, which a CUDA graph holds.
+            positions = torch.remainder(positions, period, out=self._positions[: len(positions)])
+        return super().forward(input_ids, positions, *args, **kwargs)  # type: ignore[misc]
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return super().load_weights(self._checkpoint.checked_and_tuned(weights))
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
+        service = self.pages.service
+        with set_default_torch_dtype(torch.float32):
+            checkpoint = Checkpoint(service)
+        weights = checkpoint.checked_and_tuned(weights)
+        if service.config.get_text_config() is not service.config:
+            text = ((name, weight) for name, weight in weights if _TEXT_WEIGHT.match(name))
+            weights = WeightsMapper(orig_to_new_prefix=_TEXT_PREFIXES).apply(text)
+        return super().load_weights(weights)  # type: ignore[misc]
 
     def process_weights_after_loading(self) -> None:
         """vLLM calls this once the weights can be run, and before it makes the pages."""
+        if own := getattr(super(), "process_weights_after_loading", None):
+            own()
         pages = self.pages
-        if pages.service.budget.bits == FULL_PRECISION:
-            return
         with set_default_torch_dtype(torch.float32):
-            # `forward` goes round vLLM's compiler.
-            found = find_smoothing(self.model.forward, self.model, self._spec, pages.attention, self._device)
-        pages.attention = [
-            each._replace(smoothing=own) for each, own in zip(pages.attention, found, strict=True)
-        ]
+            pages.attention = self._attention()
+            probe = Probe(self._module, pages, self._kvpop_config)
+            probe.check()
+            if pages.service.budget.bits != FULL_PRECISION:
+                found = zip(pages.attention, probe.smoothing(), strict=True)
+                pages.attention = [each._replace(smoothing=smoothing) for each, smoothing in found]
 
     @classmethod
     def get_mamba_state_copy_funcs(cls, mamba_types: Iterable[Any]) -> dict[Any, tuple[Any, ...]]:
+        """vLLM asks how to move a state to a request's next block, though here no request has a second."""
         return dict.fromkeys(mamba_types, (get_temporal_copy_spec,))
 
+    @property
+    def _module(self) -> nn.Module:
+        assert isinstance(self, nn.Module)
+        return self
 
-def _wrap_positions(
-    period: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """As `Rope` expects. It happens here, inside the compiled model, whose inputs a CUDA graph holds by address."""
-    if "position_ids" in kwargs:
-        return args, {**kwargs, "position_ids": kwargs["position_ids"] % period}
-    return (args[0], args[1] % period, *args[2:]), kwargs
-
-
-def _attention(
-    module: Any, query: Tensor, keys: Tensor, values: Tensor, *_: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """Be transformers' attention function. Only the pass that finds the smoothing brings an `Attend` of its own."""
-    kwargs = {"kvpop_attend": _attend_in_pages, "scaling": module.scaling, **kwargs}
-    return routed_attention(module, query, keys, values, **kwargs)
-
-
-def _attend_in_pages(
-    layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, _: Attention
-) -> Tensor:
-    """The vectors are `[1, heads, T, D]`, with all requests' tokens in one row."""
-    query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
-    out = query.new_empty(query.shape)
-    serve = _serve_operator if torch.compiler.is_compiling() else _serve
-    serve(layer, query, keys, values, hidden[0], out)
-    return out.transpose(0, 1)[None]
-
-
-def _serve(layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, out: Tensor) -> None:
-    context = get_forward_context()
-    if not context.attn_metadata:
-        # vLLM is measuring how much memory is left for pages.
-        out.zero_()
-        return
-    engine = context.no_compile_layers[LAYER].engine
-    batch = context.attn_metadata[LAYER]
-    out.copy_(engine.attend(layer, query, keys, values, hidden, batch))
+    def _attention(self) -> list[Attention]:
+        """Return how each layer attends: its spec, with the numbers that only the loaded model has."""
+        service = self.pages.service
+        device = self._kvpop_config.device_config.device
+        period = service.spec.rope_period
+        owners = [(paged, parent) for paged, parent in self._paged.items() if not paged.borrows]
+        layers = zip(service.spec.layers, rope_frequencies(service.config), owners, strict=True)
+        found = []
+        for layer, frequencies, (paged, parent) in layers:
+            sinks = (
+                parent.get_parameter(layer.learned_sinks).detach().float() if layer.learned_sinks else None
+            )
+            attention = Attention(
+                scale=paged.scale,
+                sliding_window=layer.sliding_window,
+                softcap=layer.softcap,
+                sink_logits=sinks,
+                rope=None if period is None else Rope(frequencies.to(device), period),
+            )
+            found.append(attention)
+        return found
 
 
-# Opaque to the compiler, and with an `out` that the graph around it owns, so that CUDA graphs can stop at it.
-_serve_operator = torch.library.custom_op(ATTENTION_OPERATOR, _serve, mutates_args=("out",))
+def _text_only(config: VllmConfig) -> VllmConfig:
+    """Return the configuration for the text model of a checkpoint that may also read images."""
+    model = config.model_config
+    if model.hf_text_config is model.hf_config:
+        return config
+    text = config.with_hf_config(model.hf_text_config, architectures=[ARCHITECTURE])
+    text.model_config.hf_text_config = text.model_config.hf_config
+    if hasattr(model.hf_config, "tie_word_embeddings"):
+        text.model_config.hf_config.tie_word_embeddings = model.hf_config.tie_word_embeddings
+    return text
+
+
+def _recurrent_bytes(config: VllmConfig, pages: Pages) -> int:
+    layers = config.compilation_config.static_forward_context.values()
+    recurrent = (layer for layer in layers if isinstance(layer, MambaBase) and layer is not pages)
+    return sum(layer.get_kv_cache_spec(config).page_size_bytes for layer in recurrent)

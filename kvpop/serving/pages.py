@@ -1,6 +1,6 @@
 """The engine in vLLM's memory. vLLM takes a page for the state of one recurrent layer, and schedules it as such."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from kvpop.cache import Batch, Engine, Pool, build_engine
 from kvpop.kernels import Attention, Requests
@@ -23,21 +24,27 @@ from kvpop.serving.settings import Service
 from kvpop.serving.sharding import OwnHeads
 
 LAYER = "kvpop.pages"
+_COLUMNS = 2
+# A layer's number, its query, its keys and values unless it borrows that layer's, and its input, to its output.
+Attend = Callable[[int, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
 
 
 class Pages(nn.Module, MambaBase):
-    """The only layer that asks vLLM for memory: one block of bytes for each request."""
+    """Asks vLLM for the memory of all the layers that attend: one block of bytes for each request."""
 
     mamba_type = MambaAttentionBackendEnum.CUSTOM
     engine: Engine
+    attention: list[Attention]
+    """How each layer attends. It is known once the weights have loaded."""
+    probe: Attend | None = None
+    """What the layers call in the engine's place, while the model is checked."""
 
-    def __init__(self, config: VllmConfig, service: Service, attention: list[Attention]) -> None:
+    def __init__(self, config: VllmConfig, service: Service) -> None:
         super().__init__()
         rank = get_tensor_model_parallel_rank()
         ranks = config.parallel_config.tensor_parallel_size
         specs = [service.layout(each, ranks) for each in range(ranks)]
         self.service = service
-        self.attention = attention
         self.spec = specs[rank]
         # vLLM wants one size of block on all ranks.
         self.nbytes = max(spec.nbytes for spec in specs)
@@ -90,34 +97,24 @@ class BatchBuilder(AttentionMetadataBuilder):
     ) -> Batch:
         call = common_attn_metadata
         rows = call.num_reqs
-        caching = self.vllm_config.cache_config.enable_prefix_caching
         lengths = call.seq_lens[:rows]
-        blocks = mamba_get_block_table_tensor(
-            call.block_table_tensor[:rows], lengths, self.kv_cache_spec, caching, 0
-        )
+        # As `LedgerManager.get_blocks` wrote them.
+        page, protected = call.block_table_tensor[:rows, :_COLUMNS].unbind(1)
         count = call.query_start_loc[: rows + 1].diff()
         host_counts = call.query_start_loc_cpu[: rows + 1].diff().tolist()
         requests = Requests.of(
-            page=blocks[:, 0],
+            page=page,
             start=call.query_start_loc[:rows],
             count=count,
             seen=lengths - count,
-            protected=self._protected(call),
+            # A warm-up's rows hold numbers of its own.
+            protected=protected.clamp(self._service.budget.protected(0), self._service.most_protected),
             longest=max(host_counts, default=1),
         )
         # Page 0 is nobody's. Rows that only fill a graph's batch point there, and are left alone.
         real = (requests.page > 0) & (count > 0)
         table = self._table[:rows].copy_(requests.table * real[:, None])
         return Batch.of(requests._replace(table=table), host_counts)
-
-    def _protected(self, call: CommonAttentionMetadata) -> Tensor:
-        service = self._service
-        prompts = call.rswa_prefix_lens
-        protected = torch.full_like(call.seq_lens[: call.num_reqs], service.budget.protected(0))
-        # A warm-up has no prompts, and a graph's batch has more rows than prompts.
-        if service.protects_prompts and prompts is not None:
-            protected[: len(prompts)] = prompts.clamp(service.budget.sinks, service.longest_prompt)
-        return protected
 
 
 class PagesBackend(AttentionBackend):
@@ -132,3 +129,27 @@ class PagesBackend(AttentionBackend):
     @classmethod
     def is_ssm(cls) -> bool:
         return True
+
+
+class OnePageEach(MambaManager):
+    """Tells vLLM what a request takes: one block, and a row of two columns in the block table."""
+
+    @classmethod
+    def max_allocated_blocks_per_request(cls, *_: Any, **__: Any) -> int:
+        return 1
+
+    @classmethod
+    def max_num_blocks_per_req(cls, *_: Any, **__: Any) -> int:
+        return _COLUMNS
+
+
+def one_group(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> KVCacheGroup:
+    """Put a hybrid's recurrent states and the slots under one block number. Apart, vLLM would pad all to the largest."""
+    alignments = (layer.manager_config.params.prefill_chunk_alignment for layer in layers.values())
+    manager = OnePageEach.config(
+        enable_prefix_caching=config.cache_config.enable_prefix_caching,
+        prefill_chunk_alignment=max(alignments),
+    )
+    # The slots come first, so that they are aligned whatever the sizes of the others.
+    names = sorted(layers, key=lambda name: name != LAYER)
+    return KVCacheGroup.from_layers({name: KVCacheLayerConfig(manager, layers[name].spec) for name in names})

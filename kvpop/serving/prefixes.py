@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class PrefixIndex(Generic[Value]):
-    """Values under keys of bytes. The keys are kept sorted, so the one that shares most with another lies next to it."""
+    """Values under keys of bytes. They are kept sorted, so the key that shares most with another is next to it."""
 
     def __init__(self) -> None:
         self._sorted: list[bytes] = []

@@ -14,11 +14,12 @@ from kvpop.serving.settings import Service
 class PromptCheckingRenderer(HfRenderer):
     def __init__(self, config: VllmConfig, tokenizer: Any) -> None:
         super().__init__(config, tokenizer)
-        self._service = Service.of(config.model_config)
+        self._service = Service.of(config.model_config, tokenizer=tokenizer)
+        self._service.check_marks()
 
     def validate_token_ids(self, token_ids: Sequence[int], *, parameter: str | None = None) -> None:
         super().validate_token_ids(token_ids, parameter=parameter)
         try:
-            self._service.check_prompt(len(token_ids))
+            self._service.check_prompt(token_ids)
         except KvpopError as error:
             raise VLLMValidationError(str(error)) from error

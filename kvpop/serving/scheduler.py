@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -29,7 +30,8 @@ class PageScheduler(Scheduler):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._service = Service.of(self.vllm_config.model_config)
+        model = self.vllm_config.model_config
+        self._service = Service.of(model, tokenizer=cached_tokenizer_from_config(model))
         self.kv_cache_manager = LedgerManager(self)
         self._page_bytes = self.kv_cache_config.kv_cache_groups[0].page_size_bytes
         self._log_capacity()

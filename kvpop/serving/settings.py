@@ -1,5 +1,6 @@
 """What a user asks a server for, and the pages that follow from it. This file needs no vLLM."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,16 @@ from transformers import PretrainedConfig
 from kvpop.cache import page_spec
 from kvpop.cache_config import CacheConfig, Placement, resolve
 from kvpop.errors import KvpopError
+from kvpop.hf.chat_marks import ChatMarks
 from kvpop.hf.spec import model_spec
 from kvpop.kernels import PageSpec
 from kvpop.loading import open_policy
+from kvpop.policy.budget import SYSTEM
 from kvpop.serving import ARCHITECTURE, NAME
+from kvpop.serving.configs import stored_config
+from kvpop.serving.support import refusal
 
-# vLLM replaces parts of a model by its own, so each family has to be checked in it.
-FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text")
+_NO_MARKS = ChatMarks()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +28,7 @@ class ServerConfig(CacheConfig):
 
     Args:
         policy: What decides which tokens stay: pretrained, a folder or Hub id of scorers, a baseline, or FILE.py:CLASS.
-        longest_prompt: Where heads differ in slots: give each room for a protected prompt this long.
+        longest_prompt: Where heads differ in slots: give each room for a protected prompt or system message this long.
     """
 
     policy: str
@@ -67,18 +71,13 @@ class Service:
         config: PretrainedConfig,
         dtype: torch.dtype,
         device: str | torch.device = "cpu",
+        chat_marks: ChatMarks = _NO_MARKS,
     ) -> None:
-        if config.get_text_config() is not config:
-            raise KvpopError(
-                "kvpop serves only text models, and this one also reads images. Use its text model."
-            )
-        if config.model_type not in FAMILIES:
-            raise KvpopError(
-                f"kvpop has not been checked inside vLLM with models of type {config.model_type}, only with "
-                f"{', '.join(FAMILIES)}. Run this one with kvpop.attach."
-            )
+        if reason := refusal(config):
+            raise KvpopError(reason)
         self.settings = settings
         self.config = config
+        self.chat_marks = chat_marks
         self.spec = model_spec(config)
         self.shape = self.spec.shape
         loaded = open_policy(settings.policy, self.shape)
@@ -89,36 +88,55 @@ class Service:
         self.policy = plan.loaded.policy
         self.budget = plan.budget
         self.dtype = dtype
-        self.protects_prompts = self.budget.protect_prompt is True
+        self.protects_prompts = self.budget.protects_each_its_own
         if settings.longest_prompt and not self.protects_prompts:
             raise KvpopError(
-                "longest_prompt makes room for a protected prompt. Set protect_prompt to true too."
+                "longest_prompt makes room for a protected prompt. Set protect_prompt to true or system too."
             )
         self.rules = self.budget.rules(self.shape, self.budget.protected(settings.longest_prompt or 0))
         self.longest_prompt = min(rule.fewest for rule in self.rules) - self.budget.window
+        self.most_protected = max(self.budget.protected(0), self.longest_prompt)
         self.policy.bind(self.shape, self.budget, plan.seed, torch.device(device))
 
     @classmethod
-    def of(cls, model: Any, device: str | torch.device = "cpu") -> "Service":
-        """From vLLM's `ModelConfig`."""
-        return cls(ServerConfig.of_overrides(model.hf_overrides), model.hf_config, model.dtype, device)
+    def of(cls, model: Any, device: str | torch.device = "cpu", tokenizer: Any = None) -> "Service":
+        """From vLLM's `ModelConfig`. Only with the `tokenizer` does it know the parts of a chat."""
+        settings = ServerConfig.of_overrides(model.hf_overrides)
+        return cls(settings, stored_config(model), model.dtype, device, ChatMarks.of(tokenizer))
 
-    def check_prompt(self, length: int) -> None:
+    def protected(self, tokens: Sequence[int]) -> int:
+        """Count the leading tokens of a prompt that are never evicted. `check_prompt` has seen that they fit."""
+        if not self.protects_prompts:
+            return self.budget.protected(0)
+        return max(self.budget.sinks, min(self._to_protect(tokens), self.longest_prompt))
+
+    def check_marks(self) -> None:
+        if self.budget.protect_prompt == SYSTEM:
+            self.chat_marks.check_finds_system()
+
+    def check_prompt(self, tokens: Sequence[int]) -> None:
+        length = self._to_protect(tokens)
         if self.protects_prompts and length > self.longest_prompt:
+            what = "system message, with its tools," if self.budget.protect_prompt == SYSTEM else "prompt,"
             flags = "--budget and --longest_prompt" if self.budget.allocation else "--budget"
             raise KvpopError(
-                f"This server never evicts a prompt, and has room for {self.longest_prompt} tokens of one in its "
-                f"budget of {self.budget.slots}; this prompt has {length}. Shorten it, or start the server with a "
+                f"This server never evicts a {what} and has room for {self.longest_prompt} tokens of one in its "
+                f"budget of {self.budget.slots}; this one has {length}. Shorten it, or start the server with a "
                 f"higher {flags}, or with --protect_prompt false."
             )
 
-    def heads(self, rank: int, ranks: int) -> slice:
-        """The KV heads of one rank of tensor parallelism. With more ranks than heads, neighbours have the same."""
-        first = rank * self.shape.kv_heads // ranks
-        return slice(first, first + max(1, self.shape.kv_heads // ranks))
+    def heads(self, rank: int, ranks: int) -> list[slice]:
+        """Return each layer's KV heads on one rank. With more ranks than heads, neighbours have the same."""
+        counts = (layer.kv_heads for layer in self.shape.heads)
+        return [
+            slice(rank * count // ranks, rank * count // ranks + max(1, count // ranks)) for count in counts
+        ]
 
     def layout(self, rank: int = 0, ranks: int = 1) -> PageSpec:
         """Lay out one rank's part of a page."""
         return page_spec(
             self.policy, self.budget, self.rules, self.shape, self.dtype, self.heads(rank, ranks)
         )
+
+    def _to_protect(self, tokens: Sequence[int]) -> int:
+        return self.chat_marks.system_length(tokens) if self.budget.protect_prompt == SYSTEM else len(tokens)

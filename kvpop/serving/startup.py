@@ -6,8 +6,7 @@ from kvpop.errors import KvpopError
 from kvpop.serving import ARCHITECTURE, NAME, check_vllm
 
 ATTENTION_OPERATOR = "kvpop::serve"
-# With prefix caching, a page is copied each time its request has grown by so many tokens.
-_SNAPSHOT_INTERVAL = 256
+_SCHEDULER = "kvpop.serving.scheduler.new_scheduler"
 # A page suits any length, but vLLM wants a limit, and keeps room for that many token ids of each request.
 _DEFAULT_LENGTH = 131_072
 # These hand the model each weight under its own name. Others copy vLLM's fused tensors into place.
@@ -25,24 +24,25 @@ class Startup:
         from kvpop.serving.weights import check_tuning
 
         _ignore_quantized_kv_cache(model.hf_config)
+        _use_text_positions(model.hf_text_config)
         service = Service.of(model)
         check_tuning(service)
-        limit = rope_limit(model.hf_config)
+        _own_checks(service).verify_and_update_model_config(model)
+        limit = rope_limit(service.config)
         if model.original_max_model_len in (None, -1):
-            model.max_model_len = limit or max(_DEFAULT_LENGTH, trained_length(model.hf_config))
+            model.max_model_len = limit or max(_DEFAULT_LENGTH, trained_length(service.config))
         if limit is not None and model.max_model_len > limit:
             raise KvpopError(
                 f"This model changes its RoPE frequencies after {limit} tokens, and cached keys cannot follow. "
                 f"Pass --max-model-len {limit}."
             )
         if service.protects_prompts:
-            _ask_for_prompt_lengths(model, service.budget.window)
+            _measure_prompts(model)
 
     @staticmethod
     def verify_and_update_config(config: Any) -> None:
-        from vllm.model_executor.models.config import MambaModelConfig
-
         from kvpop.serving.concurrency import fit_requests
+        from kvpop.serving.metrics import announce
         from kvpop.serving.settings import Service
 
         model = config.model_config
@@ -57,9 +57,12 @@ class Startup:
         service = Service.of(model)
         _refuse_conflicts(config, service)
         fit_requests(config, service)
-        if cache.enable_prefix_caching and not cache.user_specified_block_size:
-            cache.block_size = cache.mamba_block_size or _SNAPSHOT_INTERVAL
-        MambaModelConfig.verify_and_update_config(config)
+        _own_checks(service).verify_and_update_config(config)
+        _choose_graphs(compilation, service)
+        announce()
+        config.scheduler_config.scheduler_cls = _SCHEDULER
+        # One block for a request of any length.
+        cache.block_size = cache.mamba_block_size = model.max_model_len
         if compilation.splitting_ops is None:
             compilation.splitting_ops = [ATTENTION_OPERATOR]
         elif compilation.splitting_ops and ATTENTION_OPERATOR not in compilation.splitting_ops:
@@ -67,19 +70,59 @@ class Startup:
 
 
 class NotDense:
-    """vLLM calls these two for the classes of its own that it would take in place of ours."""
+    """Stands before the `own` checks of one of vLLM's classes, which it would take in place of ours."""
 
-    @staticmethod
-    def verify_and_update_model_config(model: Any) -> None:
+    def __init__(self, own: Any) -> None:
+        from vllm.model_executor.models.config import VerifyAndUpdateConfig
+
+        self.own = own or VerifyAndUpdateConfig
+
+    def verify_and_update_model_config(self, model: Any) -> None:
         if isinstance(model.hf_overrides, dict) and NAME in model.hf_overrides:
             raise KvpopError(
                 f"vLLM chose {model.architecture}, which would ignore kvpop's settings and keep every token. Leave "
                 f'out --model-impl, and have "architectures": ["{ARCHITECTURE}"] in hf_overrides.'
             )
+        self.own.verify_and_update_model_config(model)
 
-    @staticmethod
-    def verify_and_update_config(config: Any) -> None:
-        """The first check has covered it."""
+    def verify_and_update_config(self, config: Any) -> None:
+        self.own.verify_and_update_config(config)
+
+    def __eq__(self, other: object) -> bool:
+        # vLLM tells some families by their entry in its table.
+        return other is self or other is self.own
+
+    def __hash__(self) -> int:
+        return hash(self.own)
+
+
+def _own_checks(service: Any) -> Any:
+    """Return what vLLM would run for the model without kvpop, which sets such things as its reasoning parser."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    from kvpop.serving.configs import text_architectures
+
+    entries = (MODELS_CONFIG_MAP.get(name) for name in text_architectures(service.config))
+    return next((entry for entry in entries if isinstance(entry, NotDense)), NotDense(None)).own
+
+
+def _choose_graphs(compilation: Any, service: Any) -> None:
+    """Some of vLLM's classes are not compiled, and so can have graphs only for steps without a prompt."""
+    from vllm.config import CUDAGraphMode
+    from vllm.config.vllm import default_breakable_cudagraph_architectures
+
+    from kvpop.serving.configs import text_architectures
+
+    is_uncompiled = default_breakable_cudagraph_architectures() & set(text_architectures(service.config))
+    if is_uncompiled and compilation.cudagraph_mode is None:
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def _use_text_positions(text_config: Any) -> None:
+    """A model that also reads images may give each token three positions. In text they are all the same."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    rope.pop("mrope_section", None)
+    rope.pop("mrope_interleaved", None)
 
 
 def _ignore_quantized_kv_cache(hf_config: Any) -> None:
@@ -91,7 +134,7 @@ def _ignore_quantized_kv_cache(hf_config: Any) -> None:
             section[name] = None
 
 
-def _ask_for_prompt_lengths(model: Any, window: int) -> None:
+def _measure_prompts(model: Any) -> None:
     from vllm import envs
 
     if (
@@ -104,8 +147,6 @@ def _ask_for_prompt_lengths(model: Any, window: int) -> None:
             "VLLM_USE_RUST_FRONTEND go round that. Leave them out, or set protect_prompt to false or a count."
         )
     model.tokenizer_mode = NAME
-    # vLLM's name for attention that keeps the prompt and a window. Only then is a layer told each prompt's length.
-    model.model_arch_config.rswa_window = window
 
 
 def _refuse_conflicts(config: Any, service: Any) -> None:
@@ -132,6 +173,15 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "kvpop's pages cannot be sent to another engine or offloaded. Leave out --kv-transfer-config and "
         "--kv-offloading-size.": config.kv_transfer_config is not None
         or config.cache_config.kv_offloading_size,
+        "kvpop's scheduler hands out the pages. Leave out --scheduler-cls.": (
+            config.scheduler_config.scheduler_cls not in (None, _SCHEDULER)
+        ),
+        "Every layer must see all of a prompt's tokens. Leave out --kv-sharing-fast-prefill.": (
+            config.cache_config.kv_sharing_fast_prefill
+        ),
+        "A sliding window is part of the model that kvpop reproduces. Leave out --disable-sliding-window.": (
+            model.disable_sliding_window and any(service.shape.sliding_windows)
+        ),
         "kvpop serves only text generation. Leave out --runner and --convert.": model.runner_type
         != "generate",
         "Scorers are checked against the model's weights as they load, and this --load-format goes round that. "

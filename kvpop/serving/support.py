@@ -2,16 +2,23 @@
 
 from transformers import PretrainedConfig
 
-from kvpop.serving.settings import FAMILIES
+from kvpop.hf.configs import shape_of
+
+# vLLM runs any other family through transformers' own code, but not one with recurrent layers or borrowed keys.
+OWN_CLASSES = frozenset(
+    {
+        *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid"),
+        *("granitemoehybrid", "nemotron_h", "falcon_h1"),
+        "gemma4_text",
+    }
+)
 
 
 def refusal(config: PretrainedConfig) -> str | None:
-    """Say why the model of `config` cannot be served, or return None if it can."""
-    if config.get_text_config() is not config:
-        return "kvpop serves only text models, and this one also reads images. Use its text model."
-    if config.model_type not in FAMILIES:
-        return (
-            f"kvpop has not been checked inside vLLM with models of type {config.model_type}, only with "
-            f"{', '.join(FAMILIES)}. Run this one with kvpop.attach."
-        )
+    """Say why a model that `attach` takes cannot be served, or return None if it can."""
+    shape = shape_of(config)
+    family = config.get_text_config().model_type
+    if (shape.linear or shape.lenders) and family not in OWN_CLASSES:
+        what = "recurrent layers" if shape.linear else "layers that borrow keys"
+        return f"vLLM has no code for the {what} of a model of type {family}. Run it with kvpop.attach."
     return None

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from kvpop.errors import KvpopError
-from kvpop.hf.configs import shape_of
+from kvpop.hf.configs import mlp_width, shape_of
 from kvpop.hf.head import TOKENS_AT_ONCE
 from kvpop.scorers import build_scorer
 from kvpop.train.recipe import Recipe
@@ -110,7 +110,7 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     shape = shape_of(model)
     itemsize = run.width
     hidden = model.hidden_size
-    mlp = _mlp_width(model)
+    mlp = mlp_width(model)
     vocab = model.vocab_size
     query = shape.query_heads * shape.head_dim
     key = shape.kv_heads * shape.head_dim
@@ -134,12 +134,6 @@ def _activations(run: Footprint, model: PretrainedConfig) -> tuple[int, int]:
     other = (4 if full else itemsize) * hidden if recipe.activation_checkpointing else layer
     all_kept = shape.layers * kept + (model.num_hidden_layers - shape.layers) * other
     return run.tokens * all_kept, max(in_layer, in_head)
-
-
-def _mlp_width(model: PretrainedConfig) -> int:
-    """Return the summed width of the experts that one token passes."""
-    width = getattr(model, "moe_intermediate_size", None) or model.intermediate_size
-    return width * (getattr(model, "num_experts_per_tok", None) or 1)
 
 
 def _count(module: torch.nn.Module) -> int:

@@ -14,6 +14,7 @@ from kvpop.serving import TESTED_VLLM
 from kvpop.serving.cpu.compile_kernels import compile_kernels
 
 _TORCH = "2.13.0"
+_TORCHVISION = "0.28.0"
 _BUILD_TOOLS = ("setuptools>=77,<81", "setuptools-scm", "setuptools-rust", "wheel", "packaging", "regex")
 # A package of its own, so that vLLM finds this platform only where it was asked for.
 _PLUGIN = """
@@ -26,13 +27,26 @@ kvpop_cpu = "kvpop_cpu_platform:platform"
 
 [tool.setuptools]
 packages = ["kvpop_cpu_platform"]
-package-data = { kvpop_cpu_platform = ["*.so"] }
+package-data = { kvpop_cpu_platform = ["*.so", "vision/**/*.py"] }
 """
 _ENTRY = """
 import os
+import sys
+from importlib.util import find_spec
+
+
+def offer_torchvision():
+    # vLLM's Qwen3.5 imports it even for text. PyPI's needs CUDA for its operators, so this copy has none.
+    import torch
+
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float overlap) -> Tensor")
+    sys.path.append(os.path.join(os.path.dirname(__file__), "vision"))
 
 
 def platform():
+    if find_spec("torchvision") is None:
+        offer_torchvision()
     # On this platform vLLM cannot choose cores for its threads, and would stop rather than leave them free.
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     return "kvpop_cpu_platform.vllm_platform.CpuWithoutTriton"
@@ -55,6 +69,9 @@ def install(scratch: Path) -> None:
     (plugin / "pyproject.toml").write_text(_PLUGIN)
     (package / "__init__.py").write_text(_ENTRY)
     shutil.copy(Path(__file__).with_name("vllm_platform.py"), package)
+    _pip(
+        "install", "--no-deps", "--no-compile", "--target", package / "vision", f"torchvision=={_TORCHVISION}"
+    )
     print("Compiling them.", flush=True)
     compile_kernels(sources, package / "kernels.so")
     print("Installing vLLM, without what only a GPU needs.", flush=True)
