@@ -44,7 +44,7 @@ def test_a_chunk_goes_on_from_the_state(model):
     [
         ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "layer_types": ["full_attention"] * 4}),
-        ("falcon_h1", {"mamba_rms_norm": True, "mamba_n_groups": 2, "mamba_d_ssm": None}),
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}),
     ],
 )
 def test_so_it_does_in_a_familys_other_forms(family, settings):

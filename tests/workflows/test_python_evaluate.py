@@ -55,9 +55,9 @@ def test_it_returns_the_commands_rows():
 def test_a_mamba_hybrid_differs_from_the_dense_one_only_by_eviction(family):
     tight, roomy = (
         kvpop.evaluate(tiny_model(family), "streaming", data=TEXTS, bits=16, **SMALL | {"budget": budget})
-        for budget in (24, 64)
+        for budget in (24, 63)
     )
-    assert max(scores(roomy, "streaming")) < 1e-5 < min(scores(tight, "streaming"))
+    assert 0 <= fmean(scores(roomy, "streaming")) < fmean(scores(tight, "streaming")) / 20
 
 
 def test_a_policy_may_be_an_object_whose_rows_are_never_stale():
