@@ -19,6 +19,11 @@ STEPS = 4
 
 
 @pytest.fixture
+def family():
+    return "llama"
+
+
+@pytest.fixture
 def scorers(tmp_path):
     """A folder of each kind, whose heads differ in size as the shipped ones' do."""
     uneven = Allocation.of([[1, 4], [3, 2]])
@@ -27,9 +32,9 @@ def scorers(tmp_path):
 
 
 @pytest.fixture
-def steps_without_sync(monkeypatch):
+def steps_without_sync(monkeypatch, family):
     """Forbids syncs in each of the model's calls with one token a row, and lists those calls' devices."""
-    model_class = type(tiny_model())
+    model_class = type(tiny_model(family))
     forward = model_class.forward
     devices = []
 
@@ -61,6 +66,16 @@ def test_decoding_never_syncs_and_equals_the_cpus(policy, bits, scorers, steps_w
         actual = logits_on("cuda")
     assert steps_without_sync.count("cuda") == STEPS
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text"])
+def test_uneven_heads_and_borrowers_never_sync(family, steps_without_sync, tmp_path):
+    policy = untrained_export(tiny_model(family), "mlstm", tmp_path)
+    with pretend_gpu():
+        model = load_model(f"tiny:{family}", device="cuda")
+        with attach(model, policy, bits=4) as cache:
+            greedy(model, cache, tokens(50, device="cuda"), STEPS + 1)
+    assert steps_without_sync == ["cuda"] * STEPS
 
 
 @pytest.mark.parametrize("bits", [16, 4])
