@@ -23,9 +23,10 @@ def tokens(length, seed=0, rows=1, device="cpu"):
     return torch.randint(3, 259, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device)
 
 
-def untrained_export(model, kind, folder, allocation=None):
+def untrained_export(model, kind, folder, allocation=None, **options):
     backbone = describe(model)
-    config = ScorerConfig(kind, width=16, memory_width=8, delay=(WINDOW - 1) * (kind == "mlstm"), decay=0.995)
+    delay = (WINDOW - 1) * (kind == "mlstm")
+    config = ScorerConfig(kind, width=16, memory_width=8, delay=delay, decay=0.995, **options)
     torch.manual_seed(0)
     scorer = build_scorer(config, backbone.shape)
     budget = Budget(BUDGET, window=WINDOW, allocation=allocation)

@@ -28,8 +28,8 @@ class OutputHead(NamedTuple):
             raise KvpopError(
                 "This model has an adapter on its output layer. Merge it first, with merge_and_unload()."
             )
-        # A model that also reads images may leave out its text model's cap.
-        softcap = spec.logit_softcap and getattr(model.config, "final_logit_softcapping", None)
+        # The Gemma 3 that also reads images leaves out its text model's cap.
+        softcap = None if model.config.model_type == "gemma3" else spec.logit_softcap
         return cls(weight_of(layer, "weight"), softcap, spec.logit_scale, layer.bias)
 
     def log_probs(self, hidden: Tensor) -> Tensor:

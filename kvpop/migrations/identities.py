@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +50,11 @@ def _released_evictor(description: Mapping[str, Any]) -> str:
 
 
 def released_model(model: ModelIdentity) -> str:
-    parts = [model.checksum, model.adapters, model.settings]
+    settings = dict(model.settings)
+    # Those releases kept Mamba's infinite limit, which is now None.
+    if limits := settings.get("time_step_limit"):
+        settings["time_step_limit"] = [math.inf if limit is None else limit for limit in limits]
+    parts = [model.checksum, model.adapters, settings]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 

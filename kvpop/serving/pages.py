@@ -144,7 +144,7 @@ class OnePageEach(MambaManager):
 
 
 def one_group(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> KVCacheGroup:
-    """Put a hybrid's recurrent states and the slots under one block number. Apart, vLLM would pad all to the largest."""
+    """Put a hybrid's recurrent states and the slots under one block number. Apart, each is padded to the largest."""
     alignments = (layer.manager_config.params.prefill_chunk_alignment for layer in layers.values())
     manager = OnePageEach.config(
         enable_prefix_caching=config.cache_config.enable_prefix_caching,

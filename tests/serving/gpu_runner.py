@@ -84,8 +84,6 @@ def run(folder, settings, prompts, steps):
         "compilation_config": {"cudagraph_capture_sizes": [4, 8, 32, 48]},
         # That warm-up compiles Triton kernels, which the interpreter cannot.
         "kernel_config": {"enable_jit_warmup": False},
-        "enable_prefix_caching": True,
-        "block_size": 16,
         "max_model_len": 128,
         "max_num_batched_tokens": 48,
         "max_num_seqs": 8,

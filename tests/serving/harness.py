@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from families import for_vllm
 
 import kvpop
 from kvpop.hf.tiny import tiny_model, tiny_tokenizer
@@ -25,8 +26,7 @@ UNEVEN = [[1, 4], [3, 2]]
 
 
 def saved_model(family, folder, **overrides):
-    """vLLM's dense attention has no kernel for heads of fewer than 32 dimensions."""
-    model = tiny_model(family, **{"head_dim": 32} | overrides)
+    model = tiny_model(family, **for_vllm(family) | overrides)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model, str(folder)
@@ -48,6 +48,25 @@ def attached_replies(model, settings, prompts, steps):
                 best.append(cache.prefill(best[-1].indices[None]).log_softmax(-1).max(-1))
             replies.append(([int(each.indices) for each in best], [float(each.values) for each in best]))
     return replies
+
+
+@torch.no_grad()
+def attached_scores(model, settings, prompts, replies):
+    """Log-probabilities `[prompts, steps, vocabulary]` along given replies, so that one near tie spoils no others."""
+    options = {name: value for name, value in settings.items() if name != "policy"}
+    scores = []
+    with kvpop.attach(model, open_policy(settings["policy"]), **options) as cache:
+        for prompt, (reply, _) in zip(prompts, replies, strict=True):
+            cache.reset()
+            calls = [prompt, *([token] for token in reply[:-1])]
+            scores.append(torch.cat([cache.prefill(torch.tensor([new])) for new in calls]).log_softmax(-1))
+    return torch.stack(scores)
+
+
+def gaps(replies, scores):
+    """For each served token, how far its log-probability is from that in `scores`."""
+    tokens, served = (torch.tensor(each) for each in zip(*replies, strict=True))
+    return (scores.gather(2, tokens[..., None])[..., 0] - served).abs()
 
 
 def served_replies(llm, prompts, steps, preempt_at=()):

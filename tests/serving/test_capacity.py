@@ -84,13 +84,12 @@ def test_weights_are_counted_from_the_configuration():
     assert 0.5 * WEIGHTS < weight_bytes(QWEN3_4B, torch.bfloat16, quantized=True) < 0.6 * WEIGHTS
 
 
-def test_ranks_share_a_page_and_prefix_caching_takes_two():
+def test_ranks_share_a_page():
     service = Service(ServerConfig(policy="streaming", budget=256), QWEN3_4B, torch.bfloat16)
-    alone = Demand.of(service, ranks=1, prefix_caching=False)
+    alone = Demand.of(service, ranks=1)
     memory = 11 * alone.page
     assert alone.requests_in(memory) == 10
-    assert Demand.of(service, ranks=1, prefix_caching=True).requests_in(memory) == 5
-    assert Demand.of(service, ranks=2, prefix_caching=False).requests_in(memory) == 21
+    assert Demand.of(service, ranks=2).requests_in(memory) == 21
 
 
 @needs_vllm

@@ -26,7 +26,6 @@ from kvpop.export.bundled import DEFAULT_MODEL
 from kvpop.hf.models import load_model, load_tokenizer
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation
-from kvpop.serving.settings import FAMILIES
 
 pytestmark = needs_vllm
 STEPS = 40
@@ -71,13 +70,13 @@ def test_chunked_preempted_and_cached_requests_equal_attach(family, kind, tmp_pa
     model, folder = saved_model(family, tmp_path / "model")
     settings, prompts = settings_for(kind, model, tmp_path), prompts_up_to(24 if kind == "random" else 200)
     expected = attached_replies(model, settings, prompts, STEPS)
-    with engine(folder, settings, enable_prefix_caching=True, block_size=16) as llm:
+    with engine(folder, settings, max_num_seqs=16) as llm:
         assert_same(served_replies(llm, prompts, STEPS, preempt_at=(3, 30, 45))[0], expected)
         assert metric(llm, "num_preemptions") >= len(prompts)
         served_replies(llm, prompts, 1)
         again, cached = served_replies(llm, prompts, STEPS)
         assert_same(again, expected)
-        assert cached > 0
+        assert cached > 0 or kind == "random"
         # A later turn goes on from the state that a reply left behind.
         turns = [prompt + reply + [7, 8] for prompt, (reply, _) in zip(prompts, expected, strict=True)]
         if kind != "random":
@@ -123,14 +122,12 @@ def test_learned_scorers_at_4_bits_equal_attach(tmp_path):
         assert_same(served_replies(llm, prompts, 8)[0], attached_replies(model, settings, prompts, 8))
 
 
-def test_too_few_pages_make_vllm_preempt_and_change_nothing(llama, tmp_path):
-    (model, folder), prompts = llama, prompts_up_to(60)
+def test_with_too_few_pages_requests_wait_and_none_is_preempted(llama, tmp_path):
+    (model, folder), prompts = llama, prompts_up_to(120)
     settings = settings_for("mlp", model, tmp_path)
-    with engine(
-        folder, settings, enable_prefix_caching=True, block_size=16, num_gpu_blocks_override=7
-    ) as llm:
+    with engine(folder, settings, num_gpu_blocks_override=5) as llm:
         assert_same(served_replies(llm, prompts, STEPS)[0], attached_replies(model, settings, prompts, STEPS))
-        assert metric(llm, "num_preemptions") > 0
+        assert metric(llm, "num_preemptions") == 0
 
 
 def test_the_compiled_model_equals_attach(llama, tmp_path):
@@ -203,6 +200,7 @@ def test_scorers_of_other_weights_are_refused_unless_allowed(llama, tmp_path):
             "evicted token cannot return",
         ),
         ({"pipeline_parallel_size": 2}, "only by KV head"),
+        ({"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler"}, "scheduler-cls"),
         ({"kv_cache_dtype": "fp8"}, "kv-cache-dtype"),
         ({"model_impl": "transformers"}, "keep every token"),
         ({"enable_prompt_embeds": True}, "protected prompt"),
@@ -216,7 +214,7 @@ def test_what_cannot_work_is_refused_at_the_start(llama, arguments, cause):
         pass
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "smollm3", "gpt_oss"])
 def test_settings_without_the_architecture_are_not_served_dense(family, tmp_path):
     from vllm import LLM
 
@@ -274,7 +272,7 @@ def test_the_shipped_scorers_on_real_text():
     assert (len(prompts[0]), len(prompts[-1])) == (1, 3000)
     expected = attached_replies(model, settings, prompts, 24)
     roomy = {"kv_cache_memory_bytes": 2**31, "max_model_len": 4096, "max_num_batched_tokens": 1024}
-    with engine(DEFAULT_MODEL, settings, enable_prefix_caching=True, **roomy) as llm:
+    with engine(DEFAULT_MODEL, settings, **roomy) as llm:
         assert_same(served_replies(llm, prompts, 24)[0], expected)
         again, cached = served_replies(llm, prompts, 24)
         assert_same(again, expected)

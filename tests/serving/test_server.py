@@ -107,7 +107,7 @@ def test_thousands_of_requests_leave_nothing_behind_and_a_long_prompt_fails_alon
         options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
         async with turn:
             if number % 100 == 1:
-                with pytest.raises(BadRequestError, match=r"room for 16 tokens.*this prompt has 17"):
+                with pytest.raises(BadRequestError, match=r"room for 16 tokens.*this one has 17"):
                     await client.create(**options | {"prompt": [5] * 17})
             if number % 10 == 0:
                 async with await client.create(**options, max_tokens=4000, stream=True) as stream:

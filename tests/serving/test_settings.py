@@ -49,14 +49,14 @@ def test_all_ranks_score_a_layer_if_one_must(tmp_path):
 
 def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
     service = Service(ServerConfig(policy=uneven, protect_prompt=True), tiny_config("llama"), torch.float32)
-    service.check_prompt(12)
+    service.check_prompt([5] * 12)
     with pytest.raises(KvpopError, match=r"room for 12 .* has 13.*--longest_prompt"):
-        service.check_prompt(13)
+        service.check_prompt([5] * 13)
     Service(
         ServerConfig(policy=uneven, protect_prompt=True, longest_prompt=22),
         tiny_config("llama"),
         torch.float32,
-    ).check_prompt(22)
+    ).check_prompt([5] * 22)
 
 
 @pytest.mark.parametrize(
