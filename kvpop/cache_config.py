@@ -14,7 +14,7 @@ from kvpop.errors import KvpopError, check_names
 from kvpop.kernels import FULL_PRECISION
 from kvpop.loading import AllocationLike, LoadedPolicy, PolicyLike, load_policy
 from kvpop.policy import Budget, Eviction, ModelShape, parse_bytes
-from kvpop.policy.budget import MOST_SLOTS
+from kvpop.policy.budget import MOST_SLOTS, Protection
 
 FEWEST_BITS = 4
 # With no size, `pretrained` takes the dense cache's bytes at its training length, divided by this.
@@ -51,7 +51,8 @@ class CacheConfig(CommonSettings):
             the budget they were trained at.
         bits: 16 stores keys and values in the model's dtype. 8 and 4 round them, so that more fit the same bytes.
             By default a budget has 16, and memory has whichever keeps most tokens.
-        protect_prompt: Never evict the prompt (true), or so many of the first tokens. By default as the policy does.
+        protect_prompt: Never evict the prompt (true), its system message and tools (system), or so many of the first
+            tokens. By default as the policy does.
         allocation: How the heads share the budget: even, or scorers to take their shares from. In Python also a share
             for each layer, or for each head of each layer.
         seed: For all that is drawn at random. By default 0.
@@ -60,7 +61,7 @@ class CacheConfig(CommonSettings):
     budget: int | None = None
     memory: int | str | None = None
     bits: int | None = None
-    protect_prompt: bool | int | None = None
+    protect_prompt: Protection | None = None
     # The second type is what a command line can give.
     allocation: Annotated[AllocationLike | None, str | None] = None
     seed: int | None = None

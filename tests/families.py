@@ -22,7 +22,13 @@ _ONE_LAYER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, 
 VISION = {
     "gemma3": _ONE_LAYER,
     "gemma4": _ONE_LAYER | {"num_key_value_heads": 1, "head_dim": 8},
-    "qwen3_5": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64},
+    "qwen3_5": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 1,
+        "out_hidden_size": 64,
+    },
 }
 _LINEAR_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 1024}
@@ -71,8 +77,9 @@ What the tests run for each family, all on a CPU. Each has a tiny model with ran
 A family that is not here may well work: kvpop [accepts a model by what its layers do](../generation.md#models).
 
 - **`attach` and `fit`:** the logits equal those of a dense pass with the evicted tokens masked, and scorers train.
-- **Served:** in real vLLM, greedy tokens equal `attach`'s under eviction, with learned scorers at 16 and 4 bits, and stock
-  vLLM's when nothing is evicted. Where a CPU forces bf16, the gap to `attach` is held to stock vLLM's own gap to transformers.
+- **Served:** in real vLLM, greedy tokens equal `attach`'s under eviction, with learned scorers at 16 and 4 bits, and
+  stock vLLM's when nothing is evicted. Where a CPU forces bf16, the gap to `attach` is compared with stock vLLM's own
+  gap to transformers.
 - **Two ranks:** the same tokens under tensor parallelism.
 - **Image checkpoint:** the form that also reads images works for text, in `attach`, `fit` and the server.
 - **Real weights:** this model has answered through the server.
@@ -81,7 +88,8 @@ A family that is not here may well work: kvpop [accepts a model by what its laye
 |---|---|---|---|---|---|
 """
 _NOTES = """
-vLLM 0.36.0 has no class for Jamba. granite-4.0-350m has neither Mamba layers nor experts, so none of those has run with real weights.
+vLLM 0.36.0 has no class for Jamba. granite-4.0-350m has neither Mamba layers nor experts,
+so none of those has run with real weights.
 """
 
 if __name__ == "__main__":

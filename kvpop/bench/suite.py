@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from kvpop.bench import attention, decoding, eviction, peer, prefill, serving, training
+from kvpop.bench import agents, attention, decoding, eviction, peer, prefill, serving, training
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
 from kvpop.bench.rivals import SCORERS, attached, largest_head
@@ -54,13 +54,15 @@ MEASUREMENTS = {
     "prefill-time": Measurement(prefill.time_by_length, prefill.TIME_LENGTHS, runs_the_model=False),
     "kvpress": Measurement(peer.beside_kvpress, budgets=2),
     "serving": Measurement(serving.beside_stock, [serving.LENGTH]),
+    "agents": Measurement(agents.beside_stock_and_fp8),
 }
+_IN_VLLM = {"serving", "agents"}
 
 
 def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
     """Pick measurements, by default all that need nothing more, and refuse those that are bound to fail."""
     if not names:
-        left_out = {"serving"} if workload.kvpress else {"serving", "kvpress"}
+        left_out = _IN_VLLM if workload.kvpress else {*_IN_VLLM, "kvpress"}
         names = [name for name in MEASUREMENTS if name not in left_out]
     for name in names:
         if name not in MEASUREMENTS:
@@ -71,7 +73,7 @@ def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
             decoding.dense_start(workload, *MEASUREMENTS[name].lengths)
     if "kvpress" in names:
         peer.check_peer(workload.kvpress)
-    if "serving" in names:
+    if _IN_VLLM & set(names):
         check_vllm()
     if workload.scorers and load_policy(workload.scorers).export is None:
         raise KvpopError(f"--scorers must name an export, and {workload.scorers!r} is a baseline.")
@@ -81,6 +83,8 @@ def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
 def check_model(model: PreTrainedModel, chosen: dict[str, Measurement], workload: Workload) -> None:
     if "prefill-memory" in chosen:
         check_measurable(model.device)
+    if "agents" in chosen:
+        agents.check_model(model)
     with attached(twin_of(model), SCORERS, workload) as cache:
         largest = largest_head(cache)
     limit = rope_limit(model.config)

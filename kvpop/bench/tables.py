@@ -54,8 +54,10 @@ def _ratios(ratios: list[dict[str, Any]]) -> Table:
 
 
 def _amount(value: float, unit: Unit) -> str:
-    if unit == "requests":
+    if unit in ("requests", "tokens"):
         return f"{value:.1f}"
+    if unit == "share":
+        return f"{value:.0%}"
     if unit == "bytes":
         return decimal(int(value), precision=2)
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.2f} ms"

@@ -39,7 +39,7 @@ def most_slots(
 ) -> Budget:
     """Return the one of `choices` that has most slots in `memory` bytes, with those slots. A tie goes to the first."""
     first = choices[0]
-    protected = 0 if first.protect_prompt is True else first.protect_prompt
+    protected = 0 if first.protects_each_its_own else int(first.protect_prompt)
     least = max(first.sinks + 1, protected) + first.window
     policy.bind(shape, replace(first, slots=least, allocation=None), 0, torch.device("cpu"))
 

@@ -89,7 +89,7 @@ class KvpopLM(HFLM):
         with (
             torch.no_grad(),
             torch.autocast(self.device.type, mixed, enabled=mixed is not None),
-            attach_plan(self.model, plan) as cache,
+            attach_plan(self.model, plan, self.tokenizer) as cache,
         ):
             self._cache: FixedCache = cache
             try:

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.hf.attachment import Attachment
@@ -25,7 +25,12 @@ from kvpop.loading import PolicyLike
 
 @contextmanager
 def attach(
-    model: PreTrainedModel, policy: PolicyLike, budget: int | None = None, **settings: Any
+    model: PreTrainedModel,
+    policy: PolicyLike,
+    budget: int | None = None,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    **settings: Any,
 ) -> Iterator[FixedCache]:
     """Run `model` inside a fixed KV cache for the length of a `with` block; afterwards it is as it was.
 
@@ -34,18 +39,22 @@ def attach(
         policy: What decides which tokens stay: `pretrained`, a folder or Hub id of scorers, a baseline such as
             `snapkv`, or a `kvpop.Policy`.
         budget: How many tokens each attention head keeps, on average.
+        tokenizer: With `protect_prompt="system"`, its chat template shows where a system message ends. By default
+            the one stored with the model.
         settings: The other settings of a cache, such as `memory="6MB"`. The prompt is the tokens of the first call.
     """
     config = CacheConfig.of({"budget": budget, **settings})
     model = unwrapped(model)
     # Refuses a model that is not supported.
     model_spec(model.config)
-    with attach_plan(model, resolve(policy, config, placement_of(model))) as cache:
+    with attach_plan(model, resolve(policy, config, placement_of(model)), tokenizer) as cache:
         yield cache
 
 
 @contextmanager
-def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]:
+def attach_plan(
+    model: PreTrainedModel, plan: CachePlan, tokenizer: PreTrainedTokenizerBase | None = None
+) -> Iterator[FixedCache]:
     """As `attach`, for a caller that has resolved the settings before it loaded the model."""
     model = unwrapped(model)
     decoder = model.get_decoder()
@@ -61,7 +70,7 @@ def attach_plan(model: PreTrainedModel, plan: CachePlan) -> Iterator[FixedCache]
         undo.enter_context(routed(model))
         originals = undo.enter_context(tuned(model, plan.loaded.export))
         # Only now, since an export's weights change the model's keys and learned sinks.
-        attachment = Attachment(model, model_spec(model.config), identity, originals, plan)
+        attachment = Attachment(model, model_spec(model.config), identity, originals, plan, tokenizer)
         undo.enter_context(
             model.register_forward_pre_hook(lambda _, __, kwargs: check_call(kwargs), with_kwargs=True)
         )

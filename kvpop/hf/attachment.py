@@ -7,21 +7,24 @@ from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.cache.sequences import BoundPlan, Sequences
 from kvpop.cache.storage import SavedCache
 from kvpop.cache_config import CacheConfig, CachePlan, resolve
 from kvpop.errors import KvpopError
 from kvpop.export import bundled
+from kvpop.hf.chat_marks import ChatMarks
 from kvpop.hf.identity import adapters_in_use, checksums_of, numerics, sketch
 from kvpop.hf.layers import layer_attention, layer_devices, placement_of, rope_limit_of
+from kvpop.hf.models import load_tokenizer
 from kvpop.hf.probe import find_smoothing
 from kvpop.hf.spec import ModelSpec
 from kvpop.kernels import FULL_PRECISION, Smoothing
 from kvpop.loading import load_policy
 from kvpop.migrations.caches import RETIRED, earlier_meaning
 from kvpop.policy import ModelIdentity
+from kvpop.policy.budget import SYSTEM
 
 LayerSmoothing = Sequence[Smoothing | None]
 
@@ -39,6 +42,7 @@ class Attachment:
         identity: ModelIdentity,
         originals: Mapping[str, Tensor],
         asked: CachePlan,
+        tokenizer: PreTrainedTokenizerBase | None,
     ) -> None:
         decoder = model.get_decoder()
         self.model = model
@@ -52,7 +56,22 @@ class Attachment:
         self._decode = decoder.forward
         self._devices = layer_devices(model)
         self._attention = layer_attention(decoder, spec, self._devices)
+        self._tokenizer = tokenizer
+        if asked.budget.protect_prompt == SYSTEM:
+            self.chat_marks.check_finds_system()
         self.plan = self._bound(asked)
+
+    @cached_property
+    def chat_marks(self) -> ChatMarks:
+        if self._tokenizer is not None:
+            return ChatMarks.of(self._tokenizer)
+        try:
+            return ChatMarks.of(load_tokenizer(self.model.config.name_or_path))
+        except KvpopError as error:
+            raise KvpopError(
+                'protect_prompt="system" needs the model\'s chat template, and no tokenizer is stored with this model. '
+                "Give attach one, as tokenizer=."
+            ) from error
 
     def with_current_adapter(self, plan: BoundPlan) -> BoundPlan:
         """Return `plan` with the adapter that is on at this moment: it may be switched inside the block."""

@@ -26,6 +26,8 @@ _TOOLS = [
 ]
 # A template adds few tokens after the mark of a reply, such as those that open the model's thinking.
 _LONGEST_TAIL = 32
+# Enough to name the role, and too few to reach a date.
+_OPENING = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class ChatMarks:
     after_system: tuple[int, ...] = ()
     """The system message and the tools come before its first place."""
     before_reply: tuple[int, ...] = ()
+    opening: tuple[int, ...] = ()
+    """How a chat with a system message begins."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatMarks":
@@ -66,7 +70,7 @@ class ChatMarks:
 
         # Some templates put the instructions inside the first question, which then goes with them.
         after_system = next(filter(ends_instructions, (before_question, before_reply)), ())
-        return cls(after_system, before_reply)
+        return cls(after_system, before_reply, tuple(encode(instructed.partition(_SYSTEM)[0])[:_OPENING]))
 
     def check_finds_system(self) -> None:
         if not self.after_system:
@@ -77,7 +81,9 @@ class ChatMarks:
 
     def system_length(self, tokens: Sequence[int]) -> int:
         """Count the leading tokens that hold the system message and the tools. Text that is no chat has none."""
-        return _end_of_first(self.after_system, tokens)
+        is_chat = bool(self.opening) and tuple(tokens[: len(self.opening)]) == self.opening
+        # A chat with no question yet is all instructions.
+        return _end_of_first(self.after_system, tokens) or is_chat * len(tokens)
 
     def reply_start(self, tokens: Sequence[int]) -> int:
         """Count the leading tokens of a prompt that a later turn will repeat, however the reply is rewritten."""

@@ -21,6 +21,7 @@ from kvpop.hf.first_prompts import FirstPrompts, unpadded
 from kvpop.hf.identity import WeightsState, weights_state
 from kvpop.hf.linear import continuing
 from kvpop.hf.routing import real_tokens, routing_arguments
+from kvpop.policy.budget import SYSTEM
 
 _NOT_CONTINUED = (
     "The tokens given to generate(), or their attention mask, do not go on from those that the cache has read. Pass "
@@ -154,7 +155,7 @@ class Session:
         if same_weights and self._continue(input_ids, real):
             return False
         lengths = self._prompt_lengths(input_ids, real)
-        protected = [self.plan.budget.protected(length) for length in lengths]
+        protected = self._protected(input_ids, real, lengths)
         is_later_turn = lengths != real.sum(1).tolist()
         first = self._first if is_later_turn else self._first_prompts(input_ids, real)
         rewound = same_weights and self._rewind(input_ids, real, protected)
@@ -209,6 +210,19 @@ class Session:
             )
         self._start(self.attachment.with_current_adapter(self.plan), rows, max(protected), self._dtype())
         return edited is not None
+
+    def _protected(self, input_ids: Tensor | None, real: Tensor, prompt_lengths: list[int]) -> list[int]:
+        """Count each row's leading tokens that are never evicted."""
+        budget = self.plan.budget
+        if budget.protect_prompt != SYSTEM:
+            return [budget.protected(length) for length in prompt_lengths]
+        if input_ids is None:
+            raise KvpopError(
+                'protect_prompt="system" finds the system message by its tokens, and this prompt is embeddings. Give '
+                "input_ids, or give protect_prompt a count of leading tokens."
+            )
+        marks = self.attachment.chat_marks
+        return [budget.protected(marks.system_length(tokens)) for tokens in unpadded(input_ids, real)]
 
     def _prompt_lengths(self, input_ids: Tensor, real: Tensor) -> list[int]:
         """Return what counts as each row's prompt: its conversation's first, or else all of it."""
@@ -271,7 +285,7 @@ class Session:
             )
 
     def _start_with_prompt(self, input_ids: Tensor | None, real: Tensor) -> None:
-        protected = [self.plan.budget.protected(length) for length in real.sum(1).tolist()]
+        protected = self._protected(input_ids, real, real.sum(1).tolist())
         rows = Rows.before(input_ids, real, protected)
         self._start(self.attachment.with_current_adapter(self.plan), rows, max(protected), self._dtype())
         self._first = self._first_prompts(input_ids, real)

@@ -50,7 +50,7 @@ def bench(
         scorers: An export for it. The default model has pretrained; for others, random weights stand in.
         only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
             dense, backbone, bits, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time,
-            kvpress and serving. The last needs vLLM, takes longer than all the others, and runs only if it is named.
+            kvpress, serving and agents. The last two need vLLM, take longer than all the others, and run only if named.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
         budget: Tokens for each head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
             and throughput four times. Targets are judged only at 512.

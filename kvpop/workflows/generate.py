@@ -19,6 +19,7 @@ from kvpop.files import check_writable
 from kvpop.hf.attach import attach_plan
 from kvpop.hf.cache import FixedCache
 from kvpop.hf.chat import Conversation
+from kvpop.hf.chat_marks import ChatMarks
 from kvpop.hf.completion import Completion, Sampling, complete, decode, encode
 from kvpop.hf.configs import shape_of
 from kvpop.hf.identity import generation_settings
@@ -26,6 +27,7 @@ from kvpop.hf.models import load_tokenizer
 from kvpop.hf.source import ModelSource
 from kvpop.loading import open_policy
 from kvpop.migrations.records import released_replies_run
+from kvpop.policy.budget import SYSTEM
 from kvpop.workflows.models import model_name, open_model, placement_for, shape_if_named
 from kvpop.workflows.replies import Reply, as_line, write_replies
 
@@ -104,9 +106,10 @@ def generate(
     tokenizer = load_tokenizer(name)
     prompts = read_prompts(batch) if batch else []
     encoded = [encode(tokenizer, each) for each in prompts]
-    plan.budget.protected(max(map(len, encoded), default=0))
+    length_of = ChatMarks.of(tokenizer).system_length if plan.budget.protect_prompt == SYSTEM else len
+    plan.budget.protected(max(map(length_of, encoded), default=0))
     network = open_model(name, device, dtype)
-    with attach_plan(network, plan) as fixed_cache:
+    with attach_plan(network, plan, tokenizer) as fixed_cache:
         generator = _Generator(network, tokenizer, fixed_cache, sampling, plan.seed, _show, compile)
         if batch:
             replies_after = partial(

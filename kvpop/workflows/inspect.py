@@ -18,11 +18,13 @@ from kvpop.eval.settings import Precision
 from kvpop.eval.survival import LONGEST, PromptSurvival, prompt_survival, survival_page, token_texts
 from kvpop.eval.survival.ends import token_ends
 from kvpop.files import atomic_path, check_writable
+from kvpop.hf.chat_marks import ChatMarks
 from kvpop.hf.completion import Sampling, complete, encode
 from kvpop.hf.identity import describe
 from kvpop.hf.source import ModelSource
 from kvpop.loading import LoadedPolicy, baseline_name, leader, open_policy
 from kvpop.policy import Budget
+from kvpop.policy.budget import SYSTEM
 from kvpop.randomness import own_random_numbers
 from kvpop.workflows.models import model_name, open_model, placement_for, shape_if_named
 
@@ -102,7 +104,10 @@ def inspect(
             f"prompt_tokens must be from 1 to the text's {len(tokens)} tokens; got {prompt_tokens}."
         )
     # The whole text goes through in one call, so True would protect all of it.
-    protected = limits.protected(prompt_tokens)
+    is_system = limits.protect_prompt == SYSTEM
+    protected = limits.protected(
+        ChatMarks.of(tokenizer).system_length(tokens) if is_system else prompt_tokens
+    )
     protection = protected if cache.protect_prompt else False
     limits = replace(limits, protect_prompt=protection)
 

@@ -41,7 +41,7 @@ def smoke_run(folder, device, *options):
 
 
 def test_a_smoke_run_reports_every_ratio_and_judges_none(tmp_path, device, capsys):
-    names = [name for name in MEASUREMENTS if name not in ("prefill-memory", "kvpress", "serving")]
+    names = [name for name in MEASUREMENTS if name not in ("prefill-memory", "kvpress", "serving", "agents")]
     report = smoke_run(tmp_path, device, "--only", *names)
     assert (report["format"], report["format_version"]) == ("kvpop-bench", 1)
     assert report["environment"]["device"] == device

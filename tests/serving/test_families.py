@@ -71,9 +71,15 @@ def test_in_bf16_a_family_is_as_near_to_attach_as_stock_vllm_is_to_transformers(
     # Learned scorers would part on near ties, which bf16 makes. This rule evicts the same tokens in any precision.
     evicting = {"policy": "streaming", "budget": BUDGET, "window": WINDOW}
     stock = gap(None, ROOMY | {"budget": 200})
-    found = {"roomy": gap(ROOMY | {"budget": 200}, ROOMY | {"budget": 200}), "evicting": gap(evicting, evicting)}
+    found = {
+        "roomy": gap(ROOMY | {"budget": 200}, ROOMY | {"budget": 200}),
+        "evicting": gap(evicting, evicting),
+    }
     settings = learned(model, tmp_path)
-    others = {"learned": gap(settings, settings), "4 bits": gap(settings | {"bits": 4}, settings | {"bits": 4})}
+    others = {
+        "learned": gap(settings, settings),
+        "4 bits": gap(settings | {"bits": 4}, settings | {"bits": 4}),
+    }
     unevicted = gap(evicting, ROOMY | {"budget": 200})
     print(f"{family}: stock {stock:.4f}, {found | others}, against no eviction {unevicted:.4f}")
     assert max(found.values()) <= 1.25 * stock
@@ -92,7 +98,9 @@ def test_a_family_on_two_ranks(family, tmp_path):
 def test_a_compiled_family(family, tmp_path):
     model, folder = saved_model(family, tmp_path / "model")
     settings = learned(model, tmp_path)
-    assert_same(served(folder, settings, enforce_eager=False), attached_replies(model, settings, PROMPTS, STEPS))
+    assert_same(
+        served(folder, settings, enforce_eager=False), attached_replies(model, settings, PROMPTS, STEPS)
+    )
 
 
 @pytest.mark.parametrize("family", VISION)
@@ -110,7 +118,9 @@ def test_a_dense_family_that_kvpop_does_not_know(family, tmp_path):
     assert family not in FAMILIES
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
     tokens_used = {"vocab_size": 259, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family, intermediate_size=128, initializer_range=0.15, **sizes, **tokens_used)
+    config = AutoConfig.for_model(
+        family, intermediate_size=128, initializer_range=0.15, **sizes, **tokens_used
+    )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(tmp_path / "model")

@@ -3,11 +3,10 @@
 import asyncio
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -16,6 +15,7 @@ import pytest
 from serving.harness import attached_replies, needs_vllm
 from support import tokens
 
+from kvpop.bench.servers import running_server
 from kvpop.export.bundled import DEFAULT_MODEL
 
 pytestmark = needs_vllm
@@ -25,28 +25,15 @@ TINY = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "4096", "--m
 
 @contextmanager
 def server(model, *options, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "kvpop", "serve", model, "--port", str(port), *options]
-    with log.open("w") as file:
-        environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
-    try:
-        deadline = time.monotonic() + 600
-        while True:
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-            with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
-                break
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
-    finally:
-        process.terminate()
-        process.wait(60)
+    with running_server("kvpop", [model, *options], log) as running:
+        yield running.address, psutil.Process(running.process.pid)
 
 
-def gauge(address, name):
+def gauge(address, name, label="", owner="vllm"):
     with urlopen(f"{address}/metrics") as page:
-        return float(re.search(rf"^vllm:{name}{{.*}} (.*)$", page.read().decode(), re.MULTILINE)[1])
+        return float(
+            re.search(rf"^{owner}:{name}{{.*{label}.*}} (.*)$", page.read().decode(), re.MULTILINE)[1]
+        )
 
 
 def test_a_server_without_the_plugin_does_not_start(llama):
@@ -85,7 +72,15 @@ def test_a_client_chats_with_the_shipped_scorers(tmp_path):
         names = {}
         exec(EXAMPLES[0].replace("http://127.0.0.1:8000", address), names)
         assert "Paris" in names["reply"].choices[0].message.content
-    assert "kvpop: pretrained in 256 slots" in (tmp_path / "log").read_text()
+        pages = {state: gauge(address, "pages", state, "kvpop") for state in ("in_use", "idle", "free")}
+        page_bytes = gauge(address, "request_bytes", owner="kvpop")
+        read, new = (gauge(address, "prompt_tokens_total", kind, "kvpop") for kind in ("read", "new"))
+    assert pages["in_use"] == 0 < pages["idle"] and sum(pages.values()) == 200 * 2**20 // page_bytes - 1
+    assert 0 < new <= read < 2 * new
+    log = (tmp_path / "log").read_text()
+    assert (
+        "kvpop: pretrained in 256 slots" in log and f"kvpop: {sum(pages.values()):.0f} conversations" in log
+    )
 
 
 def test_the_offline_example_of_the_docs():

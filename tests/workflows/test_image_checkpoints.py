@@ -39,4 +39,6 @@ def test_plan_fit_eval_and_attach(family, by_name, tmp_path):
 def test_losses_use_the_models_own_logits(family, tmp_path):
     model, _ = saved_image_model(family, tmp_path, final_logit_softcapping=0.1)
     output = model(tokens(9), output_hidden_states=True)
-    assert_close(OutputHead.of(model).log_probs(output.hidden_states[-1][0]), output.logits[0].log_softmax(-1))
+    assert_close(
+        OutputHead.of(model).log_probs(output.hidden_states[-1][0]), output.logits[0].log_softmax(-1)
+    )
