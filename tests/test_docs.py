@@ -52,7 +52,7 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_model(head_dim=32).save_pretrained(DEFAULT_MODEL)
     tiny_tokenizer().save_pretrained(DEFAULT_MODEL)
-    untrained_export(load_model(DEFAULT_MODEL), "mlp", tmp_path / "shipped/tiny")
+    untrained_export(load_model(DEFAULT_MODEL), "mlp", tmp_path / "bundled/tiny")
     monkeypatch.setattr("kvpop.export.bundled.FOLDER", tmp_path / "bundled")
 
 

@@ -55,6 +55,7 @@ class Session:
         """The model's, when the sequences began."""
         self._generating = False
         self._in_call = False
+        self._has_fed = False
         self._lock = threading.RLock()
 
     @property
@@ -262,7 +263,7 @@ class Session:
             return
         with self.alone():
             was_empty = self.sequences is None
-            columns_before = self.columns
+            self._has_fed = False
             self._in_call = True
             try:
                 self._check_weights()
@@ -271,7 +272,7 @@ class Session:
                 # A reply may be cancelled between any two tokens: the next `generate` sees for itself what is held.
                 if not self._generating and was_empty:
                     self.replace(None, self.plan)
-                elif not self._generating and self.columns != columns_before:
+                elif not self._generating and self._has_fed:
                     self.state = State.WRITING
                 raise
             finally:
@@ -323,6 +324,7 @@ class Session:
                 self.state = State.WRITING
                 output = decoder(*args, **kwargs | routing_arguments(attend, positions, recur))
                 sequences.rows.advance(input_ids, real)
+                self._has_fed = True
                 self.state = State.REPLIED if self._generating else State.READY
         return output
 

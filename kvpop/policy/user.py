@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from functools import partial
+from tokenize import TokenError
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -94,7 +95,7 @@ def _describe_contents(policy: Policy) -> dict[str, str]:
         and (name in vars(policy) or not hasattr(value, "__get__"))
     }
     found = {"policy arguments": contents_digest(data)}
-    with suppress(OSError, TypeError):
+    with suppress(OSError, TypeError, TokenError):
         found["policy code"] = contents_digest(inspect.getsource(type(policy).score))
     if captured := _captured(own_classes):
         found["policy variables"] = contents_digest(captured)

@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from tokenize import TokenError
 from typing import Any
 
 import torch
@@ -123,7 +124,7 @@ class OwnScorer(DecayingScorer):
         self.reads_hidden = True
         kind = _class_of(config, shape)
         self.layers = nn.ModuleList(kind(shape) for _ in range(shape.layers))
-        with suppress(OSError, TypeError):
+        with suppress(OSError, TypeError, TokenError):
             self.code = inspect.getsource(kind.forward)
         self._check()
         self.config = replace(config, own_scores=config.own_scores or _sample_scores(kind, shape))

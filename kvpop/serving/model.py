@@ -33,11 +33,11 @@ _TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.model.": "m
 _TEXT_WEIGHT = re.compile(r"(model\.)?language_model\.|lm_head\.")
 
 
-class KvpopForCausalLM(nn.Module, VllmModelForTextGeneration, SupportsLoRA):
+class KvpopForCausalLM(VllmModelForTextGeneration, SupportsLoRA, nn.Module):
     """What vLLM is told of every model under kvpop. Calling it builds a subclass of the model's own class."""
 
-    # To vLLM, a model whose state does not grow.
-    is_attention_free = True
+    # So that vLLM runs recurrent layers if there are any, and caches prefixes by default.
+    is_hybrid = True
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
         # vLLM builds a model under its dtype and device, and scorers stay in fp32.

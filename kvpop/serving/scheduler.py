@@ -19,8 +19,18 @@ from kvpop.serving.metrics import attach_counts
 from kvpop.serving.settings import Service
 
 
-def new_scheduler(vllm_config: VllmConfig, **arguments: Any) -> Scheduler:
-    """Stand where vLLM expects a class. Whether scheduling is asynchronous is settled after that is named."""
+def reusing_scheduler(**arguments: Any) -> Scheduler:
+    """Stand where vLLM expects a class."""
+    return _scheduler(reuses=True, **arguments)
+
+
+def forgetting_scheduler(**arguments: Any) -> Scheduler:
+    """The same without prefix caching."""
+    return _scheduler(reuses=False, **arguments)
+
+
+def _scheduler(vllm_config: VllmConfig, **arguments: Any) -> Scheduler:
+    """Whether scheduling is asynchronous is settled only after kvpop has had to name a class."""
     kind = _AsyncPageScheduler if vllm_config.scheduler_config.async_scheduling else PageScheduler
     return kind(vllm_config=vllm_config, **arguments)
 
@@ -28,11 +38,11 @@ def new_scheduler(vllm_config: VllmConfig, **arguments: Any) -> Scheduler:
 class PageScheduler(Scheduler):
     kv_cache_manager: "LedgerManager"
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, reuses: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
         model = self.vllm_config.model_config
         self._service = Service.of(model, tokenizer=cached_tokenizer_from_config(model))
-        self.kv_cache_manager = LedgerManager(self)
+        self.kv_cache_manager = LedgerManager(self, reuses)
         self._page_bytes = self.kv_cache_config.kv_cache_groups[0].page_size_bytes
         self._log_capacity()
 
@@ -82,7 +92,7 @@ class LedgerManager(KVCacheManager):
     planned: Visit
     """That of the waiting request which the scheduler last looked up. It goes on to admit that one, or none."""
 
-    def __init__(self, scheduler: PageScheduler) -> None:
+    def __init__(self, scheduler: PageScheduler, reuses: bool) -> None:
         super().__init__(
             scheduler.kv_cache_config,
             scheduler.max_model_len,
@@ -97,7 +107,7 @@ class LedgerManager(KVCacheManager):
         # vLLM gives its first page to no request.
         numbers = range(1, scheduler.kv_cache_config.num_blocks)
         self.pages = len(numbers)
-        self.ledger = Ledger(numbers, reuses=self.enable_caching)
+        self.ledger = Ledger(numbers, reuses and self.enable_caching)
 
     @property
     def usage(self) -> float:

@@ -6,7 +6,10 @@ from kvpop.errors import KvpopError
 from kvpop.serving import ARCHITECTURE, NAME, check_vllm
 
 ATTENTION_OPERATOR = "kvpop::serve"
-_SCHEDULER = "kvpop.serving.scheduler.new_scheduler"
+_SCHEDULERS = {
+    True: "kvpop.serving.scheduler.reusing_scheduler",
+    False: "kvpop.serving.scheduler.forgetting_scheduler",
+}
 # A page suits any length, but vLLM wants a limit, and keeps room for that many token ids of each request.
 _DEFAULT_LENGTH = 131_072
 # These hand the model each weight under its own name. Others copy vLLM's fused tensors into place.
@@ -60,7 +63,9 @@ class Startup:
         _own_checks(service).verify_and_update_config(config)
         _choose_graphs(compilation, service)
         announce()
-        config.scheduler_config.scheduler_cls = _SCHEDULER
+        config.scheduler_config.scheduler_cls = _SCHEDULERS[cache.enable_prefix_caching]
+        # Only then do vLLM's recurrent layers pick their column out of the block table.
+        cache.enable_prefix_caching |= service.shape.linear is not None
         # One block for a request of any length.
         cache.block_size = cache.mamba_block_size = model.max_model_len
         if compilation.splitting_ops is None:
@@ -174,7 +179,7 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "--kv-offloading-size.": config.kv_transfer_config is not None
         or config.cache_config.kv_offloading_size,
         "kvpop's scheduler hands out the pages. Leave out --scheduler-cls.": (
-            config.scheduler_config.scheduler_cls not in (None, _SCHEDULER)
+            config.scheduler_config.scheduler_cls not in (None, *_SCHEDULERS.values())
         ),
         "Every layer must see all of a prompt's tokens. Leave out --kv-sharing-fast-prefill.": (
             config.cache_config.kv_sharing_fast_prefill

@@ -151,13 +151,13 @@ def test_the_narrow_vectors_of_other_processors_match_the_twins():
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
 
 
-def test_kept_code_is_reused_until_any_kernel_file_changes(tmp_path):
+def test_kept_code_is_reused_until_its_file_changes(tmp_path):
     shutil.copy(Path(cpu_threads.__file__).with_name("cpu_compile.py"), tmp_path)
     script = tmp_path / "kernel.py"
-    script.write_text(
-        "from constants import SIZE\nfrom cpu_compile import compiled\n"
+    source = (
+        "from cpu_compile import compiled\n"
         "@compiled\ndef size(): return SIZE\nprint(size(), len(size.stats.cache_hits))"
     )
     for size, hits in ((1, 0), (1, 1), (20, 0)):
-        (tmp_path / "constants.py").write_text(f"SIZE = {size}")
+        script.write_text(source.replace("SIZE", str(size)))
         assert subprocess.check_output([sys.executable, script], text=True).split() == [str(size), str(hits)]

@@ -129,16 +129,29 @@ def test_a_dense_family_that_kvpop_does_not_know(family, tmp_path):
     assert_same(served(str(tmp_path / "model"), settings), attached_replies(model, settings, PROMPTS, STEPS))
 
 
+def allocated_for_a_page(model):
+    """vLLM has one allocation for the states of all layers."""
+    (pages,) = model.pages.kv_cache
+    return pages.untyped_storage().nbytes() / len(pages)
+
+
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "granitemoehybrid", "nemotron_h"])
 def test_a_request_takes_what_plan_states(family, tmp_path):
     _, folder = saved_model(family, tmp_path / "model")
     sizes = kvpop.plan(folder, policy="streaming", budget=[512], bits=[4], dtype="float32").sizes
     with engine(folder, {"policy": "streaming", "budget": 512, "bits": 4}) as llm:
-        memory = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
-        (allocated,) = {tensor.size for tensor in memory.kv_cache_tensors}
-        taken = allocated / memory.num_blocks
+        (taken,) = llm.apply_model(allocated_for_a_page)
     print(f"{family}: {taken:.0f} bytes, {taken / sizes[0].nbytes:.3f} of plan's")
     assert 0.9 < taken / sizes[0].nbytes <= 1.1
+
+
+def test_a_hybrid_without_prefix_caching_reuses_nothing(tmp_path):
+    model, folder = saved_model("granitemoehybrid", tmp_path)
+    with engine(folder, ROOMY, enable_prefix_caching=False) as llm:
+        served_replies(llm, PROMPTS, STEPS)
+        replies, cached = served_replies(llm, PROMPTS, STEPS)
+    assert cached == 0
+    assert_same(replies, attached_replies(model, ROOMY, PROMPTS, STEPS))
 
 
 def test_a_family_that_vllm_lacks_is_refused_from_its_config(tmp_path):

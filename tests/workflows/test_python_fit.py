@@ -221,7 +221,7 @@ def test_an_export_names_no_local_path_and_still_finds_its_model(tmp_path, monke
 
 
 def test_a_report_replaces_neither_its_data_nor_a_strangers_file():
-    Path("rows.csv").write_text("text\nMine.\n")
+    Path("rows.csv").write_text("text\n" + "Mine. " * 20)
     asked = {"budget": 24, "window": 8, "output": "."}
     with pytest.raises(KvpopError, match="overwrite the input"):
         kvpop.evaluate("tiny:llama", "streaming", data="rows.csv", **asked)
