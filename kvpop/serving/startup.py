@@ -39,6 +39,9 @@ class Startup:
                 f"This model changes its RoPE frequencies after {limit} tokens, and cached keys cannot follow. "
                 f"Pass --max-model-len {limit}."
             )
+        if "model_max_length" in model.hf_overrides:
+            # It has got the length past vLLM's check. Some classes would now make a RoPE table of that many rows.
+            model.hf_config.model_max_length = max(model.max_model_len, trained_length(service.config))
         if service.protects_prompts:
             _measure_prompts(model)
 

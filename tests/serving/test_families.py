@@ -113,7 +113,7 @@ def test_a_checkpoint_that_also_reads_images_serves_text(family, tmp_path):
     assert gap < (1e-2 if text in ONLY_BF16 else 1e-4)
 
 
-@pytest.mark.parametrize("family", ["starcoder2", "cohere", "stablelm"])
+@pytest.mark.parametrize("family", ["starcoder2", "cohere", "seed_oss"])
 def test_a_dense_family_that_kvpop_does_not_know(family, tmp_path):
     assert family not in FAMILIES
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
@@ -141,8 +141,8 @@ def test_a_request_takes_what_plan_states(family, tmp_path):
     sizes = kvpop.plan(folder, policy="streaming", budget=[512], bits=[4], dtype="float32").sizes
     with engine(folder, {"policy": "streaming", "budget": 512, "bits": 4}) as llm:
         (taken,) = llm.apply_model(allocated_for_a_page)
-    print(f"{family}: {taken:.0f} bytes, {taken / sizes[0].nbytes:.3f} of plan's")
-    assert 0.9 < taken / sizes[0].nbytes <= 1.1
+    print(f"{family}: {taken:.0f} bytes, {taken / sizes[-1].nbytes:.3f} of plan's")
+    assert 0.9 < taken / sizes[-1].nbytes <= 1.1
 
 
 def test_a_hybrid_without_prefix_caching_reuses_nothing(tmp_path):

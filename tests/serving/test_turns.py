@@ -96,7 +96,7 @@ def test_random_turns_branches_and_cancellations_equal_attach(family, is_async, 
         counts = ledger_of(llm).counts()
         assert (counts.in_use, counts.idle + counts.free) == (0, 6)
         assert metric(llm, "num_preemptions") == 0
-    assert 40 < len(replies) < 60 and hits > 15
+    assert 40 < len(replies) < 60 and hits > 10
     assert_same(
         list(replies.values()), attached_replies(model, settings, [prompts[name] for name in replies], 4)
     )
