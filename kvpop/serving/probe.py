@@ -23,7 +23,8 @@ _TOLERANCE = 0.05
 
 class Probe:
     def __init__(self, model: nn.Module, pages: Pages, config: VllmConfig) -> None:
-        self._model = model
+        # vLLM turns dropout off only later.
+        self._model = model.eval()
         self._pages = pages
         self._config = config
         self._service = pages.service

@@ -29,28 +29,6 @@ kvpop_cpu = "kvpop_cpu_platform:platform"
 packages = ["kvpop_cpu_platform"]
 package-data = { kvpop_cpu_platform = ["*.so", "vision/**/*.py"] }
 """
-_ENTRY = """
-import os
-import sys
-from importlib.util import find_spec
-
-
-def offer_torchvision():
-    # vLLM's Qwen3.5 imports it even for text. PyPI's needs CUDA for its operators, so this copy has none.
-    import torch
-
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float overlap) -> Tensor")
-    sys.path.append(os.path.join(os.path.dirname(__file__), "vision"))
-
-
-def platform():
-    if find_spec("torchvision") is None:
-        offer_torchvision()
-    # On this platform vLLM cannot choose cores for its threads, and would stop rather than leave them free.
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    return "kvpop_cpu_platform.vllm_platform.CpuWithoutTriton"
-"""
 
 
 def install(scratch: Path) -> None:
@@ -67,7 +45,7 @@ def install(scratch: Path) -> None:
     package = plugin / "kvpop_cpu_platform"
     package.mkdir(parents=True)
     (plugin / "pyproject.toml").write_text(_PLUGIN)
-    (package / "__init__.py").write_text(_ENTRY)
+    shutil.copy(Path(__file__).with_name("vllm_entry.py"), package / "__init__.py")
     shutil.copy(Path(__file__).with_name("vllm_platform.py"), package)
     _pip(
         "install", "--no-deps", "--no-compile", "--target", package / "vision", f"torchvision=={_TORCHVISION}"
