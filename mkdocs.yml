@@ -17,10 +17,11 @@ nav:
   - How to:
       - how-to/choose-a-budget.md
       - how-to/many-questions.md
+      - how-to/serve-an-agent.md
       - how-to/several-gpus.md
       - how-to/write-a-scorer.md
       - how-to/reproduce-the-papers.md
   - Topics: [generation.md, serving.md, training.md, data.md, evaluation.md, tasks.md]
   - Measurements: [results.md, speed.md]
   - Inside: [method.md, architecture.md]
-  - Reference: [reference/python.md, reference/commands.md, reference/config.md]
+  - Reference: [reference/python.md, reference/commands.md, reference/config.md, reference/families.md]

@@ -7,6 +7,7 @@ import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
+import families
 import pytest
 import yaml
 from support import untrained_export
@@ -56,7 +57,7 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.setattr("kvpop.export.bundled.FOLDER", tmp_path / "bundled")
 
 
-@having(lambda page: page.stem != "serving" and blocks(page, "python"))
+@having(lambda page: page.stem not in ("serving", "serve-an-agent") and blocks(page, "python"))
 def test_the_python_examples_run_in_order(page, stand_in):
     names = {"__name__": "example"}
     for source in blocks(page, "python"):
@@ -135,3 +136,7 @@ def test_the_references_are_those_of_the_code():
 def test_links_outside_the_site_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+)", page.read_text(encoding="utf-8"))
     assert links and [link for link in links if not (ROOT / link).exists()] == []
+
+
+def test_the_table_of_families_is_that_of_the_tests():
+    assert families.TABLE.read_text() == families.page(), "Run `python tests/families.py`."
