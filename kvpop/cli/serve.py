@@ -7,6 +7,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from kvpop.cli.options import OneLineErrors, meanings
+from kvpop.errors import KvpopError
+from kvpop.hf.chat_marks import ChatMarks
+from kvpop.hf.models import load_tokenizer
+from kvpop.policy.budget import SYSTEM
 from kvpop.serving import check_plugin, check_vllm, opt_out_of_usage_stats
 from kvpop.serving.offline import plain_refusals
 from kvpop.serving.settings import ServerConfig
@@ -53,6 +57,21 @@ def _number_or_truth(text: str) -> object:
         return text
 
 
+def _check_template(arguments: argparse.Namespace) -> None:
+    """Refuse a --chat-template in whose chats the server would not find the system message."""
+    from vllm.renderers.chat_utils.chat_template import load_chat_template
+
+    tokenizer = load_tokenizer(arguments.tokenizer or arguments.model_tag or arguments.model)
+    own = ChatMarks.of(tokenizer)
+    tokenizer.chat_template = load_chat_template(arguments.chat_template)
+    given = ChatMarks.of(tokenizer)
+    if (own.after_system, own.before_tools) != (given.after_system, given.before_tools):
+        raise KvpopError(
+            "--protect_prompt system goes by the tokenizer's own chat template, and --chat-template marks its messages "
+            "otherwise. Save a tokenizer with that template, and give its folder as --tokenizer."
+        )
+
+
 def main(argv: list[str]) -> None:
     ours, theirs = parser_of_serve().parse_known_args(argv)
     check_vllm()
@@ -75,6 +94,8 @@ def main(argv: list[str]) -> None:
         arguments.config_format = "hf"
     with plain_refusals():
         settings = ServerConfig(**vars(ours), seed=arguments.seed or 0)
+        if settings.protect_prompt == SYSTEM and arguments.chat_template:
+            _check_template(arguments)
         arguments.hf_overrides = arguments.hf_overrides | settings.overrides()
         command.validate(arguments)
         command.cmd(arguments)

@@ -28,6 +28,7 @@ _TOOLS = [
 _LONGEST_TAIL = 32
 # Enough to name the role, and too few to reach a date.
 _OPENING = 3
+_PREAMBLE = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class ChatMarks:
     before_reply: tuple[int, ...] = ()
     opening: tuple[int, ...] = ()
     """How a chat with a system message begins."""
+    before_tools: tuple[int, ...] = ()
+    """If the template puts only the tools into the first question: how that then begins."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatMarks":
@@ -62,15 +65,23 @@ class ChatMarks:
         after_questions = [plain.partition(first)[2].partition(_ANSWER)[0], plain.partition(second)[2]]
         before_reply = _common([encode(text) for text in after_questions])
 
-        def ends_instructions(mark: tuple[int, ...]) -> bool:
-            tokens = encode(equipped)
-            end = _end_of_first(mark, tokens)
-            rest = tokenizer.decode(tokens[end:])
-            return end > 0 and _SYSTEM not in rest and _TOOL not in rest
+        tokens = encode(equipped)
+        opening = tuple(encode(instructed.partition(_SYSTEM)[0])[:_OPENING])
 
-        # Some templates put the instructions inside the first question, which then goes with them.
-        after_system = next(filter(ends_instructions, (before_question, before_reply)), ())
-        return cls(after_system, before_reply, tuple(encode(instructed.partition(_SYSTEM)[0])[:_OPENING]))
+        def comes_before(mark: tuple[int, ...], word: str) -> bool:
+            end = _end_of_first(mark, tokens)
+            return end > 0 and word not in tokenizer.decode(tokens[end:])
+
+        if comes_before(before_question, _SYSTEM) and comes_before(before_question, _TOOL):
+            return cls(before_question, before_reply, opening)
+        if not (comes_before(before_reply, _SYSTEM) and comes_before(before_reply, _TOOL)):
+            return cls((), before_reply)
+        # The first question holds instructions, and goes with them. Only tools announce themselves there.
+        start = _end_of_first(before_question, tokens)
+        preamble = tuple(tokens[start : start + _PREAMBLE])
+        if comes_before(before_question, _SYSTEM) and _TOOL[:3] not in tokenizer.decode(preamble):
+            return cls(before_question, before_reply, opening, preamble)
+        return cls(before_reply, before_reply, opening)
 
     def check_finds_system(self) -> None:
         if not self.after_system:
@@ -82,8 +93,11 @@ class ChatMarks:
     def system_length(self, tokens: Sequence[int]) -> int:
         """Count the leading tokens that hold the system message and the tools. Text that is no chat has none."""
         is_chat = bool(self.opening) and tuple(tokens[: len(self.opening)]) == self.opening
+        end = _end_of_first(self.after_system, tokens)
+        if self.before_tools and tuple(tokens[end : end + _PREAMBLE]) == self.before_tools:
+            end = _end_of_first(self.before_reply, tokens)
         # A chat with no question yet is all instructions.
-        return _end_of_first(self.after_system, tokens) or is_chat * len(tokens)
+        return end or is_chat * len(tokens)
 
     def reply_start(self, tokens: Sequence[int]) -> int:
         """Count the leading tokens of a prompt that a later turn will repeat, however the reply is rewritten."""

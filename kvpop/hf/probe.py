@@ -71,8 +71,13 @@ def probe_tokens(spec: ModelSpec, vocab_size: int) -> Tensor:
 def muted(blocks: Iterable[nn.Module]) -> Iterator[None]:
     """Make recurrent `blocks` add nothing. A server has no state for them yet, and must find what `attach` finds."""
 
-    def mute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return torch.zeros_like(output)
+    def mute(_: nn.Module, __: Any, output: Any) -> Any:
+        # vLLM's projections also return their bias.
+        return (
+            (torch.zeros_like(output[0]), *output[1:])
+            if isinstance(output, tuple)
+            else torch.zeros_like(output)
+        )
 
     with ExitStack() as undo:
         for block in blocks:

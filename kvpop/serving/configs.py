@@ -32,7 +32,11 @@ def text_architectures(config: PretrainedConfig) -> list[str]:
     text = config.get_text_config()
     stated = (config.architectures or []) if text is config else []
     usual = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)
-    return [name for name in (*stated, usual) if name and name.endswith(("ForCausalLM", "LMHeadModel"))]
+    return [
+        name
+        for name in dict.fromkeys([*stated, usual])
+        if name and name.endswith(("ForCausalLM", "LMHeadModel"))
+    ]
 
 
 def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

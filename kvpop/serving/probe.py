@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from kvpop.hf.probe import SmoothingFit, muted, probe_tokens
@@ -42,7 +43,7 @@ class Probe:
             called.append(layer)
             first, later = torch.cat([query, keys], 1).float().cpu()
             expected = Rope(self._frequencies[layer], NO_PERIOD).rotated(first, torch.tensor(distance))
-            if (later - expected).norm() > _TOLERANCE * expected.norm():
+            if not (later - expected).norm() <= _TOLERANCE * expected.norm():
                 raise not_servable(self._service, "positions reach its queries and keys in another way")
             if self._service.policy.reads_hidden and hidden is None and not is_borrower:
                 raise not_servable(self._service, "its layers' input, which this policy reads, is quantized")
@@ -66,12 +67,18 @@ class Probe:
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> None:
         device = self._config.device_config.device
-        recurrent = [each for each in self._model.modules() if isinstance(each, MambaBase)]
+        recurrent = [
+            each for each in self._model.modules() if isinstance(each, MambaBase) and each is not self._pages
+        ]
+        # On a GPU, Qwen3.5 goes round its blocks' hooks, but not round those of their last projections.
+        endings = [
+            part for block in recurrent for part in block.children() if isinstance(part, RowParallelLinear)
+        ]
         self._pages.probe = _with_lent_keys(attend)
         try:
             with (
                 set_forward_context(None, self._config, num_tokens=len(tokens), skip_compiled=True),
-                muted(each for each in recurrent if each is not self._pages),
+                muted([*recurrent, *endings]),
             ):
                 self._model(input_ids=tokens.to(device), positions=positions.to(device))
         finally:

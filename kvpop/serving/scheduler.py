@@ -58,6 +58,16 @@ class PageScheduler(Scheduler):
                 return 0
         return visit.until_snapshot(request.num_computed_tokens + hit, num_new_tokens)
 
+    def _handle_stopped_request(self, request: Request) -> bool:
+        """Say whether it has ended. A session of streamed input goes on, and takes back a step that is still running."""
+        takes_back = request.resumable and request.num_output_placeholders > 0
+        has_ended = super()._handle_stopped_request(request)
+        if takes_back:
+            # A page cannot be wound back, so the session's text is read again.
+            self.kv_cache_manager.ledger.release(request.request_id, None)
+            request.num_computed_tokens = 0
+        return has_ended
+
     def make_stats(self, *arguments: Any, **options: Any) -> Any:
         stats = super().make_stats(*arguments, **options)
         if stats is not None:

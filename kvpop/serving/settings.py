@@ -117,7 +117,11 @@ class Service:
     def check_prompt(self, tokens: Sequence[int]) -> None:
         length = self._to_protect(tokens)
         if self.protects_prompts and length > self.longest_prompt:
-            what = "system message, with its tools," if self.budget.protect_prompt == SYSTEM else "prompt,"
+            what = (
+                "system message, with the tools and any question that the template joins to it,"
+                if self.budget.protect_prompt == SYSTEM
+                else "prompt,"
+            )
             flags = "--budget and --longest_prompt" if self.budget.allocation else "--budget"
             raise KvpopError(
                 f"This server never evicts a {what} and has room for {self.longest_prompt} tokens of one in its "

@@ -31,6 +31,7 @@ class Startup:
         service = Service.of(model)
         check_tuning(service)
         _own_checks(service).verify_and_update_model_config(model)
+        _name_own_class(model, service)
         limit = rope_limit(service.config)
         if model.original_max_model_len in (None, -1):
             model.max_model_len = limit or max(_DEFAULT_LENGTH, trained_length(service.config))
@@ -72,7 +73,8 @@ class Startup:
         # One block for a request of any length.
         cache.block_size = cache.mamba_block_size = model.max_model_len
         if compilation.splitting_ops is None:
-            compilation.splitting_ops = [ATTENTION_OPERATOR]
+            # vLLM's own list has a hybrid's recurrent operators, which must stay outside the graphs too.
+            compilation.splitting_ops = [*compilation._attention_ops, ATTENTION_OPERATOR]
         elif compilation.splitting_ops and ATTENTION_OPERATOR not in compilation.splitting_ops:
             compilation.splitting_ops.append(ATTENTION_OPERATOR)
 
@@ -114,15 +116,28 @@ def _own_checks(service: Any) -> Any:
     return next((entry for entry in entries if isinstance(entry, NotDense)), NotDense(None)).own
 
 
-def _choose_graphs(compilation: Any, service: Any) -> None:
-    """Some of vLLM's classes are not compiled, and so can have graphs only for steps without a prompt."""
-    from vllm.config import CUDAGraphMode
+def _uncompiled(service: Any) -> set[str]:
+    """Return those of the model's classes that vLLM does not compile here. It would give them breakable graphs."""
     from vllm.config.vllm import default_breakable_cudagraph_architectures
 
     from kvpop.serving.configs import text_architectures
 
-    is_uncompiled = default_breakable_cudagraph_architectures() & set(text_architectures(service.config))
-    if is_uncompiled and compilation.cudagraph_mode is None:
+    return set(text_architectures(service.config)) & default_breakable_cudagraph_architectures()
+
+
+def _name_own_class(model: Any, service: Any) -> None:
+    """vLLM looks for that name too, as to keep Gemma 4's special tokens in a reply."""
+    from kvpop.serving.configs import text_architectures
+
+    if not _uncompiled(service):
+        model.hf_config.architectures = [ARCHITECTURE, *text_architectures(service.config)]
+
+
+def _choose_graphs(compilation: Any, service: Any) -> None:
+    """A class that is not compiled can have graphs only for steps without a prompt."""
+    from vllm.config import CUDAGraphMode
+
+    if _uncompiled(service) and compilation.cudagraph_mode is None:
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
@@ -158,6 +173,8 @@ def _measure_prompts(model: Any) -> None:
 
 
 def _refuse_conflicts(config: Any, service: Any) -> None:
+    from vllm import envs
+
     model = config.model_config
     parallel = config.parallel_config
     splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
@@ -181,6 +198,8 @@ def _refuse_conflicts(config: Any, service: Any) -> None:
         "kvpop's pages cannot be sent to another engine or offloaded. Leave out --kv-transfer-config and "
         "--kv-offloading-size.": config.kv_transfer_config is not None
         or config.cache_config.kv_offloading_size,
+        "With VLLM_BATCH_INVARIANT, recurrent layers need chunks of set lengths, and a page may end anywhere. Unset "
+        "it.": envs.VLLM_BATCH_INVARIANT and service.shape.linear,
         "kvpop's scheduler hands out the pages. Leave out --scheduler-cls.": (
             config.scheduler_config.scheduler_cls not in (None, *_SCHEDULERS.values())
         ),

@@ -61,6 +61,18 @@ def test_the_marks_find_the_instructions_and_what_a_later_turn_repeats(name):
     assert marks.system_length(tokenizer.encode("Plain text.")) == 0
 
 
+def test_a_first_question_is_protected_for_its_tools_only_if_it_has_any():
+    tools = "{% if tools and loop.index == 2 %}Given these functions: " + _NAMES + "{% endif %}"
+    turn = "{{ '<|im_start|>' + m.role + '\n' }}" + tools + "{{ m.content + '<|im_end|>\n' }}"
+    tokenizer = with_template("{% for m in messages %}" + turn + "{% endfor %}" + _REPLY)
+    marks = ChatMarks.of(tokenizer)
+    for given in (None, TOOLS):
+        tokens = encoded(tokenizer, chat("Be brief.", "One?"), tools=given)
+        instructions = tokenizer.decode(tokens[: marks.system_length(tokens)])
+        assert "Be brief." in instructions
+        assert ("look_up" in instructions) == ("One?" in instructions) == bool(given)
+
+
 @pytest.mark.parametrize("template", [None, _IN_QUESTION.replace("WHERE", "loop.last")])
 def test_a_template_that_does_not_put_them_first_is_refused(template):
     refused = pytest.raises(KvpopError, match="count of leading tokens")

@@ -27,6 +27,9 @@ UNEVEN = [[1, 4], [3, 2]]
 
 def saved_model(family, folder, **overrides):
     model = tiny_model(family, **for_vllm(family) | overrides)
+    if model.config.tie_word_embeddings:
+        # Otherwise a Gemma repeats its last token, whatever it attends to.
+        model.get_input_embeddings().weight.data *= 0.3
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model, str(folder)

@@ -19,7 +19,7 @@ ON_A_CPU = ["--kv-cache-memory-bytes", "500M", "--enforce-eager"]
 
 def test_granite_calls_a_tool_and_uses_its_result_in_a_conversation_longer_than_its_cache(tmp_path):
     name = REAL_WEIGHTS["granitemoehybrid"]
-    short = {"length": 768, "max_steps": 30, "calibration_documents": 0, "validation_limit": 1, "devices": 1}
+    short = {"length": 768, "max_steps": 30, "calibration_documents": 1, "validation_limit": 1, "devices": 1}
     scorers = kvpop.fit(name, "builtin:docs", budget=128, output=tmp_path, **short).export(
         tmp_path / "scorers"
     )
@@ -83,11 +83,10 @@ def test_smollm3_answers_under_streaming_and_its_reasoning_is_parsed(tmp_path):
     ]
     with running_server("kvpop", [*options, "--max-num-batched-tokens", "256"], tmp_path / "log") as server:
         chat = OpenAI(base_url=f"{server.address}/v1", api_key="none").chat.completions
-        asking = {"model": name, "temperature": 0, "max_tokens": 12}
         question = {"role": "user", "content": "What is the capital of France?"}
-        plain = chat.create(messages=[{"role": "system", "content": "/no_think"}, question], **asking)
-        thinking = chat.create(messages=[question], **asking).choices[0].message
-    answer = plain.choices[0].message
-    print(plain.usage.prompt_tokens, answer, thinking)
-    assert plain.usage.prompt_tokens > 64 and "Paris" in (answer.content or answer.reasoning)
-    assert thinking.reasoning and not thinking.content
+        reply = chat.create(model=name, messages=[question], temperature=0, max_tokens=12)
+    answer = reply.choices[0].message
+    print(reply.usage.prompt_tokens, answer)
+    # Its default system message has been evicted, and with it the order to think at length.
+    assert reply.usage.prompt_tokens > 64 and "Paris" in answer.content
+    assert answer.reasoning and "think>" not in answer.content

@@ -76,3 +76,20 @@ def test_a_cache_in_the_models_own_dtype_is_no_conflict(llama):
     overrides = ServerConfig(**STREAMING).overrides()
     arguments = EngineArgs(llama[1], dtype="bfloat16", kv_cache_dtype="bfloat16", hf_overrides=overrides)
     assert arguments.create_engine_config().cache_config.cache_dtype == "auto"
+
+
+def test_recurrent_operators_stay_outside_the_graphs_with_ours(llama):
+    from vllm.engine.arg_utils import EngineArgs
+
+    config = EngineArgs(llama[1], hf_overrides=ServerConfig(**STREAMING).overrides()).create_engine_config()
+    assert {"kvpop::serve", "vllm::mamba_mixer2"} <= set(config.compilation_config.splitting_ops)
+    assert config.cache_config.enable_prefix_caching
+    assert config.model_config.hf_config.architectures == ["KvpopForCausalLM", "LlamaForCausalLM"]
+
+
+def test_a_template_whose_system_message_would_not_be_found_is_refused(serve, llama, capsys):
+    assert serve("--protect_prompt", "system", "--chat-template", f"{llama[1]}/chat_template.jinja")
+    other = "{% for m in messages %}{{ m.role + ': ' + m.content + '\n' }}{% endfor %}assistant:"
+    with pytest.raises(SystemExit, match="2"):
+        serve("--protect_prompt", "system", "--chat-template", other)
+    assert "--tokenizer" in capsys.readouterr().err

@@ -117,6 +117,34 @@ def test_a_reply_that_stops_while_its_next_step_is_running_leaves_its_page(llama
     assert_same([served], attached_replies(model, STREAMING, [later], 6))
 
 
+def test_a_session_of_streamed_input_does_not_keep_the_step_that_it_takes_back(tmp_path, asynchronous):
+    from vllm import SamplingParams
+
+    (model, folder), prompt = saved_model("granitemoehybrid", tmp_path), words(random.Random(0), 150)
+    ((first, _),) = attached_replies(model, STREAMING, [prompt], 1)
+    with engine(folder, STREAMING) as llm:
+        core = llm.llm_engine.engine_core
+
+        def stream(tokens, **stop):
+            (rendered,) = llm.llm_engine.renderer.render_cmpl([{"prompt_token_ids": list(tokens)}])
+            options = SamplingParams(temperature=0, detokenize=False, **stop)
+            tasks = llm.llm_engine.get_supported_tasks()
+            request = llm.llm_engine.input_processor.process_inputs(
+                "session", rendered, options, tasks, resumable=True
+            )
+            core.add_request(request)
+            return [
+                token
+                for _ in range(12)
+                for output in core.get_output().outputs
+                for token in output.new_token_ids
+            ]
+
+        assert stream(prompt, max_tokens=9, stop_token_ids=first) == first
+        second = stream([7, 8], max_tokens=5, ignore_eos=True)
+    assert second == attached_replies(model, STREAMING, [[*prompt, 7, 8]], 5)[0][0]
+
+
 @pytest.mark.parametrize("keeps_replies", [True, False])
 def test_chats_read_their_system_message_once_and_each_turn_once(llama, keeps_replies):
     tokenizer, draw = tiny_tokenizer(), random.Random(0)
