@@ -114,7 +114,7 @@ class Grid:
             identity=arm.identity,
             sinks=limits.sinks if limits else None,
             window=limits.window if limits else None,
-            protect_prompt=limits.protect_prompt if limits else False,
+            protect_prompt=limits.plain_protection if limits else False,
             allocation=str((limits and limits.allocation) or EVEN),
             settings=self._settings | section.settings,
             versions=self._versions,

@@ -34,7 +34,7 @@ class Job(NamedTuple):
     def protection(self) -> bool | int:
         """Of a batch. A probe's prompt is only its opening."""
         first = self.items[0]
-        protection = first.arm.limits.protect_prompt if first.arm.limits else False
+        protection = first.arm.limits.plain_protection if first.arm.limits else False
         partly = protection is True and first.prompt_length != len(first.tokens)
         return first.prompt_length or 0 if partly else protection
 

@@ -185,7 +185,7 @@ class Session:
 
     def _rewind(self, input_ids: Tensor, real: Tensor, protected: list[int]) -> bool:
         snapshot = self.snapshot
-        rows = snapshot and conversation.continued_rows(snapshot, input_ids, real)
+        rows = None if snapshot is None else conversation.continued_rows(snapshot, input_ids, real)
         if snapshot is None or rows is None or snapshot.rows.protected.cpu()[rows].tolist() != protected:
             return False
         # The old pages are freed before the new are made.

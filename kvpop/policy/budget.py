@@ -105,6 +105,15 @@ class Budget:
         return self.protect_prompt is True or self.protect_prompt == SYSTEM
 
     @property
+    def plain_protection(self) -> bool | int:
+        """`protect_prompt`, for work that does not look for system messages."""
+        if isinstance(self.protect_prompt, str):
+            raise KvpopError(
+                'protect_prompt="system" is for generating and serving. Here, give true or a count of leading tokens.'
+            )
+        return self.protect_prompt
+
+    @property
     def sized_by_prompt(self) -> bool:
         """Whether a head's slots depend on the prompt's length, so that rows of one cache affect each other."""
         return self.allocation is not None and self.protects_each_its_own

@@ -23,7 +23,7 @@ class ScorerPolicy(Evictor):
         self.budget = defaults.slots
         self.sinks = defaults.sinks
         self.window = defaults.window
-        self.protect_prompt = defaults.protect_prompt
+        self.protect_prompt = defaults.plain_protection
         self.allocation = defaults.allocation
 
     def describe(self) -> dict[str, Any]:

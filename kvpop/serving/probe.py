@@ -36,7 +36,7 @@ class Probe:
         """Refuse a class whose layers do not call kvpop as transformers' do. Two like tokens each attend alone."""
         spec = self._service.spec
         distance = min(_DISTANCE, spec.trained_length // 2)
-        called = []
+        called: list[int] = []
 
         def alone(layer: int, query: Tensor, keys: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
             is_borrower = len(called) >= len(spec.layers)

@@ -59,7 +59,7 @@ class PageScheduler(Scheduler):
         return visit.until_snapshot(request.num_computed_tokens + hit, num_new_tokens)
 
     def _handle_stopped_request(self, request: Request) -> bool:
-        """Say whether it has ended. A session of streamed input goes on, and takes back a step that is still running."""
+        """Say whether it has ended. A session of streamed input goes on, and takes back a running step."""
         takes_back = request.resumable and request.num_output_placeholders > 0
         has_ended = super()._handle_stopped_request(request)
         if takes_back:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import for_vllm
 from serving.harness import (
     UNEVEN,
     assert_same,
@@ -151,10 +152,10 @@ def test_an_exports_weights_are_served(llama, tuning, tmp_path):
     settings = settings_for("mlp", model, tmp_path)
     plain, export = attached_replies(model, settings, prompts, 10), read_export(tmp_path / "mlp")
     torch.manual_seed(0)
-    weights = {f"{name}.weight": torch.randn(64, 64) / 8}
+    weights = {f"{name}.weight": torch.randn(64, 128) / 8}
     if tuning == "lora":
         weights = {
-            f"{name}.lora_A.default.weight": torch.randn(2, 64) / 8,
+            f"{name}.lora_A.default.weight": torch.randn(2, 128) / 8,
             f"{name}.lora_B.default.weight": torch.randn(64, 2) / 8,
         }
     config = export.config.model_copy(update={"tuning": tuning, "lora_scale": 2})
@@ -185,7 +186,7 @@ def test_a_users_own_scorers_are_served(llama, tmp_path):
 
 
 def test_scorers_of_other_weights_are_refused_unless_allowed(llama, tmp_path):
-    settings = settings_for("mlp", tiny_model(seed=1, head_dim=32), tmp_path)
+    settings = settings_for("mlp", tiny_model(seed=1, **for_vllm("llama")), tmp_path)
     with pytest.raises(KvpopError, match="allow_other_weights"), engine(llama[1], settings):
         pass
     with engine(llama[1], settings | {"allow_other_weights": True}) as llm:
