@@ -107,6 +107,11 @@ def atomic_folder(path: Path, names: Collection[str], mark: str, kind: str) -> I
                 file.rename(target / file.name)
 
 
+def check_replaceable(path: Path, names: Collection[str], mark: str, kind: str) -> None:
+    """Refuse now what `atomic_folder` would refuse after the work."""
+    _earlier_files(path, names, mark, kind)
+
+
 def _earlier_files(folder: Path, names: Collection[str], mark: str, kind: str) -> list[Path]:
     refusal = KvpopError(f"{folder} holds something other than {kind}. Name a new or an empty folder.")
     if not folder.exists():

@@ -100,7 +100,9 @@ def test_the_commands_parse_and_name_what_exists(page, monkeypatch, capsys):
 def check_kvpop(command, *arguments):
     if command == "fit":
         with pytest.raises(SystemExit, match="0"):
-            parse_config([*arguments, "--print_config"])
+            flags = ["--data.train" if word == "--data" else word for word in arguments]
+            is_bare = not flags[0].startswith("-")
+            parse_config([*flags[is_bare:], "--print_config"])
     elif command == "serve":
         _, theirs = REFERENCE["parser_for"](command).parse_known_args(arguments)
         assert {word for word in theirs if word[:2] == "--"} <= {

@@ -36,7 +36,7 @@ trainer: {max_steps: 200}
 # Each class, with the members that programs may rely on.
 CLASSES = {
     kvpop.FixedCache: "prefill fork reset save load as_argument nbytes peak_slots positions",
-    Run: "export model tokenizer measures checkpoint is_main",
+    Run: "export model tokenizer measures checkpoint is_main verdict",
     Report: "rows summary table page save",
     Plan: "shrinkable training_refusal serving_refusal sizes training_bytes budget bits nbytes kl line to_json",
     kvpop.ScorerTraining: "export model tokenizer",
@@ -133,7 +133,8 @@ def commands_page() -> Iterator[str]:
     for command in COMMANDS:
         yield f"## `kvpop {command}`"
         if command == "fit":
-            yield "Train scorers. Each [config key](config.md) is a flag, such as `--model.budget 256`."
+            yield "Train scorers. `kvpop fit MODEL` [needs nothing else](../training.md#with-no-data)."
+            yield "Each [config key](config.md) is a flag, such as `--model.budget 256`."
             continue
         parser = parser_for(command)
         yield from map(prose, filter(None, [parser.description, parser.epilog]))

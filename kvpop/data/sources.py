@@ -41,9 +41,10 @@ class Records:
     """Holds records that are in memory: a `datasets.Dataset`, or a list. It prints as their name."""
 
     rows: Any
+    name: str = ""
 
     def __repr__(self) -> str:
-        return f"<{len(self.rows)} records>"
+        return self.name or f"<{len(self.rows)} records>"
 
 
 DataSource: TypeAlias = str | Records

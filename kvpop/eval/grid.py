@@ -134,7 +134,7 @@ class Grid:
         for case in section.cases:
             case_key, released_case = self._keys_of_case(section, case)
             for arm, sample in product(arms, range(section.samples)):
-                if not self._policies.suits(arm, section.sampling is None, case.fact is not None):
+                if not self._policies.suits(arm, section.knows_future, case.fact is not None):
                     continue
                 # Every policy draws the same noise for a sample, which keeps the comparison paired.
                 seed = sample_seed(arm.seed, f"{case.id}/{sample}") if sampled else 0
@@ -146,21 +146,22 @@ class Grid:
                     "sample": sample,
                     "seed": seed,
                 }
-                item = Item(
-                    digest("result", 1, description), arm, case.tokens, case.prompt_length, case.fact, seed
-                )
+                key = digest("result", 1, description)
+                item = Item(key, arm, case.tokens, case.prompt_length, case.fact, seed, case.questions)
                 released = self._released.keys(released_case, arm.released_identity, description)
                 yield _WantedRow(section, case, sample, item, released)
 
     def _keys_of_case(self, section: Section, case: Case) -> tuple[str, str]:
         """Return what all rows of a case share: as it is named today, and by earlier releases."""
-        fields = {
+        fields: dict[str, Any] = {
             "id": case.id,
             "tokens": case.tokens,
             "prompt_length": case.prompt_length,
             "answer": case.answer,
             "fact": case.fact,
         }
+        if case.questions:
+            fields["questions"] = [list(question) for question in case.questions]
         description = {
             "model": self._settings,
             "task": section.name,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from kvpop.eval.arms import Arm
+from kvpop.eval.tasks.task import TokenizedQuestion
 from kvpop.hf.completion import Completion, Sampling
 from kvpop.policy import ModelShape
 
@@ -19,6 +20,7 @@ class Item(NamedTuple):
     prompt_length: int | None
     fact: tuple[int, int] | None = None
     sampling_seed: int = 0
+    questions: tuple[TokenizedQuestion, ...] = ()
 
 
 class Job(NamedTuple):

@@ -18,6 +18,7 @@ FORMAT = "kvpop-results"
 FORMAT_VERSION = 1
 DENSE = "dense"
 RANDOM_BASELINE = "random"
+LOOKUP = "lookup"
 ROWS_FILE = "rows.jsonl"
 
 
@@ -33,7 +34,7 @@ class Row:
     seed: int
     sample: int
     score: float
-    """The mean KL for the task `kl`, where lower is better; else 1 for a right answer and 0 for a wrong one."""
+    """The mean KL for the task `kl`, the answers' mean loss for `lookup`, and else 1 if right and 0 if wrong."""
     model: str
     identity: str
     """The policy with all its options, or a digest of its weights."""
@@ -58,6 +59,22 @@ class Row:
     """How the heads share the budget: even, or by layer or by head, with a digest of the shares."""
     key: str = ""
     """A digest of all that decides this row. A run skips the keys that it finds finished."""
+    dense_loss: float | None = None
+    """For `lookup`: the answers' loss with the whole document."""
+    blind_loss: float | None = None
+    """The same without it."""
+
+    @property
+    def help(self) -> float:
+        """For `lookup`: by how much the whole document lowers the answers' loss."""
+        assert self.dense_loss is not None and self.blind_loss is not None
+        return self.blind_loss - self.dense_loss
+
+    @property
+    def gain(self) -> float:
+        """The same of what the cache has kept of it."""
+        assert self.blind_loss is not None
+        return self.blind_loss - self.score
 
 
 _ROW = TypeAdapter(Row)
@@ -106,4 +123,6 @@ def _checked(record: dict[str, Any], number: int, path: Path) -> Row:
     neither_right_nor_wrong = row.text is not None and row.score not in (0, 1)
     if negative or neither_right_nor_wrong:
         raise KvpopError(f"{path}, row {number}, has the impossible score {row.score}. {fix}")
+    if row.task == LOOKUP and (row.dense_loss is None or row.blind_loss is None):
+        raise KvpopError(f"{path}, row {number}, lacks its dense_loss or blind_loss. {fix}")
     return row

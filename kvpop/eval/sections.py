@@ -11,6 +11,7 @@ from kvpop.eval.arms import Arm
 from kvpop.eval.jobs import Item, Job, Outcome
 from kvpop.eval.settings import Cases
 from kvpop.eval.tasks import TASKS, Case, load_task
+from kvpop.eval.tasks.lookups import load_lookups
 from kvpop.eval.tasks.probes import PROBES
 from kvpop.hf.completion import Sampling
 from kvpop.hf.source import ModelSource
@@ -24,7 +25,9 @@ class Section:
     """All that decides its rows, beside the case and the arm."""
     samples = 1
     sampling: Sampling | None = None
-    """None if it generates nothing. It then knows the whole text in advance, and dense is no arm but the measure."""
+    """None if it generates nothing. Dense is then no arm but the measure."""
+    knows_future = False
+    """Whether an oracle can be told the whole text in advance."""
 
     def __init__(self, name: str, asked: Cases, model: ModelSource, budget: int) -> None:
         self.name = name
@@ -64,6 +67,8 @@ class Section:
 class Divergence(Section):
     """The task `kl`. A job is one document under all arms, which share its dense pass."""
 
+    knows_future = True
+
     def _load(self, model: ModelSource, budget: int) -> None:
         length = self._asked.tokens
         last = self._asked.last
@@ -99,6 +104,26 @@ class Divergence(Section):
 
     def jobs(self, items: list[Item], batch_size: int) -> list[Job]:
         return [Job(items, last=self._asked.last)]
+
+
+class Lookups(Section):
+    """The task `lookup`. A job is one document under all arms."""
+
+    def _load(self, model: ModelSource, budget: int) -> None:
+        self.cases = load_lookups(model.tokenizer, self.sources, self._asked.tokens, self._limit)
+        lengths = {
+            case.id: len(case.tokens) + max(len(question.tokens) for question in case.questions)
+            for case in self.cases
+        }
+        longest = max(lengths, key=lengths.__getitem__)
+        model.check_length(lengths[longest], f"Shorten the document {longest}, or lower length.")
+        self.settings = {}
+
+    def shared(self, case: Case, arm: Arm) -> Hashable:
+        return case.id
+
+    def jobs(self, items: list[Item], batch_size: int) -> list[Job]:
+        return [Job(items)]
 
 
 class Replies(Section):
@@ -143,7 +168,7 @@ class Replies(Section):
         return outcome | {"score": float(right), "truncated": truncated}
 
 
-_TASKS: dict[str, type[Section]] = {"kl": Divergence, **dict.fromkeys(TASKS, Replies)}
+_TASKS: dict[str, type[Section]] = {"kl": Divergence, "lookup": Lookups, **dict.fromkeys(TASKS, Replies)}
 
 
 def load_section(name: str, asked: Cases, model: ModelSource, budget: int) -> Section:

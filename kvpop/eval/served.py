@@ -45,7 +45,7 @@ class ServedWorker:
         check_vllm()
         if any(section.sampling is None for section in self.sections):
             raise KvpopError(
-                "The task kl generates nothing. Name other tasks, and run kl without --engine vllm."
+                "The tasks kl and lookup generate nothing. Name other tasks, and run those without --engine vllm."
             )
         for source, loaded in policy_set.loaded.items():
             if not loaded.policy.eviction.bounded or isinstance(loaded.policy, Planted):

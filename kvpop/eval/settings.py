@@ -55,12 +55,14 @@ class Cases:
     """What they are compared on.
 
     Args:
-        task: kl; a probe (passcode, planted-fact, fact-name, fact-place, fact-phrase, fact-identifier, fact-date,
-            fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k, aime24,
-            aime25, aime26, aime25-26, hmmt, hmmt25, gpqa-diamond, humaneval, livecodebench, livecodebench-medium).
-        data: Text for kl, filler for a probe, or a benchmark's problems. TASK=SOURCE is for one task.
-        length: Tokens of a kl document, at most, and of a probe. By default 1024; for pretrained with no size,
-            half the length that it was trained on.
+        task: kl; lookup; a probe (passcode, planted-fact, fact-name, fact-place, fact-phrase, fact-identifier,
+            fact-date, fact-number, multi-key, multi-value, variable-tracking, qa); or a benchmark (math500, gsm8k,
+            aime24, aime25, aime26, aime25-26, hmmt, hmmt25, gpqa-diamond, humaneval, livecodebench,
+            livecodebench-medium).
+        data: Text for kl, documents with questions for lookup, filler for a probe, or a benchmark's problems.
+            TASK=SOURCE is for one task.
+        length: Tokens of a probe, and at most of a kl document or a generated one for lookup. By default 1024; for
+            pretrained with no size, half the length that it was trained on.
         last: Measure kl only on so many final tokens, and only in documents of the full length.
         prompt_length: Take this many leading tokens of each kl document as its prompt.
         limit: How many cases to use, from the start. TASK=COUNT is for one task.

@@ -10,6 +10,10 @@ from scipy import stats
 
 LEVEL = 0.05
 RESAMPLES = 10_000
+# In nats a token. Of documents that help less, a share says little.
+CLEAR_HELP = 0.2
+# It keeps a share finite.
+LEAST_HELP = 0.05
 # Means of the same scores can differ by rounding; the sign test must see those as ties.
 _TIE = 1e-12
 
@@ -46,6 +50,16 @@ class Comparison:
 def estimate(scores: Scores, *, accuracy: bool) -> IntervalEstimate:
     """Estimate the mean over cases. An accuracy lies between 0 and 1; any other score is a divergence."""
     return _mean(numpy.sort(list(scores.values())), (0.0, 1.0) if accuracy else None)
+
+
+def share_kept(gains: Scores, helps: Scores) -> IntervalEstimate:
+    """Estimate the cases' mean gain as a share of their mean help, which counts as at least `LEAST_HELP`."""
+
+    def share(gained: _Array, helped: _Array, axis: int) -> _Array:
+        return gained.mean(axis) / numpy.maximum(helped.mean(axis), LEAST_HELP)
+
+    pairs = numpy.array([(gains[case], helps[case]) for case in sorted(gains)]).T
+    return IntervalEstimate(float(share(pairs[0], pairs[1], 0)), *_bootstrap(share, *pairs))
 
 
 def compare(scores: Scores, others: Scores, *, accuracy: bool) -> Comparison | None:

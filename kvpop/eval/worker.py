@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.cache_config import CacheConfig, CachePlan
+from kvpop.eval.answers import Bounds, answers_loss
 from kvpop.eval.arms import Opener
 from kvpop.eval.controls import Oracle, Planted
 from kvpop.eval.jobs import Item, Job, Outcome, dense_usage, reply_outcome
@@ -36,9 +37,25 @@ class Worker:
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[str, Outcome]]:
         """Each row's key and outcome, as soon as it is known."""
         for job in jobs:
-            items = job.items
-            outcomes = self._teacher_forced(items, job.last) if job.sampling is None else self._generated(job)
-            yield from zip((item.key for item in items), outcomes, strict=True)
+            yield from zip((item.key for item in job.items), self._outcomes(job), strict=True)
+
+    def _outcomes(self, job: Job) -> Iterable[Outcome]:
+        if job.sampling is not None:
+            return self._generated(job)
+        return (
+            self._looked_up(job.items)
+            if job.items[0].questions
+            else self._teacher_forced(job.items, job.last)
+        )
+
+    def _looked_up(self, items: list[Item]) -> Iterator[Outcome]:
+        bounds = Bounds.of(self.model, items[0].tokens, items[0].questions)
+        for item in items:
+            with self._attached(item, item.arm.protected(item.prompt_length)) as cache:
+                assert cache is not None
+                loss = answers_loss(self.model, cache, item.tokens, item.questions)
+                usage = self._usage(item, cache, 0, len(item.tokens))
+            yield {"score": loss, **bounds._asdict(), **usage}
 
     def _teacher_forced(self, items: list[Item], last: int | None) -> Iterator[Outcome]:
         oracles = (

@@ -18,7 +18,7 @@ def bundled_export(shape: ModelShape | None) -> Path:
     names = ", ".join(backbone.name for backbone in _backbones(FOLDER).values())
     raise KvpopError(
         f"{PRETRAINED} has scorers for {names}, and none for a model with {shape}. Use one of those, or train "
-        "scorers for this one with `kvpop fit`."
+        "scorers for this one, which needs no data: kvpop fit MODEL, with its Hub id or folder for MODEL."
     )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.export.card import model_card
 from kvpop.export.local_names import note_folder, shareable_model, shareable_training
-from kvpop.files import atomic_folder, check_format
+from kvpop.files import atomic_folder, check_format, check_replaceable
 from kvpop.policy import Budget, ModelIdentity
 from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 from kvpop.tensor_files import read_tensors, write_tensors
@@ -57,6 +57,10 @@ class Export:
 
 def write_export(export: Export, folder: Path) -> None:
     write_weights(export.config, export.scorer.state_dict(), export.weights, folder)
+
+
+def check_export_folder(folder: Path) -> None:
+    check_replaceable(folder, FILES, SCORERS_FILE, "an export")
 
 
 def write_weights(

@@ -38,6 +38,8 @@ class Run:
     _source: ModelSource
     _saved: dict[str, Any] | None
     """Mapped now, so that `export` works after the run's folder is deleted, or the process has left it."""
+    verdict: Any = None
+    """If `fit` chose its own settings: the folder of the `scorers`, a `memory` to give them, and what `sizes` keep."""
 
     @property
     def model(self) -> PreTrainedModel:

@@ -191,7 +191,7 @@ class Evaluation:
     def _check_arms(self) -> None:
         for section in self.sections:
             section.check_protection(self.arms)
-        knowledge = [(each.sampling is None, each.cases[0].fact is not None) for each in self.sections]
+        knowledge = [(each.knows_future, each.cases[0].fact is not None) for each in self.sections]
         for arm in self.arms:
             if not any(self.policy_set.suits(arm, *known) for known in knowledge):
                 raise KvpopError(

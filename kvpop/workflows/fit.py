@@ -4,20 +4,23 @@ import os
 from collections.abc import Sequence
 from dataclasses import fields
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 from transformers import PreTrainedTokenizerBase
 
 from kvpop.data.sources import named, names_of
-from kvpop.errors import check_names
+from kvpop.errors import KvpopError, check_names
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import PRESETS
 from kvpop.scorers.own import scorer_name
 from kvpop.train import run
-from kvpop.train.config import RUN_OPTIONS, TrainConfig, dotted
+from kvpop.train.config import RUN_OPTIONS, TRAINER_DEFAULTS, TrainConfig, dotted
 from kvpop.train.datamodule import TextData
 from kvpop.train.recipe import Recipe
+from kvpop.train.resume import find_saved_run
+from kvpop.workflows.own_recipe import OWN_TEXT, fit_with_own_recipe
 
 # The setting that each keyword stands for. `model.name` and `data.train` are arguments of their own.
 _KEYWORDS = {
@@ -33,6 +36,7 @@ def fit(
     model: ModelLike | None = None,
     data: Any = None,
     *,
+    also: Any = None,
     config: str | os.PathLike[str] | Sequence[str] = (),
     output: str | os.PathLike[str] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
@@ -40,9 +44,12 @@ def fit(
 ) -> run.Run:
     """Train scorers for a model.
 
+    With no `data` and no `config`, it makes its own text, chooses its settings, exports, and prints a verdict.
+
     Args:
         model: A Hub id, a folder, or a loaded model, which stays as it is.
         data: A path, `hf:owner/name`, a `datasets.Dataset` or a list of records; or a list of those.
+        also: In place of `data`: text to train on beside that which `fit` makes itself.
         config: A preset's name or a YAML file, or a list of them. The other arguments win over it.
         output: The run's folder.
         tokenizer: By default the one stored under the model's name.
@@ -67,4 +74,18 @@ def fit(
         given["data.validation"] = names_of(named(validation))
     if output is not None:
         given["trainer.default_root_dir"] = os.fspath(output)
+    needs_text = "data.train" not in given and not configs
+    if also is not None and not (needs_text and model is not None):
+        raise KvpopError(
+            "also adds to the text that fit makes itself. Give it with a model, and with no data or config."
+        )
+    if needs_text and model is not None and not _goes_on_with_data(given):
+        return fit_with_own_recipe(model, given, also, validation=validation, tokenizer=tokenizer)
     return run.fit(TrainConfig.from_settings(given), model, data, validation=validation, tokenizer=tokenizer)
+
+
+def _goes_on_with_data(given: dict[str, Any]) -> bool:
+    """Say whether `ckpt_path` leads to a run that named its own text, whose settings are then the checkpoint's."""
+    root = given.get("trainer.default_root_dir") or TRAINER_DEFAULTS["default_root_dir"]
+    saved = find_saved_run(str(given.get("ckpt_path") or ""), Path(root))
+    return saved is not None and OWN_TEXT not in saved.restored_settings()["data.train"]

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median_low
+from statistics import fmean, median_low
 
 from rich.filesize import decimal
 
 from kvpop.eval.report.lines import KL, Line
 from kvpop.eval.report.words import count, listing
-from kvpop.eval.rows import Row
-from kvpop.eval.statistics import LEVEL
+from kvpop.eval.rows import LOOKUP, Row
+from kvpop.eval.statistics import CLEAR_HELP, LEVEL
 from kvpop.policy import EVEN
 
 BYTES_TOLERANCE = 1.1
@@ -77,6 +77,8 @@ def _table_notes(table: _Groups, dense: _Groups, against: Sequence[str]) -> Iter
     ]:
         who = "Every policy" if len(unsolved) == len(lines) > 1 else listing(unsolved)
         yield f"{who} solved no case. The interval then shows how good it could still be."
+    if lines[0].task == LOOKUP and fmean(row.help for row in table[0][1]) < CLEAR_HELP:
+        yield "These documents hardly help the dense model to answer, so a share of that help says little."
     for name in against:
         if all(line.policy != name for line, _ in everyone):
             yield f"There is no verdict against {name}, which did not run."

@@ -11,8 +11,8 @@ from kvpop.eval.report.conclusion import conclusion
 from kvpop.eval.report.lines import KL, Line, Summary
 from kvpop.eval.report.notes import notes
 from kvpop.eval.report.words import protection
-from kvpop.eval.rows import DENSE, RANDOM_BASELINE, Row
-from kvpop.eval.statistics import compare, estimate
+from kvpop.eval.rows import DENSE, LOOKUP, RANDOM_BASELINE, Row
+from kvpop.eval.statistics import LEAST_HELP, IntervalEstimate, compare, estimate, share_kept
 
 # A user's class of one of these names has a digest after it.
 _CONTROL = re.compile(r"(?:Oracle|Planted)(?:[(,]|$)")
@@ -26,7 +26,7 @@ def summarise(rows: Sequence[Row], against: Sequence[str] = (RANDOM_BASELINE,)) 
     groups: dict[tuple[str, int | None, str], list[Row]] = defaultdict(list)
     for row in rows:
         groups[row.task, row.budget, row.policy].append(row)
-    scores = {key: _case_means(group) for key, group in groups.items()}
+    scores = {key: _case_scores(group) for key, group in groups.items()}
     lines = []
     for (task, budget, policy), group in groups.items():
         others = {
@@ -61,9 +61,9 @@ def _line(rows: list[Row], scores: dict[str, float], others: dict[str, dict[str,
         cases=len(scores),
         seeds=len(seeds),
         samples=len(rows),
-        score=estimate(scores, accuracy=accuracy),
+        score=_share_kept(rows) if first.task == LOOKUP else estimate(scores, accuracy=accuracy),
         seed_means={
-            seed: fmean(_case_means(row for row in rows if row.seed == seed).values()) for seed in seeds
+            seed: fmean(_case_scores([row for row in rows if row.seed == seed]).values()) for seed in seeds
         },
         top1=_mean(row.top1 for row in rows),
         generated=_mean(row.generated for row in rows),
@@ -79,10 +79,22 @@ def _line(rows: list[Row], scores: dict[str, float], others: dict[str, dict[str,
     )
 
 
-def _case_means(rows: Iterable[Row]) -> dict[str, float]:
+def _case_scores(rows: list[Row]) -> dict[str, float]:
+    """For `lookup`, each is its case's gain over the mean help of all, so that their mean is the share kept."""
+    if rows[0].task != LOOKUP:
+        return _case_means(rows, "score")
+    mean_help = max(fmean(_case_means(rows, "help").values()), LEAST_HELP)
+    return {case: gain / mean_help for case, gain in _case_means(rows, "gain").items()}
+
+
+def _share_kept(rows: list[Row]) -> IntervalEstimate:
+    return share_kept(_case_means(rows, "gain"), _case_means(rows, "help"))
+
+
+def _case_means(rows: Iterable[Row], figure: str) -> dict[str, float]:
     cases = defaultdict(list)
     for row in rows:
-        cases[row.case].append(row.score)
+        cases[row.case].append(getattr(row, figure))
     # fmean sums exactly, so the order of the rows cannot reach even the last digit.
     return {case: fmean(scores) for case, scores in cases.items()}
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvpop.eval.report import words
-from kvpop.eval.report.lines import KL, Line, Summary
+from kvpop.eval.report.lines import Line, Summary
 
 _STYLES = {"better": "green", "worse": "red", "not distinguishable": ""}
 _WIDEST_NAME = 24
@@ -63,7 +63,7 @@ def _table(summary: Summary, task: str, width: int) -> Table:
         table.caption = f"A wider terminal also shows: {', '.join(hidden)}."
         table.caption_justify = "left"
     table.add_column("policy", overflow="fold", width=name_width)
-    table.add_column(f"{'KL' if task == KL else 'accuracy'} [95%]", no_wrap=True)
+    table.add_column(f"{words.figure(task)} [95%]", no_wrap=True)
     if references:
         table.add_column(f"against {references[0]}" if len(references) == 1 else "against", overflow="fold")
     for name in figures:

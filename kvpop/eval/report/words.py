@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from kvpop.eval.report.lines import KL, Line
-from kvpop.eval.rows import RANDOM_BASELINE, Row
+from kvpop.eval.rows import LOOKUP, RANDOM_BASELINE, Row
 from kvpop.eval.statistics import Comparison, IntervalEstimate
 
 
@@ -49,7 +49,13 @@ def effect(task: str, comparison: Comparison) -> str:
     return gap if task == KL else f"{gap} points"
 
 
+def figure(task: str) -> str:
+    return {KL: "KL", LOOKUP: "kept"}.get(task, "accuracy")
+
+
 def measure(task: str) -> str:
+    if task == LOOKUP:
+        return "share of the documents' help that is kept, higher is better"
     return "KL from the dense model, lower is better" if task == KL else "accuracy, higher is better"
 
 

@@ -2,9 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvpop.data.reasoning import final_reply
+
+
+class TokenizedQuestion(NamedTuple):
+    """A prompt and then its answer."""
+
+    tokens: list[int]
+    answer_start: int
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,8 @@ class Case:
     """What the task's judge compares a reply with. JSON can hold it; for code it is the tests, and large."""
     fact: tuple[int, int] | None = None
     """In a probe, `tokens[start:end]` states the fact that the question asks for."""
+    questions: tuple[TokenizedQuestion, ...] = ()
+    """In the task `lookup`, whose `tokens` are a document."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,143 @@
+"""`fit` with nothing but a model: it makes its text, chooses its settings, exports, and says what the scorers keep."""
+
+import copy
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+
+from kvpop.bench.floors import floor_seconds, forward_cost
+from kvpop.data.quoting import quoting_records
+from kvpop.data.sources import Records, named, names_of
+from kvpop.errors import KvpopError
+from kvpop.eval.tasks.lookups import SHORTEST
+from kvpop.eval.verdict import SAVINGS, judge
+from kvpop.export.format import check_export_folder
+from kvpop.hf.configs import rope_limit, trained_length
+from kvpop.hf.models import usual_dtype
+from kvpop.hf.source import ModelLike, ModelSource
+from kvpop.randomness import own_random_numbers
+from kvpop.train import run
+from kvpop.train.config import TrainConfig
+
+SCORERS_FOLDER = "scorers"
+OWN_TEXT = "<text that quotes itself>"
+_FEATURES_FOLDER = "features-while-training"
+_LENGTH = 4096
+# The budget that is trained at is the length, divided by this.
+_COMPRESSION = 16
+_STEPS_A_DOCUMENT = 12
+# The time that each part takes, in dense passes over a document at the device's best rate. Fitted on a CPU.
+_PASSES = {"features": 4.0, "calibration": 20.0, "step": 0.15, "trial": 2.5}
+
+
+class Effort(NamedTuple):
+    """How many documents each part takes."""
+
+    training: int
+    calibration: int
+    verdict: int
+
+
+_EFFORT = {"cpu": Effort(16, 4, 4), "cuda": Effort(64, 12, 16)}
+
+
+def fit_with_own_recipe(
+    model: ModelLike,
+    given: Mapping[str, Any],
+    own_data: Any = None,
+    *,
+    validation: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> run.Run:
+    """The settings that are `given`, by names such as `model.budget`, win over those that it would choose."""
+    source = ModelSource(model, tokenizer)
+    source.check()
+    uses_gpu = torch.cuda.is_available() and given.get("trainer.accelerator") != "cpu"
+    device = torch.device("cuda" if uses_gpu else "cpu")
+    effort = _EFFORT[device.type]
+    length = given.get("data.length") or min(
+        _LENGTH, rope_limit(source.config) or trained_length(source.config)
+    )
+    if not isinstance(length, int) or length < SHORTEST:
+        raise KvpopError(
+            f"To train and try scorers takes a length of at least {SHORTEST} tokens; got {length}."
+        )
+    source.check_length(length)
+
+    extra = [] if own_data is None else named(own_data)
+    sources: list[Any] = [Records(quoting_records(source.tokenizer, effort.training, length), OWN_TEXT)]
+    sources += extra if isinstance(extra, list) else [extra]
+    # A user's text gets as many documents again.
+    documents = effort.training * min(2, len(sources))
+    chosen = _settings(source, given, length, documents, effort)
+    config = TrainConfig.from_settings({**chosen, **given, "data.train": names_of(sources)})
+    scorers = Path(config.trainer["default_root_dir"], SCORERS_FOLDER)
+    check_export_folder(scorers)
+
+    minutes = max(1, round(_seconds(source, config, effort, device) / 60))
+    rank_zero_only(print)(
+        f"Training scorers on {config.data['train_limit']} documents of {length:,} tokens. On this "
+        f"{'GPU' if uses_gpu else 'CPU'} that takes roughly {minutes} minute{'s' * (minutes != 1)}, with their trial. "
+        "Ctrl-C saves the run, and ckpt_path last goes on.",
+        file=sys.stderr,
+    )
+    finished = run.fit(config, model, sources, validation=validation, tokenizer=tokenizer)
+    finished.export(scorers)
+    if not finished.is_main:
+        return finished
+    # They take gigabytes, and only a stopped run needs them.
+    shutil.rmtree(scorers.with_name(_FEATURES_FOLDER), ignore_errors=True)
+    with own_random_numbers():
+        verdict = judge(finished.model, source.tokenizer, scorers, length, effort.verdict)
+    print(verdict)
+    return replace(finished, verdict=verdict)
+
+
+def _settings(
+    source: ModelSource, given: Mapping[str, Any], length: int, documents: int, effort: Effort
+) -> dict[str, Any]:
+    folder = (
+        given.get("trainer.default_root_dir") or f"runs/{Path(source.name).name.replace(':', '-') or 'kvpop'}"
+    )
+    steps = _STEPS_A_DOCUMENT * documents
+    return {
+        "model.name": source.name or "an unnamed model",
+        "model.budget": max(64, length // _COMPRESSION),
+        # At this length the KL stage would take a CPU hours.
+        "model.kl_weight": 0,
+        "model.calibration_documents": effort.calibration,
+        "model.activation_checkpointing": True,
+        "model.keep_features": str(Path(folder, _FEATURES_FOLDER)),
+        "data.length": length,
+        "data.train_limit": documents,
+        "data.facts": 0.25,
+        "data.validation": "builtin:held-out",
+        "data.validation_limit": 1,
+        "trainer.default_root_dir": str(folder),
+        "trainer.devices": 1,
+        "trainer.max_steps": steps,
+        "trainer.val_check_interval": given.get("trainer.max_steps", steps),
+        "checkpoint_every": effort.training,
+    }
+
+
+def _seconds(source: ModelSource, config: TrainConfig, effort: Effort, device: torch.device) -> float:
+    """Estimate the whole run from the device's rate of multiplying matrices."""
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=usual_dtype(device))
+    counts = {
+        "features": config.data["train_limit"] or effort.training,
+        "calibration": config.model.calibration_documents,
+        "step": config.trainer["max_steps"],
+        "trial": effort.verdict * (len(SAVINGS) + 1),
+    }
+    with own_random_numbers():
+        one_pass = floor_seconds(forward_cost(outline, config.data["length"]), device)
+    return one_pass * sum(_PASSES[part] * count for part, count in counts.items())
