@@ -4,7 +4,7 @@ BIN := .venv/bin
 MODEL_FILES := HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
 	config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
 
-.PHONY: quickstart model kernels test test-quick test-slow test-vllm test-vllm-short lint docs
+.PHONY: quickstart model kernels test test-quick test-slow test-vllm test-vllm-short test-vllm-real lint docs
 
 quickstart: .venv/.installed
 	$(BIN)/kvpop fit --config quickstart
@@ -31,11 +31,17 @@ test-slow: .venv/.installed-dev
 
 # In an environment of its own, since vLLM pins many packages. Its numba is another release, and the two would
 # overwrite each other's compiled kernels.
-test-vllm test-vllm-short: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba-cache
+test-vllm test-vllm-short test-vllm-real: export NUMBA_CACHE_DIR := $(CURDIR)/.venv-vllm/numba-cache
+test-vllm: SELECTION := -m "not slow"
 test-vllm-short: SELECTION := -m vllm_short
 test-vllm test-vllm-short: .venv-vllm/.installed
 	.venv-vllm/bin/hf download --quiet $(MODEL_FILES)
 	.venv-vllm/bin/pytest tests/serving $(SELECTION)
+
+test-vllm-real: .venv-vllm/.installed
+	.venv-vllm/bin/hf download --quiet ibm-granite/granite-4.0-350m
+	.venv-vllm/bin/hf download --quiet HuggingFaceTB/SmolLM3-3B
+	.venv-vllm/bin/pytest tests/serving -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

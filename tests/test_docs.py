@@ -107,6 +107,8 @@ def check_kvpop(command, *arguments):
             "--host",
             "--kv-cache-memory-bytes",
             "--enforce-eager",
+            "--enable-auto-tool-choice",
+            "--tool-call-parser",
         }
     else:
         REFERENCE["parser_for"](command).parse_args(with_named_configs(list(arguments), SUITES))

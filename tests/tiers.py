@@ -51,6 +51,8 @@ TIERS = {
     "vllm_short": [
         "serving/test_engine.py::test_chunked_preempted_and_cached_requests_equal_attach",
         "serving/test_engine.py::test_learned_scorers_at_4_bits_equal_attach",
+        "serving/test_turns.py::test_random_turns_branches_and_cancellations_equal_attach",
+        "serving/test_families.py::test_a_hybrid_without_prefix_caching_reuses_nothing",
         "serving/test_server.py::test_a_client_chats_with_the_shipped_scorers",
         "serving/test_capacity.py::test_default_flags_pass_vllms_check_and_use_most_pages",
         "serving/test_startup.py::test_the_server_is_local_unless_told_otherwise",

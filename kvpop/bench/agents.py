@@ -23,7 +23,7 @@ from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_tokenizer
 
 LENGTH = 2_816
-_TRAFFIC = Traffic(conversations=6, turns=22, system_tokens=400, turn_tokens=100, facts=4)
+_TRAFFIC = Traffic(conversations=6, turns=21, system_tokens=400, turn_tokens=100, facts=4)
 # A page takes the bytes of a dense conversation, divided by this.
 _SAVING = 16
 # The memory holds so many whole dense conversations, and two of vLLM's largest blocks, of which it reserves one.

@@ -49,6 +49,8 @@ def compile_kernels(sources: Path, output: Path) -> None:
     (folder / "torch.h").write_text("#include <torch/all.h>\n")
     run(*compiler, "-x", "c++-header", "torch.h")
     jobs = {name: ["-include", "torch.h"] for name in [*SOURCES, "bindings", "linear"]}
+    # No loop is in it, and to optimize it takes a minute.
+    jobs["bindings"].append("-O0")
     if capability == "AVX512":
         # Without it, ranks talk through torch.distributed in place of shared memory.
         jobs["shm"] = ["-include", "torch.h"]
