@@ -63,7 +63,7 @@ def _with_sources_listed(argv: list[str]) -> list[str]:
 def _fit_with_own_recipe(model: str, flags: list[str]) -> None:
     if any(word.startswith("--print") for word in flags):
         raise KvpopError(
-            "kvpop fit MODEL writes the settings that it chose to config.yaml, beside its logs. Leave out --print_config."
+            "kvpop fit MODEL writes its settings to config.yaml, beside its logs. Leave out --print_config."
         )
     given = _given([re.sub(r"^--data(?==|$)", "--data.train", word) for word in flags])
     if given.pop("model.name", model) != model:
