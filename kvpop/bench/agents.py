@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from kvpop.bench.conversations import Script, ScriptedTurn, Traffic, TurnOutcome, converse, scripts
+from kvpop.bench.conversations import Dialogue, ScriptedTurn, Traffic, TurnOutcome, converse, dialogues
 from kvpop.bench.results import Figure, Ratio, RatioTarget, Result, Unit
 from kvpop.bench.servers import running_server
 from kvpop.bench.workload import Workload
@@ -56,7 +56,7 @@ def beside_stock_and_fp8(model: PreTrainedModel, workload: Workload) -> Result:
         conversations=scale * _TRAFFIC.conversations,
         turns=max(2 * _TRAFFIC.facts, workload.length(_TRAFFIC.turns)),
     )
-    conversations = scripts(tokenizer, traffic)
+    conversations = dialogues(tokenizer, traffic)
     shape = shape_of(model.config)
     dense = shape.dense_bytes(LENGTH, model.dtype.itemsize)
     roomy = shape.dense_bytes(LENGTH + _SPARE_TOKENS, model.dtype.itemsize)
@@ -90,7 +90,7 @@ def beside_stock_and_fp8(model: PreTrainedModel, workload: Workload) -> Result:
 
 
 def _serve(
-    model: PreTrainedModel, module: str, options: Sequence[str], conversations: list[Script]
+    model: PreTrainedModel, module: str, options: Sequence[str], conversations: list[Dialogue]
 ) -> AgentsRun:
     name = model.config.name_or_path
     arguments = [name, *options, "--host", "127.0.0.1", "--enable-prompt-tokens-details"]
@@ -101,7 +101,7 @@ def _serve(
         arguments.append("--enforce-eager")
     with TemporaryDirectory() as folder, running_server(module, arguments, Path(folder, "log")) as server:
         # Kernels compile at their first use. This shares no text with what is timed.
-        warm_up = [Script("Warm up.", [ScriptedTurn("Count: " + "one, two, " * 40, pause=0)] * 2)]
+        warm_up = [Dialogue("Warm up.", [ScriptedTurn("Count: " + "one, two, " * 40, pause=0)] * 2)]
         asyncio.run(converse(server.address, name, warm_up))
         start = perf_counter()
         turns = asyncio.run(converse(server.address, name, conversations))

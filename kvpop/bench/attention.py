@@ -28,7 +28,7 @@ _SCALE = _DIM**-0.5
 _DENSE = "dense SDPA"
 
 
-class Heads(NamedTuple):
+class AttentionInputs(NamedTuple):
     """`[1, heads, S, D]`, and random priorities `[1, H, S]`, which scatter the survivors as widely as can be."""
 
     query: Tensor
@@ -37,7 +37,7 @@ class Heads(NamedTuple):
     priorities: Tensor
 
     @classmethod
-    def draw(cls, length: int, device: torch.device) -> "Heads":
+    def draw(cls, length: int, device: torch.device) -> "AttentionInputs":
         heads = KV_HEADS[device.type]
         randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
         vectors = [
@@ -55,7 +55,7 @@ class Heads(NamedTuple):
 def sparse_forward(model: PreTrainedModel, workload: Workload) -> Result:
     length = workload.length(LENGTH)
     budget = workload.budget
-    heads = Heads.draw(length, model.device)
+    heads = AttentionInputs.draw(length, model.device)
 
     def sparse() -> None:
         ends = running_topk(heads.priorities, budget.slots, budget.window).ends
@@ -73,7 +73,7 @@ def sparse_backward(model: PreTrainedModel, workload: Workload) -> Result:
     """Time both passes. FlexAttention has a backward pass only on CUDA, and its mask is built outside the timing."""
     length = workload.length(LENGTH)
     budget = workload.budget
-    heads = Heads.draw(length, model.device)
+    heads = AttentionInputs.draw(length, model.device)
     ends = running_topk(heads.priorities, budget.slots, budget.window).ends
     vectors = [tensor.requires_grad_() for tensor in heads[:3]]
     gradient = torch.randn_like(heads.query)
@@ -117,7 +117,7 @@ def target_pass(model: PreTrainedModel, workload: Workload) -> Result:
     """Time the target pass with the LSE in hand, as it is after the attention that training runs anyway."""
     length = workload.length(LENGTH)
     budget = workload.budget
-    heads = Heads.draw(length, model.device)
+    heads = AttentionInputs.draw(length, model.device)
     rule = LayerRule(0, budget.slots, budget.window)
     _, lse = sparse_attention(
         *heads[:3], running_topk(heads.priorities, rule.slots, rule.window).ends, _SCALE

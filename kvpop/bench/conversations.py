@@ -33,7 +33,7 @@ class ScriptedTurn(NamedTuple):
     answer: str = ""
 
 
-class Script(NamedTuple):
+class Dialogue(NamedTuple):
     system: str
     turns: list[ScriptedTurn]
 
@@ -45,7 +45,7 @@ class TurnOutcome(NamedTuple):
     recalled: bool | None
 
 
-def scripts(tokenizer: PreTrainedTokenizerBase, traffic: Traffic) -> list[Script]:
+def dialogues(tokenizer: PreTrainedTokenizerBase, traffic: Traffic) -> list[Dialogue]:
     """Write the conversations: the same each time, with Python's manual and library as their text."""
 
     def encoded(texts: dict[str, str]) -> list[int]:
@@ -70,11 +70,11 @@ def scripts(tokenizer: PreTrainedTokenizerBase, traffic: Traffic) -> list[Script
         for name, port in facts.items():
             question = f"What is the port of the {name} service?"
             turns.append(ScriptedTurn(question, _pause(draw), f"The port of the {name} service is", port))
-        written.append(Script(system, turns))
+        written.append(Dialogue(system, turns))
     return written
 
 
-async def converse(address: str, model: str, conversations: list[Script]) -> list[TurnOutcome]:
+async def converse(address: str, model: str, conversations: list[Dialogue]) -> list[TurnOutcome]:
     """Hold all the conversations at once, through the chat endpoint."""
     from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
@@ -82,14 +82,14 @@ async def converse(address: str, model: str, conversations: list[Script]) -> lis
     direct = DefaultAsyncHttpxClient(trust_env=False)
     options: dict[str, Any] = {"api_key": "none", "max_retries": 0, "timeout": None, "http_client": direct}
     async with AsyncOpenAI(base_url=f"{address}/v1", **options) as client:
-        held = await asyncio.gather(*(_hold(client, model, script) for script in conversations))
+        held = await asyncio.gather(*(_hold(client, model, dialogue) for dialogue in conversations))
     return [outcome for outcomes in held for outcome in outcomes]
 
 
-async def _hold(client: Any, model: str, script: Script) -> list[TurnOutcome]:
-    messages = [{"role": "system", "content": script.system}]
+async def _hold(client: Any, model: str, dialogue: Dialogue) -> list[TurnOutcome]:
+    messages = [{"role": "system", "content": dialogue.system}]
     outcomes = []
-    for turn in script.turns:
+    for turn in dialogue.turns:
         await asyncio.sleep(turn.pause)
         messages.append({"role": "user", "content": turn.message})
         reply, outcome = await _ask(client, model, messages, turn)

@@ -81,7 +81,7 @@ def sizes_to_try(model: PreTrainedModel, scorers: Path, length: int) -> dict[int
     itemsize = model.dtype.itemsize
     fixed = placement.shape.linear_bytes(itemsize)
     shrinkable = placement.shape.dense_bytes(length, itemsize) - fixed
-    plans = {}
+    plans: dict[int, CachePlan] = {}
     for saving in (*SAVINGS, 4, 2, 1):
         if plans and saving not in SAVINGS:
             break

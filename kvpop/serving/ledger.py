@@ -16,7 +16,9 @@ from kvpop.serving.idle import IdlePage, IdlePages, Worth
 _LEAST_SAVING = 32
 
 
-class Prompt(NamedTuple):
+class Arrival(NamedTuple):
+    """A request's prompt, as the ledger sees it."""
+
     text: Text
     protected: int
     system_length: int
@@ -34,7 +36,7 @@ class Prompt(NamedTuple):
 class Visit:
     """One request's stay in a page."""
 
-    prompt: Prompt
+    prompt: Arrival
     source: IdlePage | None = None
     resemblance: Resemblance = field(default_factory=Resemblance)
     snapshots: dict[int, bool] = field(default_factory=dict)
@@ -77,7 +79,7 @@ class Ledger:
     def counts(self) -> Counts:
         return Counts(len(self.visits), len(self._idle), len(self._idle.free), self._read, self._new)
 
-    def plan(self, prompt: Prompt) -> Visit:
+    def plan(self, prompt: Arrival) -> Visit:
         """Say where a request would start and take snapshots, if it were admitted now. It changes nothing."""
         visit = Visit(prompt, resemblance=self._history.compare(prompt.text))
         if not self._reuses:
@@ -155,7 +157,7 @@ class Ledger:
         self._idle.clear()
         self._history = History()
 
-    def _sources(self, prompt: Prompt) -> Iterator[IdlePage]:
+    def _sources(self, prompt: Arrival) -> Iterator[IdlePage]:
         return self._idle.prefixes_of(prompt.text.first(prompt.longest_hit), prompt.protected)
 
     def _page_from(self, visit: Visit, source: IdlePage) -> int:
@@ -167,7 +169,7 @@ class Ledger:
         copy = self._copy(source.number, source.worth)
         return self._idle.take(source) if copy is None else copy
 
-    def _rank_earlier_pages(self, prompt: Prompt, source: IdlePage) -> None:
+    def _rank_earlier_pages(self, prompt: Arrival, source: IdlePage) -> None:
         """A conversation's own earlier pages are passed. The one that it shares with others is still in demand."""
         earlier = [page for page in self._sources(prompt) if page is not source]
         for page in earlier:

@@ -24,7 +24,7 @@ from kvpop.serving import ARCHITECTURE
 from kvpop.serving.attention import take_over
 from kvpop.serving.configs import text_architectures
 from kvpop.serving.pages import Pages, one_group
-from kvpop.serving.probe import Probe
+from kvpop.serving.probe import ModelProbe
 from kvpop.serving.settings import Service
 from kvpop.serving.weights import Checkpoint
 
@@ -104,7 +104,7 @@ class Paged:
         pages = self.pages
         with set_default_torch_dtype(torch.float32):
             pages.attention = self._attention()
-            probe = Probe(self._module, pages, self._kvpop_config)
+            probe = ModelProbe(self._module, pages, self._kvpop_config)
             probe.check()
             if pages.service.budget.bits != FULL_PRECISION:
                 found = zip(pages.attention, probe.smoothing(), strict=True)

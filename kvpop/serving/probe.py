@@ -22,7 +22,7 @@ _DISTANCE = 200
 _TOLERANCE = 0.05
 
 
-class Probe:
+class ModelProbe:
     def __init__(self, model: nn.Module, pages: Pages, config: VllmConfig) -> None:
         # vLLM turns dropout off only later.
         self._model = model.eval()

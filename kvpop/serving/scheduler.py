@@ -14,7 +14,7 @@ from vllm.v1.request import Request
 
 from kvpop.hf.configs import trained_length
 from kvpop.serving.history import Text
-from kvpop.serving.ledger import Ledger, Prompt, Visit
+from kvpop.serving.ledger import Arrival, Ledger, Visit
 from kvpop.serving.metrics import attach_counts
 from kvpop.serving.settings import Service
 
@@ -113,7 +113,7 @@ class LedgerManager(KVCacheManager):
         )
         self._service = scheduler._service
         self._marks = self._service.chat_marks
-        self._prompts: dict[str, Prompt] = {}
+        self._prompts: dict[str, Arrival] = {}
         # vLLM gives its first page to no request.
         numbers = range(1, scheduler.kv_cache_config.num_blocks)
         self.pages = len(numbers)
@@ -172,13 +172,13 @@ class LedgerManager(KVCacheManager):
         self.ledger.forget()
         return super().reset_prefix_cache()
 
-    def _prompt(self, request: Request) -> Prompt:
+    def _prompt(self, request: Request) -> Arrival:
         """Describe a waiting request. One that was preempted has part of its reply too."""
         known = self._prompts.get(request.request_id)
         if known is not None and len(known.text) == request.num_tokens:
             return known
         tokens = request.all_token_ids[: request.num_prompt_tokens]
-        prompt = Prompt(
+        prompt = Arrival(
             text=_text(request, request.all_token_ids[:]),
             protected=self._service.protected(tokens),
             system_length=self._marks.system_length(tokens),

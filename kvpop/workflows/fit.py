@@ -87,5 +87,5 @@ def fit(
 def _goes_on_with_data(given: dict[str, Any]) -> bool:
     """Say whether `ckpt_path` leads to a run that named its own text, whose settings are then the checkpoint's."""
     root = given.get("trainer.default_root_dir") or TRAINER_DEFAULTS["default_root_dir"]
-    saved = find_saved_run(str(given.get("ckpt_path") or ""), Path(root))
+    saved = find_saved_run(str(given.get("ckpt_path") or ""), Path(str(root)))
     return saved is not None and OWN_TEXT not in saved.restored_settings()["data.train"]

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from kvpop import KvpopError, kernels
 from kvpop.bench import floors
-from kvpop.bench.attention import Heads, flex_mask
+from kvpop.bench.attention import AttentionInputs, flex_mask
 from kvpop.bench.memory import peak_bytes
 from kvpop.bench.results import Figure, Ratio, RatioTarget, Result
 from kvpop.bench.results_file import ResultsFile, environment
@@ -90,7 +90,9 @@ def test_prefill_memory_is_a_curve_for_each_rival(tmp_path, device, monkeypatch)
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_gets_the_same_mask(device):
-    query, keys, values, priorities = (tensor.float() for tensor in Heads.draw(160, torch.device(device)))
+    query, keys, values, priorities = (
+        tensor.float() for tensor in AttentionInputs.draw(160, torch.device(device))
+    )
     ends = kernels.running_topk(priorities, 40, 8).ends
     theirs = flex_attention(query, keys, values, block_mask=flex_mask(ends, 4), enable_gqa=True)
     ours, _ = kernels.sparse_attention(query, keys, values, ends, 128**-0.5)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvpop.serving.history import Text
-from kvpop.serving.ledger import Ledger, Prompt
+from kvpop.serving.ledger import Arrival, Ledger
 from kvpop.serving.prefixes import PrefixIndex
 
 SYSTEM = list(range(1000, 1100))
@@ -25,7 +25,7 @@ class Server:
         self.most_at_once = 0
 
     def add(self, name, tokens, reply=(), system=0, scope="", protected=4):
-        prompt = Prompt(Text.of(tokens, scope), protected, system, len(tokens) - 1, len(tokens) - 1)
+        prompt = Arrival(Text.of(tokens, scope), protected, system, len(tokens) - 1, len(tokens) - 1)
         self.waiting[name] = (prompt, [*tokens, *reply], scope)
 
     def step(self):

@@ -56,8 +56,9 @@ def test_the_command_adds_a_users_text_and_goes_on_after_a_stop(capsys):
     main(["fit", "tiny:llama", *flags, "--trainer.max_steps=2"])
     main(["fit", "tiny:llama", *flags, "--trainer.max_steps=3", "--ckpt_path=last"])
     assert "on 32 documents" in capsys.readouterr().err
-    training = str(read_export(Path("runs/tiny-llama/scorers")).config.training)
-    assert "quotes itself" in training and "mine.txt" in training
+    written = max(Path("runs/tiny-llama").rglob("config.yaml")).read_text()
+    assert "quotes itself" in written and "mine.txt" in written
+    assert read_export(Path("runs/tiny-llama/scorers")).config.training["steps"] == 3
 
 
 def test_a_run_that_named_its_text_still_goes_on_from_its_checkpoint_alone():
