@@ -56,7 +56,8 @@ def test_a_fact_is_stated_once_and_early(tokenizer, prose, name, facts, length):
 )
 def test_the_released_cases_never_change(tokenizer, prose, name, digest):
     tasks = [load_task(name, tokenizer, data=prose, length=length) for length in (400, 2000)]
-    cases = [vars(case) for task in tasks for case in task.cases]
+    fields = ("id", "tokens", "prompt_length", "answer", "fact")
+    cases = [{field: getattr(case, field) for field in fields} for task in tasks for case in task.cases]
     assert hashlib.sha256(json.dumps(cases).encode()).hexdigest()[:16] == digest
 
 
