@@ -18,7 +18,7 @@ from kvpop.scorers import Scorer, ScorerConfig, build_scorer
 from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT = "kvpop-export"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG_FILE = "config.json"
 SCORERS_FILE = "scorers.safetensors"
 CARD_FILE = "README.md"

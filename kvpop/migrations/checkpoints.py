@@ -7,6 +7,7 @@ from typing import Any
 _BEFORE_THEY_EXISTED: dict[str, Any] = {
     "data.train_pool": None,
     "model.dms_ramp": 0.0,
+    "model.lifetime": "linear",
     "model.memory_keys": True,
 }
 

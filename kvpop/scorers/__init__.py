@@ -1,7 +1,7 @@
 """The small networks that kvpop trains, one for each KV head."""
 
 from kvpop.policy import ModelShape
-from kvpop.scorers.base import DecayUnit, Scorer, ScorerConfig, ScorerInputs, ScorerKind
+from kvpop.scorers.base import DecayUnit, Lifetime, Scorer, ScorerConfig, ScorerInputs, ScorerKind
 from kvpop.scorers.dms import DmsScorer
 from kvpop.scorers.mlp import HiddenScorer, MlpScorer
 from kvpop.scorers.mlstm import MlstmScorer
@@ -12,6 +12,7 @@ from kvpop.scorers.streaming import StreamingScorer
 __all__ = [
     "DecayUnit",
     "LayerScorer",
+    "Lifetime",
     "Scorer",
     "ScorerConfig",
     "ScorerInputs",

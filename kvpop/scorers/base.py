@@ -14,6 +14,9 @@ from kvpop.policy.padding import padded
 
 ScorerKind = Literal["mlp", "mlstm", "streaming", "dms", "own"]
 DecayUnit = Literal["token", "budget"]
+Lifetime = Literal["linear", "exponential"]
+# Its exponential outlasts any text, and still fits a rounded slot's fp32 priority.
+_HIGHEST_SCORE = 20.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class ScorerConfig:
     decay_step: int = 1
     decay_unit: DecayUnit = "token"
     hidden_state: bool = False
+    lifetime: Lifetime = "linear"
+    """How a token's stay grows with its score."""
     memory_keys: bool = True
     """Whether the mLSTM reads keys as well as values. The shapes of its weights show it too."""
     own: str = ""
@@ -50,6 +55,7 @@ class ScorerConfig:
             "decay_unit": self.decay_unit,
             "hidden_state": self.hidden_state,
             "decay_budget": self.decay_budget,
+            "lifetime": None if self.lifetime == "linear" else self.lifetime,
         }
 
     def __post_init__(self) -> None:
@@ -129,6 +135,15 @@ class Scorer(nn.Module):
         width = self.shape.head_dim if self.reads_vectors else 0
         return padded(vectors[..., :width], self.shape.kv_heads, width)
 
+    def worth(self, scores: Tensor) -> Tensor:
+        """Return the part of a priority that does not depend on age.
+
+        Exponentials of low scores are all near 0, so such tokens go oldest first, and the newest of them stay.
+        """
+        if self.config.lifetime == "linear":
+            return scores
+        return scores.clamp(max=_HIGHEST_SCORE).exp()
+
     def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
         """What a score gains from its token's position, under decay `spans` `[L, H]`. Broadcasts to `[L, b, H, T]`."""
         return positions.new_zeros((1, 1, 1, 1), dtype=torch.float64)
@@ -151,7 +166,7 @@ class Scorer(nn.Module):
         """Priorities from the `scores` `[b, H, S]` of whole sequences, under decay `spans` `[H]`."""
         positions = torch.arange(scores.shape[-1], device=scores.device)
         aging = self.aging(slice(layer, layer + 1), positions, spans[None].to(scores.device))
-        return scores + aging[0, :, : scores.shape[1]]
+        return self.worth(scores) + aging[0, :, : scores.shape[1]]
 
 
 class DecayingScorer(Scorer):

@@ -68,7 +68,8 @@ class ScorerPolicy(Evictor):
         state.update({name: tensor.to(self._device) for name, tensor in state.items()})
         judged = first.positions[:, :1].to(self._device) - self.delay
         aging = self.scorer.aging(inputs.layers, judged, self._spans[inputs.layers])
-        return (self.scorer(inputs, state) + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
+        worth = self.scorer.worth(self.scorer(inputs, state))
+        return (worth + aging).nan_to_num(nan=torch.finfo(torch.float64).min)
 
     def _vectors(self, layers: Iterable[Tensor]) -> Tensor:
         return self._stack(map(self.scorer.as_input, layers))

@@ -16,7 +16,7 @@ from kvpop.export.format import write_weights
 from kvpop.files import atomic_path, check_format
 
 FORMAT = "kvpop-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LAST = "last.ckpt"
 _SCORER = "distiller.scorer."
 _STUDENT = "distiller.models.student."

@@ -10,7 +10,7 @@ _DECIDING = {
         memory_width memory_keys delayed_readout decay decay_unit decay_step init_from backbone lora_rank lora_alpha
         backbone_lr loss target_order score_weight dms_ramp lse loss_temperature margin_weight target_epsilon kl_weight
         kl_stage kl_lr_factor kl_top_k gate_temperature gate_budget scorer_lr warmup_steps weight_decay keep_features
-        activation_checkpointing
+        activation_checkpointing lifetime
     """,
     "data": "train validation validation_fraction length batch_size packing train_limit facts",
     "trainer": """
@@ -27,4 +27,6 @@ def describe_training(settings: Mapping[str, Any]) -> dict[str, Any]:
     description = {name: settings.get(name) for name in names}
     if settings["model.scorer"] != "dms":
         description["model.dms_ramp"] = None
+    if settings.get("model.lifetime") == "linear":
+        description["model.lifetime"] = None
     return description

@@ -11,6 +11,7 @@ from kvpop.policy import LayerRule
 from kvpop.scorers.target import band_queries
 
 NOT_FINITE = "The {} is not finite at step {}. Lower the learning rate, and resume from the last checkpoint."
+_CENTRING_WEIGHT = 0.05
 
 
 def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: int) -> Tensor:
@@ -27,6 +28,11 @@ def listwise_loss(scores: Tensor, by_age: Tensor, rule: LayerRule, protected: in
     losses = (wanted.exp() * counted * (wanted - given)).sum(-1)
     tokens = counted.sum(-1)
     return (losses * tokens / tokens.sum().clamp(min=1)).sum(0).mean()
+
+
+def centring_loss(scores: Tensor, protected: int) -> Tensor:
+    """Draw each head's mean of the `scores` `[b, H, S]` to 0. The listwise loss leaves it free."""
+    return _CENTRING_WEIGHT * scores[..., protected:].float().mean(-1).square().mean()
 
 
 def boundary_loss(

@@ -12,7 +12,7 @@ from kvpop.data import Span, TrainingBatch
 from kvpop.policy import LayerRule
 from kvpop.scorers import Scorer
 from kvpop.train.features import FeatureStore
-from kvpop.train.losses import boundary_loss, listwise_loss, topk_recall
+from kvpop.train.losses import boundary_loss, centring_loss, listwise_loss, topk_recall
 from kvpop.train.method import Measures, Method, mean_over_rows
 from kvpop.train.models import Models, hidden_states
 from kvpop.train.passes import FeaturePass, Features, SparsePass, positions_like
@@ -71,7 +71,8 @@ class RankingMethod(Method):
         recipe = self.recipe
         scores = self.scorer.score_sequence(rule.layer, features.keys, features.values, features.hidden)
         if recipe.loss == "listwise":
-            return listwise_loss(scores, features.by_age, rule, protected)
+            loss = listwise_loss(scores, features.by_age, rule, protected)
+            return loss if recipe.lifetime == "linear" else loss + centring_loss(scores, protected)
         priorities = self.scorer.aged(scores, rule.layer, scores.new_full((1,), rule.slots))
         ideal = rule.top(features.target, positions_like(features.target), protected)
         return boundary_loss(

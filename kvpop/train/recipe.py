@@ -18,6 +18,7 @@ from kvpop.train.settings import (
 )
 
 _DECAYS = {"budget": 0.4, "token": 0.999}
+_DECAY_POWERS = {"linear": 1, "exponential": 4}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Recipe(
             self._require("kl_weight", self.kl_weight > 0, "above 0 to train a backbone or dms")
         if self.scorer == "streaming":
             self._require("backbone", self.backbone != "frozen", "lora or full, as streaming has no weights")
+        if not self.ranks_tokens:
+            self._require("lifetime", self.lifetime == "linear", f"linear, as {self.scorer} ranks no tokens")
         if self.keep_features is not None:
             reason = "with keep_features, which stores what no scorer changes and skips the backbone"
             staged = (
@@ -84,10 +87,11 @@ class Recipe(
             self.scorer_width,
             self.memory_width,
             delay,
-            self.decay or _DECAYS[self.decay_unit],
+            self.decay or _DECAYS[self.decay_unit] ** _DECAY_POWERS[self.lifetime],
             self.decay_step,
             self.decay_unit,
             hidden_state=self.hidden_state and self.ranks_tokens,
+            lifetime=self.lifetime,
             memory_keys=self.memory_keys or self.scorer != "mlstm",
             own=self.scorer.rpartition(":")[2] if kind == "own" else "",
             decay_budget=self.budget,

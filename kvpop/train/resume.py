@@ -21,6 +21,7 @@ _FIXED = (
     "model.memory_width",
     "model.memory_keys",
     "model.delayed_readout",
+    "model.lifetime",
     "model.decay",
     "model.decay_step",
     "model.decay_unit",

@@ -9,7 +9,7 @@ from kvpop.errors import KvpopError
 from kvpop.export import Tuning
 from kvpop.imports import CLASS_PATH
 from kvpop.policy import parse_bytes
-from kvpop.scorers import DecayUnit
+from kvpop.scorers import DecayUnit, Lifetime
 from kvpop.scorers.own import is_defined
 
 BUILT_IN = ("mlp", "mlstm", "streaming", "dms")
@@ -77,8 +77,10 @@ class ScorerSettings(SettingGroup):
         memory_width: The width of the mLSTM's keys and values.
         memory_keys: Whether the mLSTM reads keys as well as values, which unlike them do not change with position.
         delayed_readout: Whether the mLSTM judges a token as it leaves the window, or as it arrives.
+        lifetime: How a token's stay grows with its score. With exponential, a few tokens stay far longer than the
+            rest, and so old facts outlast a strong decay.
         decay: Where each head's learned preference for newer tokens starts; nearer 1 is weaker. By default 0.4, or
-            0.999 with decay_unit token.
+            0.999 with decay_unit token; with an exponential lifetime, the fourth power of that.
         decay_unit: Whether decay is what a score loses over as many tokens as its head keeps, or over one token.
         decay_step: Tokens for each application of the decay.
         init_from: An export whose scorers training starts from.
@@ -90,6 +92,7 @@ class ScorerSettings(SettingGroup):
     memory_width: int = 32
     memory_keys: bool = True
     delayed_readout: bool = True
+    lifetime: Lifetime = "linear"
     decay: float | None = None
     decay_unit: DecayUnit = "budget"
     decay_step: int = 1

@@ -45,7 +45,7 @@ class Effort(NamedTuple):
     verdict: int
 
 
-_EFFORT = {"cpu": Effort(16, 4, 4), "cuda": Effort(64, 12, 16)}
+_EFFORT = {"cpu": Effort(16, 6, 4), "cuda": Effort(64, 12, 16)}
 
 
 def fit_with_own_recipe(
@@ -110,6 +110,7 @@ def _settings(
     return {
         "model.name": source.name or "an unnamed model",
         "model.budget": max(64, length // _COMPRESSION),
+        "model.lifetime": "exponential",
         # At this length the KL stage would take a CPU hours.
         "model.kl_weight": 0,
         "model.calibration_documents": effort.calibration,

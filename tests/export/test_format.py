@@ -50,7 +50,7 @@ def test_a_truncated_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, r"config.json has format version 3.*Upgrade"),
+        ({"format_version": 4}, r"config.json has format version 4.*Upgrade"),
         ({"format": None}, "config.json is not a kvpop export"),
         ({"scorer": {"kind": "gru"}}, "bad field scorer.kind"),
         ({"scorer": {"kind": "mlp"}}, "does not hold the scorers"),
