@@ -1,6 +1,7 @@
 """Measures the loss on six facts of a system message, asked for after a long chat."""
 
 import json
+from collections import defaultdict
 from itertools import islice
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from transformers import DynamicCache
 
 import kvpop
 from kvpop.export.bundled import DEFAULT_MODEL
+from kvpop.hf.layers import placement_of
 from kvpop.hf.models import load_model, load_tokenizer
 
 # What the system message says before each fact, and the fact.
@@ -60,26 +62,30 @@ def loss_on_facts(model, tokenizer, cache):
 
 
 @torch.no_grad()
-def main(*, data: str, length: int = 4096, limit: int = 3, dtype: str = "bfloat16") -> None:
-    """Print the loss under the dense cache, under `pretrained` with no size, and in the budget it was trained at.
+def main(
+    *, data: str, policy: str = "pretrained", length: int = 4096, limit: int = 3, dtype: str = "bfloat16"
+) -> None:
+    """Print the loss under the dense cache, and under the scorers in an eighth and a sixteenth of its bytes.
 
     Args:
         data: A JSON Lines file of chats.
+        policy: The scorers.
         length: Tokens of each chat.
         limit: How many chats to make.
         dtype: The model's.
     """
     model = load_model(DEFAULT_MODEL, getattr(torch, dtype), "cpu")
     tokenizer = load_tokenizer(DEFAULT_MODEL)
-    losses = {"dense": [], "pretrained": [], "pretrained, budget 256": []}
+    dense_bytes = placement_of(model).shape.dense_bytes(length, model.dtype.itemsize)
+    losses = defaultdict(list)
     for chat in islice(chats(data, tokenizer, length), limit):
         dense = DynamicCache(config=model.config)
         model(chat, past_key_values=dense, logits_to_keep=1)
         losses["dense"].append(loss_on_facts(model, tokenizer, dense))
-        for label, budget in (("pretrained", None), ("pretrained, budget 256", 256)):
-            with kvpop.attach(model, "pretrained", budget) as cache:
+        for saving in (8, 16):
+            with kvpop.attach(model, policy, memory=dense_bytes // saving) as cache:
                 cache.prefill(chat)
-                losses[label].append(loss_on_facts(model, tokenizer, cache))
+                losses[f"1/{saving}"].append(loss_on_facts(model, tokenizer, cache))
     for label, found in losses.items():
         print(json.dumps({"cache": label, "loss": fmean(found), "chats": found}))
 

@@ -116,17 +116,19 @@ def check_kvpop(command, *arguments):
         REFERENCE["parser_for"](command).parse_args(with_named_configs(list(arguments), SUITES))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_first_commands_of_a_new_user_run(page, stand_in, capsys):
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "On kl at budget"), ("docs/tutorial.md", "They were tried on")]
+)
+def test_the_first_commands_of_a_new_user_run(page, printed, stand_in, capsys):
     for program, command, *arguments in commands(ROOT / page):
         if program == "kvpop" and command != "serve":
             shorter = {
-                "fit": ["--trainer.max_steps=2"],
+                "fit": ["--trainer.max_steps=2", "--data.length=256", "--model.calibration_documents=1"],
                 "eval": ["--limit=2"],
                 "generate": ["--max_new_tokens=4"],
             }
             main([command, *arguments, *shorter.get(command, [])])
-    assert "On kl at budget" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out
 
 
 def test_the_references_are_those_of_the_code():

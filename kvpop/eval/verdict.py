@@ -40,6 +40,8 @@ class Verdict(NamedTuple):
     """From the smallest."""
     helps: bool
     """Whether the dense model could answer from the documents at all."""
+    dtype: str
+    """The model's, which decides the dense cache's bytes."""
 
     @property
     def memory(self) -> int:
@@ -67,9 +69,8 @@ class Verdict(NamedTuple):
         for size in self.sizes:
             kept = size.kept
             spread = "" if kept.low is None else f" (likely {kept.low:.0%} to {kept.high:.0%})"
-            lines.append(
-                f"    {kept.value:4.0%}{spread} in {decimal(size.memory)}, 1/{size.saving} of the dense cache"
-            )
+            share = f"1/{size.saving} of the dense cache in {self.dtype}"
+            lines.append(f"    {kept.value:4.0%}{spread} in {decimal(size.memory)}, {share}")
         if any(size.kept.value >= _GOOD for size in self.sizes):
             return [*lines, "", f"The smallest that keeps {_GOOD:.0%} is {decimal(self.memory)}. To use it:"]
         return [*lines, "", f"None keeps {_GOOD:.0%}, so give more memory if you can. To use the largest:"]
@@ -107,4 +108,5 @@ def judge(model: PreTrainedModel, tokenizer: Any, scorers: Path, length: int, do
         for saving, plan in plans.items()
     ]
     does_help = fmean(helps.values()) >= CLEAR_HELP
-    return Verdict(model.config.name_or_path, scorers, length, documents, sizes, does_help)
+    dtype = str(model.dtype).removeprefix("torch.")
+    return Verdict(model.config.name_or_path, scorers, length, documents, sizes, does_help, dtype)

@@ -13,8 +13,8 @@ FOLDER = Path(__file__).parent.parent / PRETRAINED
 
 def bundled_export(shape: ModelShape | None) -> Path:
     """Return the export that `pretrained` stands for: that for a model of this `shape`, or for the `DEFAULT_MODEL`."""
-    if found := export_for(shape, FOLDER):
-        return found
+    if found := exports_for(shape, FOLDER):
+        return found[0]
     names = ", ".join(backbone.name for backbone in _backbones(FOLDER).values())
     raise KvpopError(
         f"{PRETRAINED} has scorers for {names}, and none for a model with {shape}. Use one of those, or train "
@@ -22,13 +22,13 @@ def bundled_export(shape: ModelShape | None) -> Path:
     )
 
 
-def export_for(shape: ModelShape | None, root: Path) -> Path | None:
-    """As `bundled_export`, among the exports in `root`."""
-    for folder, backbone in _backbones(root).items():
-        suits = backbone.name == DEFAULT_MODEL if shape is None else shape.fits_scorers_of(backbone.shape)
-        if suits:
-            return folder
-    return None
+def exports_for(shape: ModelShape | None, root: Path) -> list[Path]:
+    """Return the exports in `root` that are for a model of this `shape`, or for the `DEFAULT_MODEL`."""
+    return [
+        folder
+        for folder, backbone in _backbones(root).items()
+        if (backbone.name == DEFAULT_MODEL if shape is None else shape.fits_scorers_of(backbone.shape))
+    ]
 
 
 def _backbones(root: Path) -> dict[Path, ModelIdentity]:

@@ -4,6 +4,8 @@ from typing import Any
 
 import yaml
 
+OWN_TEXT = "<text that quotes itself>"
+"""How a config names the text that `kvpop fit MODEL` makes."""
 _TUNINGS = {
     "frozen": "The model's own weights stay as they are.",
     "lora": "They come with a LoRA adapter, which `kvpop.attach` applies for the length of its block.",
@@ -45,9 +47,14 @@ def _training(training: dict[str, Any]) -> str:
         return ""
     config = yaml.safe_dump(training["config"], sort_keys=False, default_flow_style=None)
     placeholders = "\nA name that begins with `YOUR_` stands for a local path.\n" if "YOUR_" in config else ""
+    if OWN_TEXT in training["config"]["data"]["train"]:
+        name = training["config"]["model"]["name"]
+        command = f"`kvpop fit {name}`, which makes its own text. It ran with these settings"
+    else:
+        command = "`kvpop fit --config run.yaml`, with this as `run.yaml`"
     return f"""## Training
 
-They are step {training["steps"]} of `kvpop fit --config run.yaml`, with this as `run.yaml`:
+They are step {training["steps"]} of {command}:
 
 ```yaml
 {config}```

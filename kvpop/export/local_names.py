@@ -14,12 +14,13 @@ from huggingface_hub import constants
 
 from kvpop.digests import digest
 from kvpop.errors import KvpopError
+from kvpop.export.card import OWN_TEXT
 from kvpop.files import atomic_path
 from kvpop.policy import ModelIdentity
 
 LOCAL_MODEL = "a local model"
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
-_PUBLIC_SOURCE = r"(hf|builtin):.*|<\d+ records>"
+_PUBLIC_SOURCE = rf"(hf|builtin):.*|<\d+ records>|{OWN_TEXT}"
 
 
 def shareable_model(model: ModelIdentity) -> ModelIdentity:

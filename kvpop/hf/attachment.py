@@ -22,7 +22,7 @@ from kvpop.hf.probe import find_smoothing
 from kvpop.hf.spec import ModelSpec
 from kvpop.kernels import FULL_PRECISION, Smoothing
 from kvpop.loading import load_policy
-from kvpop.migrations.caches import RETIRED, earlier_meaning
+from kvpop.migrations.caches import RETIRED, EarlierMeaning, earlier_meanings
 from kvpop.policy import ModelIdentity
 from kvpop.policy.budget import SYSTEM
 
@@ -99,12 +99,13 @@ class Attachment:
         if saved.has_policy_of(plan):
             return plan
         # A file goes on with the policy that filled it, even if its name has since come to mean another.
-        with suppress(KvpopError):
-            earlier = self._bound(self._as_first_released(config), smoothing)
-            if saved.has_policy_of(earlier):
-                message = f"{saved.path} goes on with the earlier version of this policy that filled it."
-                warnings.warn(message, stacklevel=3)
-                return earlier
+        for meaning in earlier_meanings(bundled.exports_for(self._spec.shape, bundled.FOLDER / RETIRED)):
+            with suppress(KvpopError):
+                earlier = self._bound(self._as_meant(meaning, config), smoothing)
+                if saved.has_policy_of(earlier):
+                    message = f"{saved.path} goes on with the earlier version of this policy that filled it."
+                    warnings.warn(message, stacklevel=3)
+                    return earlier
         return plan
 
     def affords(self, sequences: Sequences, snapshot: Sequences) -> bool:
@@ -147,14 +148,12 @@ class Attachment:
             observer=plan.observer,
         )
 
-    def _as_first_released(self, config: CacheConfig) -> CachePlan:
-        folder = bundled.export_for(self._spec.shape, bundled.FOLDER / RETIRED)
-        retired = None if folder is None else str(folder)
+    def _as_meant(self, meaning: EarlierMeaning, config: CacheConfig) -> CachePlan:
         policy = self._asked.source or self._asked.loaded
         if isinstance(policy, str):
-            policy = earlier_meaning(policy, retired)
+            policy = meaning.name_today(policy)
         if isinstance(config.allocation, str):
-            config = replace(config, allocation=earlier_meaning(config.allocation, retired))
+            config = replace(config, allocation=meaning.name_today(config.allocation))
         return resolve(policy, config, placement_of(self.model))
 
     @cached_property

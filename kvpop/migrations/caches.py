@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +19,26 @@ _EMPTY = -1
 _SLOT_FIELDS = ("keys", "values", "priorities", "positions")
 
 
-def earlier_meaning(name: str, retired_export: str | None) -> str:
-    """Return today's name for what the name of a policy or an allocation meant in the first release."""
-    parts = name.split("@")
-    if retired_export is not None:
-        parts = [retired_export if part.lower() == "pretrained" else part for part in parts]
-    baseline, _, options = parts[0].partition(":")
-    if baseline.lower() == "h2o":
-        # It had no recent half.
-        others = [option for option in options.split(",") if option and not option.startswith("recent=")]
-        parts[0] = "h2o:" + ",".join([*others, "recent=0"])
-    return "@".join(parts)
+class EarlierMeaning(NamedTuple):
+    """What the names of policies and allocations may have meant in an earlier release."""
+
+    pretrained: str
+    first_release: bool
+
+    def name_today(self, name: str) -> str:
+        parts = [self.pretrained if part.lower() == "pretrained" else part for part in name.split("@")]
+        baseline, _, options = parts[0].partition(":")
+        if self.first_release and baseline.lower() == "h2o":
+            # It had no recent half.
+            others = [option for option in options.split(",") if option and not option.startswith("recent=")]
+            parts[0] = "h2o:" + ",".join([*others, "recent=0"])
+        return "@".join(parts)
+
+
+def earlier_meanings(retired_exports: Sequence[Path]) -> list[EarlierMeaning]:
+    """List them all, for a model that has had these scorers."""
+    exports = [*map(str, retired_exports), "pretrained"]
+    return [EarlierMeaning(export, first_release) for export in exports for first_release in (False, True)]
 
 
 def upgraded_header(header: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from kvpop.data.sources import named, names_of
 from kvpop.errors import KvpopError, check_names
+from kvpop.export.card import OWN_TEXT
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.named_configs import PRESETS
 from kvpop.scorers.own import scorer_name
@@ -20,7 +21,7 @@ from kvpop.train.config import RUN_OPTIONS, TRAINER_DEFAULTS, TrainConfig, dotte
 from kvpop.train.datamodule import TextData
 from kvpop.train.recipe import Recipe
 from kvpop.train.resume import find_saved_run
-from kvpop.workflows.own_recipe import OWN_TEXT, fit_with_own_recipe
+from kvpop.workflows.own_recipe import fit_with_own_recipe
 
 # The setting that each keyword stands for. `model.name` and `data.train` are arguments of their own.
 _KEYWORDS = {

@@ -18,6 +18,7 @@ from kvpop.data.sources import Records, named, names_of
 from kvpop.errors import KvpopError
 from kvpop.eval.tasks.lookups import SHORTEST
 from kvpop.eval.verdict import SAVINGS, judge
+from kvpop.export.card import OWN_TEXT
 from kvpop.export.format import check_export_folder
 from kvpop.hf.configs import rope_limit, trained_length
 from kvpop.hf.models import usual_dtype
@@ -27,14 +28,13 @@ from kvpop.train import run
 from kvpop.train.config import TrainConfig
 
 SCORERS_FOLDER = "scorers"
-OWN_TEXT = "<text that quotes itself>"
 _FEATURES_FOLDER = "features-while-training"
 _LENGTH = 4096
 # The budget that is trained at is the length, divided by this.
 _COMPRESSION = 16
 _STEPS_A_DOCUMENT = 12
 # The time that each part takes, in dense passes over a document at the device's best rate. Fitted on a CPU.
-_PASSES = {"features": 4.0, "calibration": 20.0, "step": 0.15, "trial": 2.5}
+_PASSES = {"features": 1.2, "calibration": 5.7, "step": 0.06, "trial": 1.3}
 
 
 class Effort(NamedTuple):

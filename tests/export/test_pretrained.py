@@ -6,7 +6,8 @@ from support import assert_close, budget_of, feed, tokens, untrained_export
 
 import kvpop
 from kvpop.export import bundled, read_export
-from kvpop.export.bundled import FOLDER, bundled_export, export_for
+from kvpop.export.bundled import FOLDER, bundled_export, exports_for
+from kvpop.export.card import OWN_TEXT
 from kvpop.hf.tiny import tiny_model
 from kvpop.loading import load_policy
 from kvpop.migrations.identities import released_policy
@@ -26,19 +27,26 @@ def test_each_model_finds_the_scorers_that_its_config_trained(path):
     assert bundled_export(config.backbone.shape) == ROOT / path.stem
 
 
-def test_they_leave_the_wheel_under_30_megabytes():
-    assert sum(file.stat().st_size for file in ROOT.rglob("*")) < 28_000_000
+@pytest.mark.parametrize("name", ["smollm2-135m-instruct", "granite-4.0-350m"])
+def test_the_others_come_from_the_command_with_no_data(name):
+    config = read_export(ROOT / name).config
+    assert config.training["config"]["data"]["train"] == [OWN_TEXT]
+    assert f"`kvpop fit {config.backbone.name}`" in (ROOT / name / "README.md").read_text()
+    assert bundled_export(config.backbone.shape) == ROOT / name
+
+
+def test_they_leave_the_wheel_under_45_megabytes():
+    assert sum(file.stat().st_size for file in ROOT.rglob("*")) < 43_000_000
 
 
 def test_the_released_scorers_stay_for_the_caches_that_they_filled():
-    assert (
-        released_policy(load_policy(export_for(None, FOLDER / "retired")).description)
-        == "mlp scorers e69a4db248f6"
-    )
+    retired = exports_for(None, FOLDER / "retired")
+    names = [released_policy(load_policy(folder).description) for folder in retired]
+    assert names == ["mlp scorers e69a4db248f6", "SECOND"]
 
 
 @pytest.mark.filterwarnings("ignore:.*earlier pretrained")
-@pytest.mark.parametrize("policy", ["pretrained", "random@pretrained"])
+@pytest.mark.parametrize("policy", ["pretrained", "random@pretrained", "h2o:interval=4@pretrained"])
 def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(policy, tmp_path, monkeypatch):
     model, text, root = tiny_model(), tokens(120), tmp_path / "bundled"
     monkeypatch.setattr(bundled, "FOLDER", root)
@@ -48,7 +56,8 @@ def test_a_saved_cache_goes_on_with_the_scorers_that_have_since_been_replaced(po
         cache.save(tmp_path / "cache")
         expected = feed(model, cache, text[:, 80:], 7)
     (root / "retired").mkdir()
-    (root / "tiny").rename(root / "retired" / "tiny")
+    (root / "tiny").rename(root / "retired" / "tiny-2")
+    untrained_export(model, "mlp", root / "retired" / "tiny", Allocation.of([[2, 1], [1, 5]]))
     untrained_export(model, "mlp", root / "tiny", Allocation.of([[4, 1], [1, 2]]))
     with kvpop.attach(model, policy, 40, window=8, protect_prompt=False) as cache:
         assert (feed(model, cache, text, 40)[:, 80:] - expected).abs().max() > 0.01

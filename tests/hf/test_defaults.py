@@ -33,7 +33,7 @@ def test_a_budget_has_16_bits_and_memory_those_that_keep_most(model, policy, set
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_pretrained_takes_an_eighth_of_dense_at_its_training_length(dtype):
     shape = load_policy("pretrained").export.config.backbone.shape
-    eighth = shape.dense_bytes(8192, dtype.itemsize) // 8
+    eighth = shape.dense_bytes(4096, dtype.itemsize) // 8
     assert budget_of("pretrained", shape, dtype) == budget_of(
         "pretrained", shape, dtype, memory=eighth, bits=4
     )

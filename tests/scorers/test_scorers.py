@@ -56,3 +56,23 @@ def test_an_mlstm_without_keys_reads_only_values():
     before = scorer.score_sequence(1, keys, values, hidden)
     assert torch.equal(scorer.score_sequence(1, other, values, hidden), before)
     assert not torch.equal(scorer.score_sequence(1, keys, other, hidden), before)
+
+
+@pytest.mark.parametrize(("lifetime", "keeps_both"), [("linear", False), ("exponential", True)])
+@torch.no_grad()
+def test_an_exponential_lifetime_keeps_an_old_fact_and_the_newest_tokens(lifetime, keeps_both):
+    torch.manual_seed(0)
+    scores = torch.randn(1, 2, 1000).double()
+    scores[..., 10] = 6
+    scores[..., -20:] = -3
+    kept = []
+    for decay in (0.9, 0.5, 0.1, 0.01, 0.001):
+        config = ScorerConfig("mlp", decay=decay, decay_unit="budget", lifetime=lifetime)
+        priorities = build_scorer(config, SHAPE).aged(scores, 0, torch.tensor([100.0, 100.0]))
+        kept.append({10, *range(980, 1000)} <= set(priorities[0, 0].topk(100).indices.tolist()))
+    assert any(kept) == keeps_both
+
+
+def test_a_huge_score_still_fits_a_rounded_slots_priority():
+    scorer = build_scorer(ScorerConfig("mlp", lifetime="exponential"), SHAPE)
+    assert scorer.worth(torch.tensor([1e4, -1e4]).double()).float().isfinite().all()

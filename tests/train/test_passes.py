@@ -32,21 +32,28 @@ def gradients(network, batch):
     return measures, {name: w.grad.clone() for name, w in network.named_parameters() if w.requires_grad}
 
 
+VARIANTS = {
+    "default": {},
+    "paper": {"hidden_state": False, "decay_unit": "token"},
+    "exponential": {"lifetime": "exponential"},
+}
+
+
 @pytest.mark.parametrize(
-    ("scorer", "family", "protect_prompt", "paper"),
+    ("scorer", "family", "protect_prompt", "variant"),
     [
-        *(("mlp", family, False, False) for family in FAMILIES),
-        *(("mlstm", family, False, False) for family in list(FAMILIES)[:6]),
-        *((scorer, "llama", 12, paper) for scorer in ("mlp", "mlstm") for paper in (False, True)),
+        *(("mlp", family, False, "default") for family in FAMILIES),
+        *(("mlstm", family, False, "default") for family in list(FAMILIES)[:6]),
+        *((scorer, "llama", 12, variant) for scorer in ("mlp", "mlstm") for variant in VARIANTS),
     ],
 )
 @torch.no_grad()
-def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, paper, device):
-    method = {"hidden_state": False, "decay_unit": "token"} if paper else {}
+def test_hard_pass_prefill_and_decoding_agree(scorer, family, protect_prompt, variant, device):
+    method = VARIANTS[variant]
     network = distiller(f"tiny:{family}", scorer=scorer, protect_prompt=protect_prompt, **method).to(device)
     heads = [layer.kv_heads for layer in network.identity.shape.heads]
     uneven = Allocation.of([row[:count] for row, count in zip(UNEVEN.shares, heads, strict=True)])
-    network.method.allocate(None if paper else uneven)
+    network.method.allocate(None if variant == "paper" else uneven)
     batch = collate([[document(150)]])
     batch = batch._replace(input_ids=batch.input_ids.to(device), position_ids=batch.position_ids.to(device))
     hard = network.method.sparse_pass(batch)
@@ -180,3 +187,12 @@ def test_kept_features_stay_under_their_limit_which_changes_no_result(tmp_path):
     assert "3 more would take" in network.method.store.plan(documents)
     network = distiller(kl_weight=0, keep_features=str(tmp_path), keep_features_limit="100kB")
     assert "1 more would take" in network.method.store.plan([documents[0][:80], *documents])
+
+
+def test_an_exponential_lifetime_centres_the_scores():
+    network, batch = distiller(lifetime="exponential", kl_weight=0), collate([[document(100)]])
+    linear = distiller(kl_weight=0)
+    linear.scorer.load_state_dict(network.scorer.state_dict())
+    for each in (network, linear):
+        each.scorer.hidden.bias.data += 30
+    assert network(batch)["loss"] > linear(batch)["loss"] + 0.01

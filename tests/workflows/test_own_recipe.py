@@ -44,6 +44,7 @@ def test_a_loaded_model_alone_gives_scorers_and_lines_that_run(capsys):
     assert "takes roughly" in printed.err and str(run.verdict) in printed.out
     assert run.verdict.scorers == Path("runs/tiny-llama/scorers")
     assert not list(Path("runs/tiny-llama").glob("features*"))
+    assert "which makes its own text" in (run.verdict.scorers / "README.md").read_text()
     attach_line, serve_line = (line.strip() for line in str(run.verdict).splitlines()[-2:])
     names = {"kvpop": kvpop, "model": model}
     exec(f"{attach_line} pass", names)
@@ -84,5 +85,5 @@ def test_the_verdict_names_the_smallest_size_that_keeps_enough(shares, memory, w
         TriedSize(320 // size, size, IntervalEstimate(share))
         for size, share in zip((10, 20, 40), shares, strict=True)
     ]
-    verdict = Verdict("my model", Path("runs/x"), 4096, 4, sizes, helps=True)
+    verdict = Verdict("my model", Path("runs/x"), 4096, 4, sizes, helps=True, dtype="float32")
     assert verdict.memory == memory and words in str(verdict) and "serve 'my model'" in str(verdict)
