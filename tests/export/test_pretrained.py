@@ -42,7 +42,7 @@ def test_they_leave_the_wheel_under_45_megabytes():
 def test_the_released_scorers_stay_for_the_caches_that_they_filled():
     retired = exports_for(None, FOLDER / "retired")
     names = [released_policy(load_policy(folder).description) for folder in retired]
-    assert names == ["mlp scorers e69a4db248f6", "SECOND"]
+    assert names == ["mlp scorers e69a4db248f6", "mlp scorers 31c9dea837da"]
 
 
 @pytest.mark.filterwarnings("ignore:.*earlier pretrained")
