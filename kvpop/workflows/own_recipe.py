@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvpop.bench.floors import floor_seconds, forward_cost
 from kvpop.data.quoting import quoting_records
@@ -45,7 +45,10 @@ class Effort(NamedTuple):
     verdict: int
 
 
-_EFFORT = {"cpu": Effort(16, 6, 4), "cuda": Effort(64, 12, 16)}
+_GPU_EFFORT = Effort(64, 12, 16)
+_CPU_EFFORT = Effort(16, 6, 4)
+_CPU_EFFORT_FOR_LARGE_MODELS = Effort(12, 3, 4)
+_LARGE_MODEL = 1_000_000_000
 
 
 def fit_with_own_recipe(
@@ -61,7 +64,9 @@ def fit_with_own_recipe(
     source.check()
     uses_gpu = torch.cuda.is_available() and given.get("trainer.accelerator") != "cpu"
     device = torch.device("cuda" if uses_gpu else "cpu")
-    effort = _EFFORT[device.type]
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(source.config))
+    effort = _effort(outline, device)
     length = given.get("data.length") or min(
         _LENGTH, rope_limit(source.config) or trained_length(source.config)
     )
@@ -78,10 +83,12 @@ def fit_with_own_recipe(
     documents = effort.training * min(2, len(sources))
     chosen = _settings(source, given, length, documents, effort)
     config = TrainConfig.from_settings({**chosen, **given, "data.train": names_of(sources)})
+    if config.trainer["precision"] is None and config.resumes is None and _has_bf16_units(device):
+        config = replace(config, trainer=config.trainer | {"precision": "bf16-mixed"})
     scorers = Path(config.trainer["default_root_dir"], SCORERS_FOLDER)
     check_export_folder(scorers)
 
-    minutes = max(1, round(_seconds(source, config, effort, device) / 60))
+    minutes = max(1, round(_seconds(outline, config, effort, device) / 60))
     rank_zero_only(print)(
         f"Training scorers on {config.data['train_limit']} documents of {length:,} tokens. On this "
         f"{'GPU' if uses_gpu else 'CPU'} that takes roughly {minutes} minute{'s' * (minutes != 1)}, with their trial. "
@@ -98,6 +105,17 @@ def fit_with_own_recipe(
         verdict = judge(finished.model, source.tokenizer, scorers, length, effort.verdict)
     print(verdict)
     return replace(finished, verdict=verdict)
+
+
+def _effort(outline: PreTrainedModel, device: torch.device) -> Effort:
+    if device.type == "cuda":
+        return _GPU_EFFORT
+    return _CPU_EFFORT if outline.num_parameters() < _LARGE_MODEL else _CPU_EFFORT_FOR_LARGE_MODELS
+
+
+def _has_bf16_units(device: torch.device) -> bool:
+    """Say whether it is a CPU on which bf16 is several times as fast as fp32. Every run on a GPU chooses for itself."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def _settings(
@@ -129,10 +147,9 @@ def _settings(
     }
 
 
-def _seconds(source: ModelSource, config: TrainConfig, effort: Effort, device: torch.device) -> float:
+def _seconds(outline: PreTrainedModel, config: TrainConfig, effort: Effort, device: torch.device) -> float:
     """Estimate the whole run from the device's rate of multiplying matrices."""
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=usual_dtype(device))
+    dtype = torch.bfloat16 if config.trainer["precision"] == "bf16-mixed" else usual_dtype(device)
     counts = {
         "features": config.data["train_limit"] or effort.training,
         "calibration": config.model.calibration_documents,
@@ -140,5 +157,5 @@ def _seconds(source: ModelSource, config: TrainConfig, effort: Effort, device: t
         "trial": effort.verdict * (len(SAVINGS) + 1),
     }
     with own_random_numbers():
-        one_pass = floor_seconds(forward_cost(outline, config.data["length"]), device)
+        one_pass = floor_seconds(forward_cost(outline.to(dtype), config.data["length"]), device)
     return one_pass * sum(_PASSES[part] * count for part, count in counts.items())
