@@ -6,20 +6,15 @@ set -euo pipefail
 usage="Usage: eval/reproduce.sh TRAIN.jsonl VALIDATION.jsonl FILLER.txt"
 train=${1:?$usage} validation=${2:?$usage} filler=${3:?$usage}
 
-for grid in state lse; do
+for grid in table lse; do
     kvpop ablate --config "configs/ablations/$grid.yaml" --train "$train" --validation "$validation"
 done
 
-# The mLSTM again, with its memory free of charge.
-scorers=()
-for run in runs/ablations/state/runs/mlp-*/seed-*; do scorers+=("mlp=$run/scorers"); done
-for run in runs/ablations/state/runs/mlstm-delayed-*/seed-*; do scorers+=("mlstm=$run/scorers"); done
-kvpop eval --policy "${scorers[@]}" --against mlp --seed 0 1 2 --budget 254 --data "$validation" --length 2048 \
-    --last 1024 --limit 10 --prompt_length 64 --output runs/slots
+python eval/quoting_text.py --output runs/quoting.jsonl
+kvpop ablate --config configs/ablations/state.yaml --train runs/quoting.jsonl --validation "$validation"
 
-# The table's scorers are the ablation's first seed.
-kvpop export runs/ablations/state/runs/mlp-*/seed-0 runs/table/mlp
-kvpop export runs/ablations/state/runs/mlstm-delayed-*/seed-0 runs/table/mlstm
+kvpop export runs/ablations/table/runs/mlp-*/seed-0 runs/table/mlp
+kvpop export runs/ablations/table/runs/mlstm-delayed-*/seed-0 runs/table/mlstm
 kvpop fit --config configs/smollm2-dms.yaml --ckpt_path last --data.train "$train" --data.validation "$validation"
 kvpop export runs/smollm2-dms runs/table/dms
 kvpop calibrate --model HuggingFaceTB/SmolLM2-135M-Instruct --data "$train" --limit 8 \

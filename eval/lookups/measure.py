@@ -2,9 +2,11 @@
 
 It is `kvpop eval --task lookup`, with a size for each cache and a column for each file.
 
-Usage: python eval/widened.py eval/lookups.py --data A.jsonl B.jsonl --output FOLDER
+Usage: python eval/lookups/measure.py --data A.jsonl B.jsonl --output FOLDER
 """
 
+import json
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,8 +30,10 @@ LENGTH = 4096
 CACHES = {
     "pretrained": ("pretrained", 4, 16),
     "rounding": ("streaming", 4, 16),
-    "random": ("random", 16, 4),
+    "random": ("random", 16, 16),
+    "random-quarter": ("random", 16, 4),
 }
+KVZIP = "kvzip+"
 
 
 @torch.no_grad()
@@ -40,6 +44,7 @@ def main(
     model: str = DEFAULT_MODEL,
     caches: Sequence[str] = tuple(CACHES),
     limit: int | None = None,
+    kvpress: str = "",
 ) -> None:
     """Write the losses to rows.jsonl, going on after a stop, and the shares to table.md.
 
@@ -47,8 +52,9 @@ def main(
         data: Files of documents with questions.
         output: A folder, which holds the rows of one model.
         model: One that has shipped scorers. It runs in bf16.
-        caches: Those to measure, of pretrained, rounding and random. Any other word is a policy, run as pretrained is.
+        caches: Those to measure, of pretrained, rounding, random and random-quarter. Any other word is a policy.
         limit: How many documents of each file, from the start.
+        kvpress: A Python that has kvpress. With it, KVzip+ is measured too.
     """
     journal = Journal(Path(output, "rows.jsonl"), "lookups", 1)
     if others := {row["model"] for row in journal.read()} - {model}:
@@ -64,23 +70,39 @@ def main(
                 bounds = {name: next(iter(done.values()))[name] for name in Bounds._fields}
             else:
                 bounds = Bounds.of(network, case.tokens, case.questions)._asdict()
-            for label in (label for label in caches if label not in done):
+            for label in (*caches, *[KVZIP] * bool(kvpress)):
+                if label in done:
+                    continue
                 policy, bits, saving = CACHES.get(label, (label, *CACHES["pretrained"][1:]))
                 memory = dense_bytes // saving
-                with kvpop.attach(network, policy, memory=memory, bits=bits, protect_prompt=False) as cache:
-                    loss = answers_loss(network, cache, case.tokens, case.questions)
-                    measured = {"cache": label, "nbytes": cache.nbytes, "loss": loss}
-                journal.append([{**document, "tokens": len(case.tokens), **bounds, **measured}])
+                if label == KVZIP:
+                    measured = with_kvzip(kvpress, model, case, memory)
+                else:
+                    measured = with_kvpop(network, case, policy, memory, bits)
+                journal.append([{**document, "tokens": len(case.tokens), **bounds, "cache": label, **measured}])
     Path(output, "table.md").write_text(table(list(journal.read())), encoding="utf-8")
+
+
+def with_kvpop(network, case, policy, memory, bits):
+    with kvpop.attach(network, policy, memory=memory, bits=bits, protect_prompt=False) as cache:
+        loss = answers_loss(network, cache, case.tokens, case.questions)
+        return {"nbytes": cache.nbytes, "peak_bytes": cache.nbytes, "loss": loss}
+
+
+def with_kvzip(python, model, case, memory):
+    job = {"model": model, "document": case.tokens, "questions": case.questions, "memory": memory}
+    command = [python, Path(__file__).with_name("kvzip.py")]
+    return json.loads(subprocess.check_output(command, input=json.dumps(job), text=True))
 
 
 def table(rows):
     files = list(dict.fromkeys(row["file"] for row in rows))
-    lines = [["Cache", "Bytes", *files], ["---"] * (2 + len(files))]
+    lines = [["Cache", "Bytes", "At its peak", *files], ["---"] * (3 + len(files))]
     for label in dict.fromkeys(row["cache"] for row in rows):
         own = [row for row in rows if row["cache"] == label]
         cells = [kept([row for row in own if row["file"] == file]) for file in files]
-        lines.append([label, f"{max(row['nbytes'] for row in own):,}", *cells])
+        sizes = [f"{max(row[name] for row in own):,}" for name in ("nbytes", "peak_bytes")]
+        lines.append([label, *sizes, *cells])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
