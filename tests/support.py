@@ -26,7 +26,7 @@ def tokens(length, seed=0, rows=1, device="cpu"):
 def untrained_export(model, kind, folder, allocation=None, **options):
     backbone = describe(model)
     delay = (WINDOW - 1) * (kind == "mlstm")
-    config = ScorerConfig(kind, width=16, memory_width=8, delay=delay, decay=0.995, **options)
+    config = ScorerConfig(kind, width=16, memory_width=8, decay=0.995, **{"delay": delay, **options})
     torch.manual_seed(0)
     scorer = build_scorer(config, backbone.shape)
     budget = Budget(BUDGET, window=WINDOW, allocation=allocation)

@@ -27,8 +27,8 @@ def warm_paged(dtype, bits):
     vectors = torch.zeros(LENGTH, 1, 16, dtype=dtype)
     quantizer = None if bits == kernels.FULL_PRECISION else kernels.Quantizer(bits, 0)
     layer = dirty_layer(1, [SLOTS], WINDOW, vectors, kernels.Attention(1.0), quantizer)
-    tensors = (vectors, vectors, vectors, kernels.new_output(vectors))
-    priorities = layer.view("priorities").new_zeros(1, 1, LENGTH)
+    tensors = (vectors, vectors, vectors, torch.zeros(vectors.shape))
+    priorities = layer.view("priorities").new_zeros(1, LENGTH)
     kernels.paged_chunk(layer, requests_of([0], [LENGTH], [0], 0, "cpu"), *tensors, priorities, 0)
     kernels.paged_step(layer, requests_of([0], [1], [LENGTH], 0, "cpu"), *tensors)
 

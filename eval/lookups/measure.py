@@ -79,7 +79,9 @@ def main(
                     measured = with_kvzip(kvpress, model, case, memory)
                 else:
                     measured = with_kvpop(network, case, policy, memory, bits)
-                journal.append([{**document, "tokens": len(case.tokens), **bounds, "cache": label, **measured}])
+                journal.append(
+                    [{**document, "tokens": len(case.tokens), **bounds, "cache": label, **measured}]
+                )
     Path(output, "table.md").write_text(table(list(journal.read())), encoding="utf-8")
 
 

@@ -16,6 +16,7 @@ class Random(RoundPolicy):
     """
 
     protect_prompt = True
+    reads_vectors = False
 
     def __init__(self, interval: int = 1, shared: bool = False) -> None:
         super().__init__(interval)

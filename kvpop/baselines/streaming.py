@@ -10,6 +10,9 @@ from kvpop.policy import Evictor, Tokens
 class Streaming(Evictor):
     """Keeps the sinks and the newest tokens."""
 
+    reads_vectors = False
+    is_tokenwise = True
+
     def describe(self) -> dict[str, Any]:
         # Recency differs only in its default protection, which is recorded on its own.
         return {"name": "Streaming"}

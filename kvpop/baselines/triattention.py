@@ -10,7 +10,7 @@ from torch import Tensor
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
 from kvpop.migrations.records import upgraded_calibration
-from kvpop.policy import CachedTokens, ModelIdentity, RoundPolicy
+from kvpop.policy import Budget, CachedTokens, ModelIdentity, ModelShape, RoundPolicy
 from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT = "kvpop-calibration"
@@ -78,6 +78,11 @@ class TriAttention(RoundPolicy):
         }
         return super().describe() | statistics
 
+    def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
+        super().bind(shape, budget, seed, device)
+        # A check makes the host wait for the device, so each layer has only one.
+        self._checked: set[int] = set()
+
     def check_model(self, model: ModelIdentity) -> None:
         self.calibration.check(model)
 
@@ -87,11 +92,15 @@ class TriAttention(RoundPolicy):
         heads = held.keys.shape[1]
         own = slice(held.keys.shape[-1] // 2)
         frequencies = self.calibration.frequencies[layer, own]
-        self._check_frequencies(frequencies, held)
-        mean = self.calibration.mean[layer, :, own].to(device).unflatten(0, (heads, -1))
-        magnitude = self.calibration.magnitude[layer, :, own].to(device).unflatten(0, (heads, -1))
+        if layer not in self._checked:
+            self._check_frequencies(frequencies, held)
+            self._checked.add(layer)
+        mean = self.calibration.mean[layer, :, own].to(device, non_blocking=True).unflatten(0, (heads, -1))
+        magnitude = (
+            self.calibration.magnitude[layer, :, own].to(device, non_blocking=True).unflatten(0, (heads, -1))
+        )
         steps = held.now[..., None] + 2.0 ** torch.arange(_DISTANCES, dtype=torch.float64, device=device)
-        angles = steps[..., None] * frequencies.to(device)
+        angles = steps[..., None] * frequencies.to(device, non_blocking=True)
         rotation = torch.polar(torch.ones_like(angles), angles).mean(-2).to(mean.dtype)
         keys = bands(held.unwrapped_keys(), mean.shape[-1]).mT
         scores = ((mean * rotation) @ keys.conj()).real + (magnitude - mean.abs()) @ keys.abs()

@@ -20,7 +20,8 @@ class Vase(SnapKV):
         return f"Vase(interval={self.freed}, seed={self.seed})" + " among candidates" * self.candidates
 
     def rate_among(self, held: CachedTokens) -> Tensor:
-        streams = random_streams(self.seed, held.rule.layer, held.keys.shape[1]).to(held.keys.device)
+        streams = random_streams(self.seed, held.rule.layer, held.keys.shape[1])
+        streams = streams.to(held.keys.device, non_blocking=True)
         uniform = uniform_draws(streams[:, None], held.now, held.positions)
         # The top k of log-weights plus Gumbel noise are a sample without replacement.
         sampled = super().rate_among(held).double().clamp(min=1e-300).log() - (-uniform.log()).log()

@@ -99,7 +99,7 @@ def _through_pages(
     )
     layer = layer._replace(streams=streams)
     priorities = priorities.to(layer.view("priorities").dtype)
-    out = kernels.new_output(vectors[0])
+    out = query.new_zeros(vectors[0].shape)
     for seen, stop in ((0, _LENGTH // 2), (_LENGTH // 2, _LENGTH - 1), (_LENGTH - 1, _LENGTH)):
         call = (
             layer,
@@ -107,7 +107,7 @@ def _through_pages(
             *(x[seen:stop] for x in (*vectors, out)),
         )
         if stop < _LENGTH:
-            path.paged_chunk(*call, priorities[..., seen:stop], 0)
+            path.paged_chunk(*call, priorities[0, :, seen:stop], 0)
         else:
             path.paged_step(*call)
     return out[:-1], out[-1]

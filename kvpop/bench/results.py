@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Literal, NamedTuple
 
-Unit = Literal["seconds", "bytes", "requests", "tokens", "share"]
+Unit = Literal["seconds", "bytes", "requests", "tokens", "share", "count"]
 
 
 class Cost(NamedTuple):

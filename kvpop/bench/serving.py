@@ -95,7 +95,7 @@ def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
     full = figures("in flight at full length", "requests", lambda run: [run.at_full_length])
     mean = figures("in flight on average", "requests", lambda run: [fmean(run.in_flight)])
     return [
-        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", _LEAD)),
+        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", 8)),
         Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
         Ratio(
             "in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], RatioTarget("at least", 12)

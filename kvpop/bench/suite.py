@@ -1,11 +1,24 @@
 """The measurements by name, and what each needs of a run."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from kvpop.bench import agents, attention, decoding, eviction, peer, prefill, serving, training
+from kvpop.bench import (
+    agents,
+    attention,
+    decoding,
+    eviction,
+    launches,
+    paged,
+    peer,
+    prefill,
+    serving,
+    tiles,
+    training,
+)
 from kvpop.bench.memory import check_measurable
 from kvpop.bench.results import Result
 from kvpop.bench.rivals import SCORERS, attached, largest_head
@@ -38,9 +51,12 @@ MEASUREMENTS = {
     "target": _kernel(attention.target_pass),
     "sparse": _kernel(attention.sparse_forward),
     "sparse-backward": _kernel(attention.sparse_backward),
+    "prefill-kernel": Measurement(paged.prefill, [paged.LENGTH], budgets=4, runs_the_model=False),
+    "decode-kernel": Measurement(paged.decode, [paged.LENGTH], budgets=4, runs_the_model=False),
     "throughput": Measurement(decoding.at_equal_memory, [decoding.THROUGHPUT_POSITION], budgets=4),
     "lifetimes": _kernel(eviction.lifetimes),
-    "decode-kernel": _kernel(attention.decode),
+    "launches": Measurement(launches.counts, runs_the_model=False),
+    "tiles": Measurement(tiles.counts, [tiles.LENGTH], budgets=4, runs_the_model=False),
     "training": Measurement(training.beside_forward, [training.LENGTH]),
     "prefill": Measurement(prefill.beside_dense, [prefill.LENGTH]),
     "dense": Measurement(decoding.beside_dense, [decoding.DENSE_POSITION]),
@@ -57,12 +73,18 @@ MEASUREMENTS = {
     "agents": Measurement(agents.beside_stock_and_fp8),
 }
 _IN_VLLM = {"serving", "agents"}
+_NEED_TRITON = {"launches", "tiles"}
 
 
 def select(names: Sequence[str], workload: Workload) -> dict[str, Measurement]:
     """Pick measurements, by default all that need nothing more, and refuse those that are bound to fail."""
+    lacking = set() if find_spec("triton") else _NEED_TRITON
+    if lacking & set(names):
+        raise KvpopError(
+            "Counting a GPU's work needs Triton, which is only for Linux. Leave out launches and tiles."
+        )
     if not names:
-        left_out = _IN_VLLM if workload.kvpress else {*_IN_VLLM, "kvpress"}
+        left_out = _IN_VLLM | lacking | (set() if workload.kvpress else {"kvpress"})
         names = [name for name in MEASUREMENTS if name not in left_out]
     for name in names:
         if name not in MEASUREMENTS:

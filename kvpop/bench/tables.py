@@ -56,6 +56,8 @@ def _ratios(ratios: list[dict[str, Any]]) -> Table:
 def _amount(value: float, unit: Unit) -> str:
     if unit in ("requests", "tokens"):
         return f"{value:.1f}"
+    if unit == "count":
+        return f"{value:,.0f}"
     if unit == "share":
         return f"{value:.0%}"
     if unit == "bytes":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvpop.cache.batch import Group
+from kvpop.cache.batch import Batch
 from kvpop.cache.engine import Engine, LayerCall
 from kvpop.cache.pool import Pool
 from kvpop.kernels import EMPTY, PageSpec
@@ -44,13 +44,13 @@ class GrowingEngine(Engine):
             target[:, :, :kept] = source[:, :, :kept]
         self.use(new)
 
-    def _advance(self, index: int, group: Group, call: LayerCall) -> None:
+    def _advance(self, index: int, batch: Batch, call: LayerCall) -> None:
         if not self.rules[0].is_scored:
-            super()._advance(index, group, call)
+            super()._advance(index, batch, call)
             return
         size = self.layers[0].slots.sizes[0]
-        self.resize(_grown(size, needed=int(self.peak.max()) + group.requests.longest))
-        super()._advance(index, group, call)
+        self.resize(_grown(size, needed=int(self.peak.max()) + batch.requests.longest))
+        super()._advance(index, batch, call)
 
         # A token takes the first free slot, so the filled ones come first and count the most ever held.
         positions = self.pool.view("positions").unflatten(1, (len(self.layers[0].slots.sizes), -1))

@@ -3,62 +3,52 @@
 import torch
 from torch import Tensor
 
-from kvpop.cache.batch import Group
+from kvpop.cache.batch import Batch
 from kvpop.cache.engine import Engine, LayerCall
+from kvpop.cache.pieces import Piece, pieces_of
 from kvpop.kernels import EMPTY, Requests
-from kvpop.policy import CachedTokens, RoundPolicy
-
-# Bounds the attention weights that exist at once while they are summed.
-_QUERIES_AT_ONCE = 128
+from kvpop.policy import CachedTokens, LayerRule, RoundPolicy
 
 
 class RoundsEngine(Engine):
-    """Runs a call in pieces that end at the rounds, which the host works out. A priority is the attention received."""
+    """Runs a call in pieces that end at the rounds. A priority is the attention received.
+
+    The host reads the requests back once a call, and all layers with the same slots share its pieces.
+    """
 
     policy: RoundPolicy
 
-    def _advance(self, index: int, group: Group, call: LayerCall) -> None:
+    def _advance(self, index: int, batch: Batch, call: LayerCall) -> None:
         rule = self.rules[index]
-        requests = group.requests
         if not rule.is_scored:
-            self._run(index, requests, call)
+            self._run(index, batch.requests, call)
             return
-        page = requests.page
-        protected = requests.protected
-        start = requests.start
-        seen = requests.seen
-        remaining = requests.count
-        freed = (rule.slots - rule.window + 1 - protected).clamp(max=self.policy.freed)
-        while remaining.any():
-            # The first round comes when the head is full, and another after every `freed` tokens.
-            since_full = seen - rule.slots
-            until_round = torch.where(since_full < 0, -since_full, freed - since_full % freed)
-            count = until_round.minimum(remaining).clamp(max=_QUERIES_AT_ONCE)
-            piece = Requests.of(
-                page=page, start=start, count=count, seen=seen, protected=protected, longest=int(count.max())
-            )
-            due = (remaining > 0) & (since_full >= 0) & (since_full % freed == 0)
-            if due.any():
-                self._round(index, piece._replace(table=piece.table[due]), freed[due])
-            self._run(index, piece, call)
-            (queries,) = Group(piece).rows(call.query)
-            self._note_queries(index, piece, queries)
-            start = start + count
-            seen = seen + count
-            remaining = remaining - count
+        for piece in batch.once(("pieces", rule.slots, rule.window), lambda: self._pieces(batch, rule)):
+            if piece.due is not None:
+                self._round(index, piece.due, piece)
+            self._run(index, piece.group.requests, call)
+            self._note_queries(index, piece, call.query)
 
-    def _round(self, index: int, requests: Requests, freed: Tensor) -> None:
-        """Empty the `freed` `[R]` slots that the policy rates lowest, in each head of each request."""
+    def _pieces(self, batch: Batch, rule: LayerRule) -> list[Piece]:
+        on_host = batch.to(torch.device("cpu")).requests
+        # Apart, so that a step's row is not filled up to a chunk's length.
+        parts = (on_host.only_chunks(), on_host.only_steps())
+        return [
+            piece for part in parts for piece in pieces_of(part, rule, self.policy, self.pool.pages.device)
+        ]
+
+    def _round(self, index: int, requests: Requests, piece: Piece) -> None:
+        """Empty the slots that the policy rates lowest, in each head of the `requests` that are due."""
         page = requests.page[:, None, None]
         rows = self._rows(index)
         stored_positions = self.layers[index].view("positions")
         oldest_first = rows[:, :1] + stored_positions[page, rows].argsort(-1)
         queries, query_positions = self._recent_queries(index, requests)
-        cached = self._cached_tokens(index, requests, oldest_first, queries, query_positions)
+        cached = self._cached_tokens(index, requests, oldest_first, queries, query_positions, piece)
 
         worst_first = cached.bounded(self.policy.rate(cached)).argsort(dim=-1, stable=True)
         positions = cached.positions.gather(-1, worst_first)
-        evicted = torch.arange(worst_first.shape[2]).to(freed) < freed[:, None, None]
+        evicted = torch.arange(worst_first.shape[2], device=rows.device) < piece.freed[:, None, None]
         rows = oldest_first.gather(-1, worst_first)
         stored_positions[page, rows] = positions.masked_fill(evicted, EMPTY)
         if self.observer is not None:
@@ -77,22 +67,18 @@ class RoundsEngine(Engine):
         """Return a view `[pages, Hq, m, D]`. The policy's state has room for the widest heads of any layer."""
         return self.pool.view("queries")[:, index, ..., : self.layers[index].slots.head_dim]
 
-    def _note_queries(self, index: int, requests: Requests, queries: Tensor) -> None:
-        """Enter `queries` `[R, longest, Hq, D]` in the policy's ring of them, or add to the attention received."""
-        offsets = torch.arange(queries.shape[1], device=queries.device)
-        count = requests.count[:, None]
-        is_real = offsets < count
-        positions = requests.seen[:, None] + offsets
-        if size := self.policy.queries:
-            request, token = (is_real & (offsets >= count - size)).nonzero().T
-            rings = self._query_rings(index)
-            rings[requests.page[request], :, positions[request, token] % size] = queries[
-                request, token
-            ].float()
+    def _note_queries(self, index: int, piece: Piece, query: Tensor) -> None:
+        """Enter a piece of `query` `[T, Hq, D]` in the policy's ring of them, or add to the attention received."""
+        if self.policy.queries:
+            token, page, place = piece.stored
+            self._query_rings(index)[page, :, place] = query[token].float()
         if self.policy.sums_attention:
+            requests = piece.group.requests
             rows = self._rows(index)
-            query_positions = positions.where(is_real, -1)
-            cached = self._cached_tokens(index, requests, rows, queries.transpose(1, 2), query_positions)
+            offsets = torch.arange(requests.longest, device=query.device)
+            query_positions = (requests.seen[:, None] + offsets).where(offsets < requests.count[:, None], -1)
+            queries = piece.group.rows(query).transpose(1, 2)
+            cached = self._cached_tokens(index, requests, rows, queries, query_positions, piece)
             received = cached.received + cached.attention().mean(2).sum(2)
             self.layers[index].view("priorities")[requests.page[:, None, None], rows] = received
 
@@ -102,7 +88,13 @@ class RoundsEngine(Engine):
         return torch.arange(sum(sizes), device=self.pool.pages.device).view(len(sizes), -1)
 
     def _cached_tokens(
-        self, index: int, requests: Requests, rows: Tensor, queries: Tensor, query_positions: Tensor
+        self,
+        index: int,
+        requests: Requests,
+        rows: Tensor,
+        queries: Tensor,
+        query_positions: Tensor,
+        piece: Piece,
     ) -> CachedTokens:
         """Copy the tokens in `rows` `[R or none, H, n]` out of the pages, for the policy to rate."""
         page = requests.page[:, None, None]
@@ -118,4 +110,5 @@ class RoundsEngine(Engine):
             positions=layer.view("positions")[page, rows],
             queries=queries,
             query_positions=query_positions,
+            last_position=piece.last_position,
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvpop.cache.batch import Batch, Group
+from kvpop.cache.batch import Batch
 from kvpop.cache.build import build_engine, page_spec
 from kvpop.cache.engine import Engine, Observer
 from kvpop.cache.growing import GrowingEngine
@@ -124,7 +124,7 @@ class Sequences:
             protected=self.rows.protected,
             longest=width,
         )
-        return Batch([Group(requests, regular=counts is None or width == 1)])
+        return Batch(requests, regular=counts is None or width == 1)
 
     @torch.inference_mode(False)
     def select(self, index: Tensor | None = None) -> "Sequences":

@@ -7,11 +7,11 @@ so `ends[t] == N` means alive at the last query. The paged ones, for generation,
 from kvpop.kernels.arithmetic import soft_capped
 from kvpop.kernels.dispatch import (
     future_attention,
-    new_output,
     paged_chunk,
     paged_step,
     running_topk,
     sparse_attention,
+    uses_triton,
 )
 from kvpop.kernels.draws import random_draws, random_streams, uniform_draws
 from kvpop.kernels.paged.arguments import Attention, PagedLayer
@@ -38,7 +38,6 @@ __all__ = [
     "Smoothing",
     "TopK",
     "future_attention",
-    "new_output",
     "paged_chunk",
     "paged_step",
     "random_draws",
@@ -47,4 +46,5 @@ __all__ = [
     "soft_capped",
     "sparse_attention",
     "uniform_draws",
+    "uses_triton",
 ]

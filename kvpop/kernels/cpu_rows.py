@@ -95,11 +95,3 @@ def add_rows(
                 store(tile, at_c, sum_c)
                 store(tile, at_b, sum_b)
                 store(tile, at_a, sum_a)
-
-
-@compiled
-def times_matrix(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Both `vectors` and the result are as from `new_vectors`; `matrix` is `[D, D]`."""
-    out = new_vectors(len(vectors), len(matrix))
-    add_rows(out, vectors, np.int64(0), matrix, np.arange(len(matrix), dtype=np.uint32), None)
-    return out

@@ -51,6 +51,26 @@ def next_task(_: Any, counter: types.Type) -> Any:
     return types.int64(counter), generate
 
 
+@intrinsic
+def borrowed(_: Any, value: types.Type) -> Any:
+    """In compiled code: an array, or a tuple of them, whose references numba no longer counts.
+
+    Each count is an atomic operation, at every call and every slice. The caller's own reference must outlive this one.
+    """
+
+    def uncounted(context: Any, builder: Any, kind: types.Type, given: Any) -> Any:
+        if isinstance(kind, types.Array):
+            array = context.make_array(kind)(context, builder, given)
+            array.meminfo = array.meminfo.type(None)
+            return array._getvalue()
+        for index, member in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+            own = uncounted(context, builder, member, builder.extract_value(given, index))
+            given = builder.insert_value(given, own, index)
+        return given
+
+    return value(value), lambda context, builder, _, values: uncounted(context, builder, value, values[0])
+
+
 @functools.cache
 def _openmp_parallel() -> Callable[..., object] | None:
     """What GCC compiles `#pragma omp parallel` to, from the runtime that torch links. Windows has none."""

@@ -53,8 +53,8 @@ def new_tiles(count: int, rows: int) -> np.ndarray:
 @compiled
 def to_lanes(tile: np.ndarray, vectors: np.ndarray, factor: float) -> None:
     """Give each of `vectors` `[at most LANES, D]` a lane of `tile` `[D, LANES]`."""
-    for lane in range(len(vectors)):
-        for dim in range(len(tile)):
+    for dim in range(len(tile)):
+        for lane in range(len(vectors)):
             tile[dim, lane] = widen(vectors[lane, dim]) * np.float32(factor)
 
 

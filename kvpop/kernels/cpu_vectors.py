@@ -214,3 +214,21 @@ def low_bits_as_exponent(_: Any, vector: types.Type) -> Any:
         )
 
     return _lanewise(emit, vector)
+
+
+@intrinsic
+def butterflies(_: Any, vector: types.Type, order: types.Type) -> Any:
+    """The Hadamard transform of each run of `order` lanes, a power of two; or of all lanes, if there are fewer."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        lanes, size = values
+        for distance in (1 << bit for bit in range(LANES.bit_length() - 1)):
+            partners = builder.shuffle_vector(
+                lanes, lanes, _INTEGERS([lane ^ distance for lane in range(LANES)])
+            )
+            signs = _FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+            paired = _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, lanes, signs, partners)
+            lanes = builder.select(builder.icmp_signed(">", size, size.type(distance)), paired, lanes)
+        return lanes
+
+    return _VECTOR(_VECTOR, types.intp), generate

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.kernels.arithmetic import attention_dtype
+from kvpop.kernels.launching import is_dry_run
 from kvpop.kernels.paged.arguments import Attention, PagedLayer
 from kvpop.kernels.paged.quantizer import Quantizer
 from kvpop.kernels.paged.requests import Requests
@@ -19,10 +20,12 @@ from kvpop.kernels.paged.smoothing import Smoothing
 from kvpop.kernels.paged.spec import LayerSlots
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.sparse.gates import Gates
-from kvpop.kernels.topk.ranking import TopK
+from kvpop.kernels.topk.ranking import TopK, each_head
 
 
-def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:
+def running_topk(
+    priorities: Tensor, slots: int | tuple[int, ...], window: int, expiry: Tensor | None = None
+) -> TopK:
     """Lifetimes under a budget of `slots`: the newest `window` tokens and the best `k = slots - window`.
 
     At query `q`, a token whose expiry has come dies and frees its place. Then token `q - window` joins the
@@ -30,9 +33,10 @@ def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | N
 
     Args:
         priorities: fp32 or fp64 `[b, H, N]`; +inf protects a token.
+        slots: The same for all heads, or each head's.
         expiry: integer `[b, H, N]`, strictly increasing along N, with `expiry[t] > t + window`.
     """
-    _check_budget(slots, window)
+    _check_budget(min(each_head(slots, priorities)), window)
     if _on_cuda(priorities):
         from kvpop.kernels.topk import gpu
 
@@ -113,7 +117,7 @@ def paged_step(
     """Write each request's one token into its page, with a priority of 0, and attend. Traceable as a full graph.
 
     Args:
-        query, out: `[T, Hq, D]`. `out` is from `new_output`, and only the requests' tokens are written.
+        query, out: `[T, Hq, D]`. `out` is contiguous, and only the requests' tokens are written.
         keys, values: `[T, H, D]`, in the dtype of the query and the slots.
     """
     if torch.compiler.is_compiling():
@@ -160,23 +164,23 @@ def paged_chunk(
     """As `paged_step` for each of a request's tokens in turn, but all at once.
 
     Args:
-        priorities: `[R, H, longest]`, finite and in the dtype of the page's: of the token `delay` before each one.
+        priorities: `[H, T]`, finite and in the dtype of the page's: of the token `delay` before each one.
         delay: Below the window.
 
     Returns:
-        int32 `[R, H, longest]`: for each token, the first of its request's tokens in this call that no longer
-        sees it, or their count.
+        int32 `[H, T]`: for each token of `requests.only_chunks()`, the first of its request's tokens in this call
+        that no longer sees it, or their count.
     """
     return _paged(query).paged_chunk(layer, requests, query, keys, values, out, priorities, delay)
 
 
-def new_output(query: Tensor) -> Tensor:
-    """Return zeros for the paged kernels to write into. The CPU's compute and store in fp32."""
-    return query.new_zeros(query.shape, dtype=query.dtype if _on_cuda(query) else torch.float32)
+def uses_triton(tensor: Tensor) -> bool:
+    """Say whether a cache takes the CUDA path for it."""
+    return is_dry_run() or _on_cuda(tensor)
 
 
 def _paged(query: Tensor) -> Any:
-    return import_module("kvpop.kernels.paged.gpu" if _on_cuda(query) else "kvpop.kernels.paged.cpu")
+    return import_module("kvpop.kernels.paged.gpu" if uses_triton(query) else "kvpop.kernels.paged.cpu")
 
 
 # An operator that declares what it writes is run in place; a traced write to a view would clone every page.

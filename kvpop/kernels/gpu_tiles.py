@@ -121,3 +121,20 @@ def advance_softmax(
     weights = tl.exp2(logits - new_peak[:, None])
     shrink = tl.exp2(peak - new_peak)
     return weights, shrink, new_peak, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def fold_tile(
+    products: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    out: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a tile of `values`, and their keys' `products` with the queries, to the running sums."""
+    logits = logits_of(products, scale, SOFTCAP)
+    weights, shrink, peak, total = advance_softmax(tl.where(visible, logits, float("-inf")), peak, total)
+    return out * shrink[:, None] + dot(weights, values), peak, total

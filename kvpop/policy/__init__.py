@@ -3,7 +3,7 @@
 from kvpop.policy.allocation import EVEN, Allocation, Shares
 from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
-from kvpop.policy.evictor import Eviction, Evictor, PolicyState
+from kvpop.policy.evictor import Eviction, Evictor, FlatTokens, PolicyState
 from kvpop.policy.identity import ModelIdentity
 from kvpop.policy.rounds import CachedTokens, RoundPolicy
 from kvpop.policy.rule import LayerRule
@@ -17,6 +17,7 @@ __all__ = [
     "CachedTokens",
     "Eviction",
     "Evictor",
+    "FlatTokens",
     "Heads",
     "LayerRule",
     "LinearState",

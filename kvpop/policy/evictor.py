@@ -1,11 +1,12 @@
 """A policy as the engine runs it: trained scorers, a baseline, or a user's `Policy`."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvpop.kernels import PagedLayer, Requests
 from kvpop.policy.allocation import Allocation
 from kvpop.policy.base import Policy, Tokens
 from kvpop.policy.budget import Budget
@@ -43,6 +44,22 @@ class Eviction(StrEnum):
         return self is Eviction.ROUNDS
 
 
+class FlatTokens(NamedTuple):
+    """One layer's new tokens of all requests, as kernels take them. Tensors are `[T, ...]`, as in `Engine.attend`."""
+
+    layer: int
+    paged: PagedLayer
+    requests: Requests
+    owners: Tensor
+    """Each token's row of `requests`, or -1."""
+    positions: Tensor
+    keys: Tensor
+    values: Tensor
+    hidden: Tensor
+    state: dict[str, Tensor]
+    """The layer's part of the policy's state, as views `[pages, ...]`."""
+
+
 class Evictor:
     """Gives tokens their priorities. `budget` to `allocation` are its defaults for the settings of a cache."""
 
@@ -55,6 +72,10 @@ class Evictor:
     eviction = Eviction.RANKED
     reads_hidden = False
     """Whether it needs `Tokens.hidden`."""
+    reads_vectors = True
+    """Whether it needs keys and values. If not, they may come with a width of 0."""
+    is_tokenwise = False
+    """Whether a priority follows from its token alone. Then all requests' tokens may come as one row."""
     delay: int = 0
     """A token's priority arrives this many tokens after the token does."""
 
@@ -85,6 +106,14 @@ class Evictor:
         scores = stacked_scores([self.score(tokens).double() for tokens in layers])
         # Infinities mark protected and free slots, so scores stay finite. NaN ranks last.
         return scores.nan_to_num(nan=torch.finfo(torch.float64).min)
+
+    def has_kernels(self, device: torch.device) -> bool:
+        """Say whether `prioritize_flat` serves tokens on this GPU."""
+        return False
+
+    def prioritize_flat(self, tokens: FlatTokens) -> Tensor:
+        """Do as `prioritize` for each request, but return `[H, T]` in the page's dtype, and write into the state."""
+        raise NotImplementedError
 
     def score(self, tokens: Tokens) -> Tensor:
         """Return `[batch, kv_heads, tokens]` for one layer."""

@@ -32,6 +32,8 @@ class CachedTokens:
     positions: Tensor
     queries: Tensor
     query_positions: Tensor
+    last_position: int
+    """No query stands later, and nor does `now`. Unlike those, the host knows it."""
 
     def attention(self) -> Tensor:
         """Return each query's attention over the tokens that it can see: fp32 `[b, H, group, m, n]`."""
@@ -39,13 +41,14 @@ class CachedTokens:
         group = self.queries.shape[1] // heads
         queries = self.queries.reshape(len(self.keys), heads, -1, self.keys.shape[3])
         query_positions = self.query_positions.repeat(1, group)[:, None]
-        products = self.layer_attention.products(queries, query_positions, self.keys, self.positions)
+        attention = self.layer_attention.up_to(self.last_position)
+        products = attention.products(queries, query_positions, self.keys, self.positions)
         positions = self.positions.repeat_interleave(group, dim=1)[:, :, None]
         age = self.query_positions[:, None, :, None] - positions
         visible = (positions != EMPTY) & (age >= 0)
         if self.rule.sliding_window is not None:
             visible &= age < self.rule.sliding_window
-        return self.layer_attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
+        return attention.weights(products.view(visible.shape), visible).unflatten(1, (heads, -1))
 
     def before_window(self) -> "CachedTokens":
         """Leave out the newest tokens, which cannot be evicted yet."""
@@ -57,8 +60,8 @@ class CachedTokens:
 
     def unwrapped_keys(self) -> Tensor:
         """Return the keys as far behind a query that is rotated by all of `now` as attention finds them."""
-        rope = self.layer_attention.rope
-        if rope is None or (self.now < rope.period).all():
+        rope = self.layer_attention.up_to(self.last_position).rope
+        if rope is None:
             return self.keys
         shifts = rope.shifts(self.now, rope.kinds(self.now, self.positions))
         return rope.rotated(self.keys, self.now - self.now % rope.period - shifts)

@@ -89,17 +89,16 @@ class LayerRule:
 
     def top(self, priorities: Tensor, positions: Tensor, protected: int) -> TopK:
         """The running top-k of `priorities` `[b, H, N]`, with the first `protected` positions always in."""
-        if self.head_slots is not None:
-            heads = zip(self.head_slots, priorities.split(1, 1), positions.split(1, 1), strict=True)
-            tops = (
-                replace(self, slots=slots, head_slots=None).top(own, places, protected)
-                for slots, own, places in heads
-            )
-            return TopK(*(torch.cat(tensors, dim=1) for tensors in zip(*tops, strict=True)))
         if not self.is_scored:
             return TopK(self.unevicted(positions), torch.full_like(positions, -1))
         ranked = priorities.detach().masked_fill(positions < protected, torch.inf)
-        return running_topk(ranked, self.slots, self.window, self.expiry(positions))
+        slots: int | tuple[int, ...] = self.slots
+        if self.head_slots is not None:
+            # A head that holds its whole sliding window is never full.
+            never = max(self.slots, priorities.shape[-1] + 1)
+            fits = self.sliding_window or never
+            slots = tuple(never if own >= fits else own for own in self.head_slots)
+        return running_topk(ranked, slots, self.window, self.expiry(positions))
 
     def gated(self, priorities: Tensor, positions: Tensor, protected: int) -> Tensor:
         """Lifetimes `[b, H, N]` with no budget: a token with a priority below 0 dies as it leaves the window."""

@@ -16,7 +16,11 @@ ScorerKind = Literal["mlp", "mlstm", "streaming", "dms", "own"]
 DecayUnit = Literal["token", "budget"]
 Lifetime = Literal["linear", "exponential"]
 # Its exponential outlasts any text, and still fits a rounded slot's fp32 priority.
-_HIGHEST_SCORE = 20.0
+HIGHEST_SCORE = 20.0
+
+# A GPU's kernels hold a scorer's hidden layer and memory in registers.
+WIDEST_IN_KERNELS = 128
+WIDEST_MEMORY_IN_KERNELS = 64
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ class Scorer(nn.Module):
     eviction = Eviction.RANKED
     reads_vectors = True
     """Whether it needs keys and values."""
+    fits_kernels = False
+    """Whether `kvpop.scorers.flat` can compute it."""
     code = ""
     """A user's, so that stored results do not outlive an edit."""
 
@@ -142,7 +148,7 @@ class Scorer(nn.Module):
         """
         if self.config.lifetime == "linear":
             return scores
-        return scores.clamp(max=_HIGHEST_SCORE).exp()
+        return scores.clamp(max=HIGHEST_SCORE).exp()
 
     def aging(self, layers: slice, positions: Tensor, spans: Tensor) -> Tensor:
         """What a score gains from its token's position, under decay `spans` `[L, H]`. Broadcasts to `[L, b, H, T]`."""

@@ -5,7 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
-from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed
+from kvpop.scorers.base import (
+    WIDEST_IN_KERNELS,
+    DecayingScorer,
+    HeadLinear,
+    ScorerConfig,
+    ScorerInputs,
+    normed,
+)
 
 
 class HiddenMlp(nn.Module):
@@ -38,6 +45,7 @@ class HiddenScorer(DecayingScorer):
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)
         self.hidden = HiddenMlp(shape, config.width)
+        self.fits_kernels = config.width <= WIDEST_IN_KERNELS
 
     def score(self, inputs: ScorerInputs, state: PolicyState) -> Tensor:
         return self.hidden(inputs)
@@ -45,6 +53,8 @@ class HiddenScorer(DecayingScorer):
 
 class MlpScorer(DecayingScorer):
     """The paper's, on the key and the value."""
+
+    fits_kernels = True
 
     def __init__(self, config: ScorerConfig, shape: ModelShape) -> None:
         super().__init__(config, shape)

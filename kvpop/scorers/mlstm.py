@@ -5,7 +5,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvpop.policy import ModelShape, PolicyState
-from kvpop.scorers.base import DecayingScorer, HeadLinear, ScorerConfig, ScorerInputs, normed
+from kvpop.scorers.base import (
+    WIDEST_IN_KERNELS,
+    WIDEST_MEMORY_IN_KERNELS,
+    DecayingScorer,
+    HeadLinear,
+    ScorerConfig,
+    ScorerInputs,
+    normed,
+)
 from kvpop.scorers.mlp import HiddenMlp
 from kvpop.scorers.recurrence import Memory, mlstm_chunkwise, mlstm_step
 
@@ -25,6 +33,7 @@ class MlstmScorer(DecayingScorer):
         self.read = HeadLinear(shape, size, config.width)
         self.down = HeadLinear(shape, config.width, 1)
         self.hidden = HiddenMlp(shape, config.width) if config.hidden_state else None
+        self.fits_kernels = config.width <= WIDEST_IN_KERNELS and size <= WIDEST_MEMORY_IN_KERNELS
         with torch.no_grad():
             # The gates start constant, remembering some fifty tokens.
             self.write.weight[..., -2:] = 0

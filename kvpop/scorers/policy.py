@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpop.errors import KvpopError
-from kvpop.policy import Budget, Evictor, ModelShape, PolicyState, Tokens
+from kvpop.policy import Budget, Evictor, FlatTokens, ModelShape, PolicyState, Tokens
 from kvpop.scorers.base import Scorer, ScorerInputs
 
 
@@ -20,6 +20,8 @@ class ScorerPolicy(Evictor):
         self.delay = scorer.config.delay
         self.eviction = scorer.eviction
         self.reads_hidden = scorer.reads_hidden
+        self.reads_vectors = scorer.reads_vectors
+        self.is_tokenwise = scorer.config.kind != "mlstm"
         self.budget = defaults.slots
         self.sinks = defaults.sinks
         self.window = defaults.window
@@ -47,6 +49,17 @@ class ScorerPolicy(Evictor):
         if any(weight.device != self._spans.device for weight in self.scorer.parameters()):
             # A copy, since a cache on another device may be running the same scorers.
             self.scorer = copy.deepcopy(self.scorer).to(device)
+        one_step = torch.full((1,), self.scorer.config.decay_step, device=device)
+        self._rates = self.scorer.aging(slice(None), one_step, self._spans).detach()[:, 0, :, 0]
+
+    def has_kernels(self, device: torch.device) -> bool:
+        return self.scorer.fits_kernels and device == self._spans.device
+
+    def prioritize_flat(self, tokens: FlatTokens) -> Tensor:
+        # Only now, since it needs Triton.
+        from kvpop.scorers.flat import flat_priorities
+
+        return flat_priorities(self.scorer, tokens, self._rates[tokens.layer])
 
     def new_state(self, batch: int) -> PolicyState:
         return self.scorer.new_state(self.scorer.shape.layers, batch, self._device)

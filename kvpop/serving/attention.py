@@ -52,7 +52,8 @@ class PagedAttention(nn.Module):
             values = self._by_head(value)
         hidden = None if self._hidden is None else self._hidden.flatten(0, -2)
         self._hidden = None
-        out = query.new_empty(query.shape)
+        # Zeros, for the tokens that only fill a graph's batch.
+        out = query.new_zeros(query.shape)
         serve = _serve_operator if torch.compiler.is_compiling() else _serve
         serve(self.number, query, keys, values, hidden, out)
         return out.flatten(1)
@@ -125,14 +126,14 @@ def _serve(
     engine = pages.engine
     batch = context.attn_metadata[LAYER]
     if keys is None or values is None:
-        out.copy_(engine.attend_borrowed(layer, query, batch))
+        engine.attend_borrowed(layer, query, batch, out)
         return
     if engine.rules[layer].borrowers:
         # They read these later, when a compiled model may have reused the memory.
         keys = keys.clone()
         values = values.clone()
     hidden = query.new_empty(len(query), 0) if hidden is None else hidden
-    out.copy_(engine.attend(layer, query, keys, values, hidden, batch))
+    engine.attend(layer, query, keys, values, hidden, batch, out)
 
 
 # Opaque to the compiler, and with an `out` that the graph around it owns, so that CUDA graphs can stop at it.

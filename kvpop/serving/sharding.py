@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather
 
-from kvpop.policy import Evictor, PolicyState, Tokens
+from kvpop.policy import Evictor, FlatTokens, PolicyState, Tokens
 from kvpop.policy.padding import stacked_scores
 from kvpop.serving.settings import Service
 
@@ -23,6 +23,15 @@ class OwnHeads(Evictor):
         self._ranks = ranks
         self.delay = service.policy.delay
         self.eviction = service.policy.eviction
+        self.reads_hidden = service.policy.reads_hidden
+        self.is_tokenwise = service.policy.is_tokenwise
+
+    def has_kernels(self, device: torch.device) -> bool:
+        """Every rank has the hidden state whole, so a policy that reads nothing else needs no other's tokens."""
+        return not self._policy.reads_vectors and self._policy.has_kernels(device)
+
+    def prioritize_flat(self, tokens: FlatTokens) -> Tensor:
+        return self._policy.prioritize_flat(tokens)[self._heads[tokens.layer]]
 
     def streams(self, layer: int) -> Tensor | None:
         streams = self._policy.streams(layer)

@@ -1,5 +1,6 @@
 """The engine as a server drives it: requests join, fork and leave, in pages that the caller owns."""
 
+import os
 import random
 from dataclasses import dataclass, field, replace
 
@@ -90,8 +91,31 @@ def one_call(model, engine, live, rng):
 )
 @pytest.mark.parametrize("kind", ["mlp", "mlstm", "random", "streaming"])
 def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, protections, device, tmp_path):
+    check_against_solo_passes(kind, family, allocation, protections, device, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "allocation", "settings"),
+    [
+        ("mlp", "llama", UNEVEN, {"hidden_state": True, "lifetime": "exponential"}),
+        ("mlp", "llama", UNEVEN, {"decay_step": 3}),
+        ("mlstm", "gemma4_text", [[1, 4], [3]], {"hidden_state": True}),
+        ("mlstm", "llama", UNEVEN, {"memory_keys": False, "delay": 0}),
+    ],
+)
+def test_the_scorers_kernels_equal_their_modules(kind, family, allocation, settings, tmp_path, monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("On a card, the test above runs them")
+    pytest.importorskip("triton")
+    monkeypatch.setattr("kvpop.cache.scoring.uses_triton", lambda tensor: True)
+    monkeypatch.setattr("kvpop.kernels.scoring.gpu_memory._QUEUED", 4)
+    monkeypatch.setattr("kvpop.cache.batch.Batch.groups", None)
+    check_against_solo_passes(kind, family, allocation, [4], "cpu", tmp_path, **settings)
+
+
+def check_against_solo_passes(kind, family, allocation, protections, device, tmp_path, **settings):
     model, rng = tiny_model(family).to(device), random.Random(f"{kind} {family}")
-    name = untrained_export(model, kind, tmp_path) if kind.startswith("ml") else kind
+    name = untrained_export(model, kind, tmp_path, **settings) if kind.startswith("ml") else kind
     engine, live, left, forks = engine_in_dirty_memory(model, name, allocation, device), {}, [], 0
     with routed(model):
         for _ in range(30):

@@ -25,6 +25,7 @@ def six_tokens(window=1, **fields):
     case = CachedTokens(
         rule=LayerRule(0, 6, window, None),
         layer_attention=Attention(1.0),
+        last_position=0,
         protected=torch.tensor([[[0]]]),
         now=torch.tensor([[[6]]]),
         keys=keys,

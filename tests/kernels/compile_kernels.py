@@ -22,9 +22,13 @@ from kvpop.bench.samples import dirty_layer, requests_of
 from kvpop.kernels import Attention, Gates, Quantizer, Rope, Smoothing, gpu_tiles, random_streams
 from kvpop.kernels.future import gpu as future
 from kvpop.kernels.paged import gpu as paged
+from kvpop.kernels.scoring.gpu import hidden_scores, normed_vectors
+from kvpop.kernels.scoring.gpu import priorities as flat_priorities
+from kvpop.kernels.scoring.gpu_memory import add_due, recall
 from kvpop.kernels.sparse import gpu as sparse
 from kvpop.kernels.sparse.autograd import attend
 from kvpop.kernels.topk import gpu as topk
+from kvpop.scorers.base import WIDEST_IN_KERNELS, WIDEST_MEMORY_IN_KERNELS
 
 TYPES = {
     torch.bfloat16: "*bf16",
@@ -50,7 +54,9 @@ def compile_launch(kernel, *positional, capability, grid, warmup, **named):
             signature[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, torch.Tensor):
             # A real launch knows the alignment, and only then pipelines loads through shared memory.
-            signature[parameter.name], alignment[index,] = TYPES[value.dtype], [["tt.divisibility", 16]]
+            signature[parameter.name] = TYPES[value.dtype]
+            if not parameter.do_not_specialize:
+                alignment[index,] = [["tt.divisibility", 16]]
         else:
             signature[parameter.name] = TYPES[type(value)]
             if type(value) is int and value % 16 == 0 and not parameter.do_not_specialize:
@@ -71,6 +77,7 @@ def compile_launch(kernel, *positional, capability, grid, warmup, **named):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma" in compiled.asm["ptx"],
+        "loads_ahead": "cp.async" in compiled.asm["ptx"],
     }
     print(json.dumps(report, default=str), flush=True)
 
@@ -91,7 +98,8 @@ def launch_attention(dim, dtype, length=16):
 
 
 def launch_paged(dim, dtype):
-    tokens = torch.zeros(2, 1, dim, dtype=dtype)
+    tokens = torch.zeros(3, 1, dim, dtype=dtype)
+    mixed = requests_of([0, 0], [2, 1], [0, 0], 0, "cpu")._replace(steps=1)
     attention = Attention(1.0, rope=Rope(torch.zeros(dim // 2), 8192))
     full_precision = dirty_layer(1, [32], 8, tokens, attention)
     quantized = [dirty_layer(1, [32], 8, tokens, attention, Quantizer(bits, 4)) for bits in (4, 8)]
@@ -100,10 +108,24 @@ def launch_paged(dim, dtype):
     capped = full_precision._replace(
         attention=Attention(1.0, 64, 30.0, torch.zeros(1), attention.rope), streams=random_streams(0, 0, 1)
     )
-    for layer in (full_precision, capped, full_precision._replace(eviction="gated"), *quantized):
-        priorities = torch.zeros(1, 1, 2, dtype=layer.view("priorities").dtype)
+    others = [full_precision._replace(eviction=eviction) for eviction in ("gated", "rounds")]
+    for layer in (full_precision, capped, *others, *quantized):
+        priorities = torch.zeros(1, 3, dtype=layer.view("priorities").dtype)
         paged.paged_step(layer, requests_of([0], [1], [0], 0, "cpu"), *[tokens] * 4)
-        paged.paged_chunk(layer, requests_of([0], [2], [0], 0, "cpu"), *[tokens] * 4, priorities, 0)
+        paged.paged_chunk(layer, mixed, *[tokens] * 4, priorities, 0)
+    normed_vectors(full_precision, mixed, (mixed.page, mixed.page), {"values": tokens}, dim, 1)
+
+
+def launch_scorers(dtype):
+    requests = requests_of([0], [2], [0], 0, "cpu")
+    for width, size in ((64, 32), (WIDEST_IN_KERNELS, WIDEST_MEMORY_IN_KERNELS)):
+        hidden = torch.zeros(2, 2560, dtype=dtype)
+        scores = hidden_scores(hidden, torch.zeros(2560, width), torch.zeros(width), torch.zeros(width, 8))
+        matrix = torch.zeros(1, 8, size, size + 1)
+        recall(requests, torch.zeros(8, 2, 2 * size + 2), torch.zeros(8, 2, size + width), matrix, scores)
+    add_due(requests, scores, scores, torch.zeros(1, 8, 31))
+    for priority_dtype, highest in ((torch.float32, 20.0), (torch.float64, None)):
+        flat_priorities(scores, requests.page, torch.zeros(8).double(), priority_dtype, 0, 1, highest)
 
 
 if __name__ == "__main__":
@@ -116,7 +138,9 @@ if __name__ == "__main__":
         # Such a card trains in fp32, and generates in fp16.
         launch_attention(128, torch.float32)
         launch_paged(128, torch.float16)
+        launch_scorers(torch.float16)
     else:
+        launch_scorers(torch.bfloat16)
         for head_dim in (64, 128):
             launch_attention(head_dim, torch.bfloat16)
             launch_paged(head_dim, torch.bfloat16)

@@ -8,9 +8,10 @@ import pytest
 
 import kvpop
 
-# The most that one block may use. Code for sm_80 must also fit sm_86 and sm_89, which have less than an A100.
-SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
-KERNELS = 15
+# The most that one block may use. Code for sm_80 must also fit sm_86, which has less than an A100.
+SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+KERNELS = 22
+SCORERS_MATMULS = ("_hidden_kernel", "_recall_kernel")
 
 
 def run_python(*arguments):
@@ -36,8 +37,11 @@ def test_kernels_compile_within_the_cards_resources(capability):
             continue  # Triton uses no tensor cores there. It has to run, not to be fast.
         assert report["spilled"] == 0, report
         constants = report["constants"]
-        multiplies = "BLOCK_K" in constants or bool(constants.get("BITS") and not constants.get("RING"))
-        assert report["tensor_cores"] == multiplies, report
+        name = report["kernel"].rpartition(".")[2]
+        rounds = bool(constants.get("BITS")) and name != "list_kernel"
+        assert report["tensor_cores"] == ("BLOCK_K" in constants or rounds or name in SCORERS_MATMULS), report
+        if name in ("split_kernel", "chunk_kernel"):
+            assert report["loads_ahead"], report
 
 
 def test_importing_the_kernels_loads_neither_triton_nor_numba():

@@ -18,7 +18,6 @@ from kvpop.kernels import (
     Gates,
     cpu_threads,
     future_attention,
-    new_output,
     paged_chunk,
     paged_step,
     running_topk,
@@ -52,14 +51,14 @@ def in_lanes(function, numbers):
 def through_pages(query, keys, values, slots):
     """The first row of `[b, heads, T, D]`: all but its last token as a chunk, and that as a step."""
     vectors = [each.detach()[0].transpose(0, 1) for each in (query, keys, values)]
-    heads, early, out = keys.shape[1], keys.shape[2] - 1, new_output(vectors[0])
+    heads, early, out = keys.shape[1], keys.shape[2] - 1, torch.zeros(vectors[0].shape)
     layer = dirty_layer(1, [slots] * heads, 8, keys, Attention(0.25))
     paged_chunk(
         layer,
         requests_of([0], [early], [0], 0, "cpu"),
         *vectors,
         out,
-        torch.zeros(1, heads, early).double(),
+        torch.zeros(heads, early + 1).double(),
         0,
     )
     paged_step(layer, requests_of([0], [1], [early], 0, "cpu"), *(each[early:] for each in (*vectors, out)))

@@ -12,7 +12,6 @@ from kvpop.kernels import (
     Quantizer,
     Rope,
     Smoothing,
-    new_output,
     random_streams,
     running_topk,
 )
@@ -21,7 +20,7 @@ from kvpop.kernels.paged import reference
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 PAGES, GROUP, WINDOW = [2, 0], 3, 4
 # Each call's tokens for the two requests.
-CALLS = [(3, 14), (1, 1), (0, 1), (19, 2), (1, 0), (0, 5), (1, 1)]
+CALLS = [(3, 14), (1, 1), (0, 1), (19, 1), (1, 0), (0, 6), (1, 1)]
 
 
 def cached_tokens(layer):
@@ -61,29 +60,35 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
             # Sums of these are exact in any order, so that no number is rounded up here and down there.
             vectors[1:] = [(each * 16).round() / 16 for each in vectors[1:]]
         # Few values, so that many tie.
-        priorities = torch.randint(-2, 3, (2, len(sizes), max(counts))).to(layers[1].view("priorities").dtype)
+        priorities = torch.randint(-2, 3, (len(sizes), sum(counts) + 1)).to(
+            layers[1].view("priorities").dtype
+        )
         results = []
         for layer, kernel in zip(layers, (path.kernel, lambda name: getattr(reference, name)), strict=True):
             device = layer.pages.device
-            query, keys, values = (each.to(device) for each in vectors)
+            # Slices of one tensor, as a server has them.
+            query, keys, values = (
+                torch.cat(vectors, 1).to(device).split([each.shape[1] for each in vectors], 1)
+            )
+            requests = requests_of(PAGES, counts, seen, 2, device)._replace(steps=counts[0] > counts[1] == 1)
             arguments = (
                 layer,
-                requests_of(PAGES, counts, seen, 2, device),
+                requests,
                 query,
                 keys,
                 values,
-                new_output(query),
+                torch.zeros_like(query),
             )
             if max(counts) == 1:
                 ends = kernel("paged_step")(*arguments)
                 before = layer.pages.clone()
-                again = new_output(query)
+                again = torch.zeros_like(query)
                 frozen = layer._replace(eviction="frozen")
                 kernel("paged_step")(frozen, arguments[1], query, values, keys, again)
                 assert torch.equal(again, arguments[-1]) and torch.equal(layer.pages, before)
             else:
                 ends = kernel("paged_chunk")(*arguments, priorities.to(device), delay)
-                ends = [row[:, :count].tolist() for row, count in zip(ends, counts, strict=True)]
+                ends = ends[:, : sum(counts) - requests.steps].tolist()
             results.append((arguments[-1].float().cpu(), ends, cached_tokens(layer)))
         seen = [sum(pair) for pair in zip(seen, counts, strict=True)]
         torch.testing.assert_close(results[0][0], results[1][0], atol=TOLERANCES[dtype], rtol=0)
@@ -96,7 +101,7 @@ def check(path, calls=CALLS, sizes=(7, 12), dtype=torch.float32, dim=16, group=G
 def small_tiles(request, monkeypatch):
     """Fewer programs for Triton's interpreter, and more than one tile for each."""
     if "path" in request.fixturenames and request.getfixturevalue("path").name == "interpreter":
-        for name, value in {"_MOST_SPLITS": 2, "_SCANNED": 4, "_RANKED": 16}.items():
+        for name, value in {"_MOST_SPLITS": 2, "_SCANNED": 4, "_JOINERS": 4}.items():
             monkeypatch.setattr(f"kvpop.kernels.paged.gpu.{name}", value)
 
 
@@ -110,6 +115,7 @@ def small_tiles(request, monkeypatch):
         {"streams": random_streams(3, 1, 2), "sliding_window": 12},
         {"sliding_window": 12, "delay": 2},
         {"sliding_window": 4, "sizes": (4, 4)},
+        {"sliding_window": 9, "sizes": (9, 9), "delay": 1},
         {"eviction": "gated", "sizes": (26, 26)},
         {"eviction": "gated", "sizes": (9, 9), "sliding_window": 9},
         {"eviction": "rounds", "sizes": (26, 26), "sliding_window": 9},
@@ -118,6 +124,7 @@ def small_tiles(request, monkeypatch):
         {"quantizer": Quantizer(8, 1), "delay": 2, "softcap": 0.8},
         {"quantizer": Quantizer(4, 0), "streams": random_streams(3, 1, 2), "sliding_window": 12},
         {"quantizer": Quantizer(4, 0), "sliding_window": 4, "sizes": (4, 4)},
+        {"quantizer": Quantizer(4, 0), "sliding_window": 9, "sizes": (9, 9)},
         {"period": 6},
         {"period": 10, "sliding_window": 12, "window": 7},
         {"period": 8, "quantizer": Quantizer(4, 2)},
@@ -169,12 +176,19 @@ def test_quantized_vectors_of_several_hadamard_blocks(path, dim):
     check(path, [(3, 14), (1, 1)], dim=dim, group=1, quantizer=Quantizer(4, 2))
 
 
+def test_requests_that_take_turns_at_the_scratch_match_the_twin(path, monkeypatch):
+    if path.name == "cpu":
+        pytest.skip("The CPU's kernels copy nothing out")
+    monkeypatch.setattr("kvpop.kernels.paged.gpu._MOST_STAGED_BYTES", 1)
+    check(path, [(9, 14), (5, 2)], quantizer=Quantizer(4, 2))
+
+
 def first_call(sizes, length, priorities, attention=None, protected=0, **settings):
     """The ends `[H, length]` and the output of one request's first tokens, whose values are their positions."""
     values = torch.arange(float(length))[:, None, None].expand(-1, len(sizes), 2)
     layer = dirty_layer(1, sizes, WINDOW, values, attention or Attention(1.0))._replace(**settings)
-    requests, out = requests_of([0], [length], [0], protected, "cpu"), new_output(values)
-    return kernels.paged_chunk(layer, requests, 0 * values, values, values, out, priorities, 0)[0], out[
+    requests, out = requests_of([0], [length], [0], protected, "cpu"), torch.zeros(values.shape)
+    return kernels.paged_chunk(layer, requests, 0 * values, values, values, out, priorities[0], 0), out[
         ..., 0
     ]
 
@@ -231,11 +245,16 @@ def test_smoothing_gives_keys_with_a_large_bias_the_attention_of_full_precision(
         outputs = []
         for count, seen in zip(calls, accumulate(calls, initial=0), strict=False):
             vectors = [each[seen : seen + count].to(device) for each in (query, keys, values)]
-            arguments = layer, requests_of([0], [count], [seen], 2, device), *vectors, new_output(vectors[0])
+            arguments = (
+                layer,
+                requests_of([0], [count], [seen], 2, device),
+                *vectors,
+                torch.zeros_like(vectors[0]),
+            )
             if count == 1:
                 kernel("paged_step")(*arguments)
             else:
-                kernel("paged_chunk")(*arguments, layer.view("priorities").new_zeros(1, 2, count), 0)
+                kernel("paged_chunk")(*arguments, layer.view("priorities").new_zeros(2, count), 0)
             outputs.append(arguments[-1].cpu())
         return torch.cat(outputs), key_errors(layer)
 

@@ -49,10 +49,12 @@ def test_matches_a_brute_force_sort(path, make_expiry):
 
 
 @pytest.mark.parametrize("expires", [False, True])
-def test_matches_the_twin(path, expires, make_expiry):
+@pytest.mark.parametrize("uneven", [False, True])
+def test_matches_the_twin(path, expires, uneven, make_expiry):
     length, slots, window = path.pick(cpu=(600, 70, 8), interpreter=(40, 9, 3), cuda=(4100, 512, 32))
     priorities = torch.randn(2, length, 2).round(decimals=1).transpose(1, 2)
     expiry = make_expiry(priorities.shape, 2 * slots) if expires else None
+    slots = (slots, slots // 2) if uneven else slots
     found = path.kernel("running_topk")(
         priorities.to(path.device), slots, window, expiry.to(path.device) if expires else None
     )

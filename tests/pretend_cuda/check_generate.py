@@ -7,12 +7,15 @@ import torch
 from support import BUDGET, WINDOW, assert_close, attach, greedy, tokens, untrained_export
 
 import kvpop
+from kvpop.bench.samples import requests_of
+from kvpop.cache import Batch
 from kvpop.cli.main import main
+from kvpop.hf.configs import shape_of
 from kvpop.hf.models import load_model
 from kvpop.hf.tiny import tiny_model
 from kvpop.policy import Allocation
 from pretend_cuda.machine import pretend_gpu
-from pretend_cuda.rules import no_host_sync
+from pretend_cuda.rules import no_host_sync, noting_syncs
 
 TEXTS = [{"text": " ".join(str(row * step**2) for step in range(60))} for row in range(1, 5)]
 STEPS = 4
@@ -66,6 +69,42 @@ def test_decoding_never_syncs_and_equals_the_cpus(policy, bits, scorers, steps_w
         actual = logits_on("cuda")
     assert steps_without_sync.count("cuda") == STEPS
     assert_close(actual, expected)
+
+
+@torch.no_grad()
+def syncs_of_a_mixed_step(policy, **settings):
+    """Give a server's kind of step, with two sizes of prompt, to a cache that is full."""
+    counts = [1, 30, 1, 3]
+    with pretend_gpu():
+        model = load_model("tiny:llama", device="cuda")
+        with attach(model, policy, **settings) as cache:
+            cache.prefill(tokens(2 * BUDGET, rows=len(counts), device="cuda"))
+            engine = cache._session.sequences.engine(0)
+            shape = shape_of(model.config)
+            heads = (shape.query_heads, shape.kv_heads, shape.kv_heads)
+            vectors = [torch.ones(sum(counts), count, shape.head_dim, device="cuda") for count in heads]
+            hidden = torch.ones(sum(counts), shape.hidden_size, device="cuda")
+            requests = requests_of(list(range(len(counts))), counts, [2 * BUDGET] * len(counts), 4, "cuda")
+            with noting_syncs() as causes:
+                batch = Batch.of(requests, counts)
+                for layer in range(shape.layers):
+                    engine.attend(layer, *vectors, hidden, batch)
+    return causes
+
+
+class Newest(kvpop.Policy):
+    def score(self, tokens):
+        return tokens.positions
+
+
+@pytest.mark.parametrize("policy", ["mlp", "mlstm", "streaming", "random", Newest()], ids=str)
+def test_a_step_with_prompts_never_syncs(policy, scorers):
+    assert syncs_of_a_mixed_step(policy, bits=4) == []
+
+
+@pytest.mark.parametrize("policy", ["h2o", "snapkv", "rkv", "vase", "tova", "random:interval=4"])
+def test_a_baseline_with_an_interval_syncs_once_a_call(policy):
+    assert len(syncs_of_a_mixed_step(policy)) == 1
 
 
 @pytest.mark.parametrize("family", ["gemma4_text"])

@@ -13,6 +13,7 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 _syncs_allowed = ContextVar("syncs_allowed", default=True)
+_noted = ContextVar("noted_syncs", default=None)
 
 
 class MixedDevicesError(RuntimeError):
@@ -33,7 +34,20 @@ def no_host_sync():
         _syncs_allowed.reset(token)
 
 
+@contextmanager
+def noting_syncs():
+    """Yields a list that gets the cause of each."""
+    causes = []
+    token = _noted.set(causes)
+    try:
+        yield causes
+    finally:
+        _noted.reset(token)
+
+
 def note_sync(cause):
+    if (causes := _noted.get()) is not None:
+        causes.append(cause)
     if not _syncs_allowed.get():
         raise HostSyncError(f"{cause} makes the host wait for the GPU.")
 

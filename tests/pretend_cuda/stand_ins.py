@@ -21,10 +21,9 @@ def replace_kernels(monkeypatch):
         cpu = import_module(f"kvpop.kernels.{folder}.cpu")
         gpu = import_module(f"kvpop.kernels.{folder}.gpu")
         for name in names:
-            kernel = getattr(cpu, name)
-            if folder == "paged":
-                kernel = partial(_write_through_fp32, kernel)
-            monkeypatch.setattr(gpu, name, partial(launch, kernel))
+            monkeypatch.setattr(gpu, name, partial(launch, getattr(cpu, name)))
+    for module in ("gpu", "gpu_memory"):
+        monkeypatch.setattr(f"kvpop.kernels.scoring.{module}.launch", partial(launch, _interpret))
 
 
 def launch(kernel, *args, **kwargs):
@@ -35,9 +34,6 @@ def launch(kernel, *args, **kwargs):
         return to_device(kernel(*to_host(args), **to_host(kwargs)))
 
 
-def _write_through_fp32(kernel, layer, requests, query, keys, values, out, *args, **kwargs):
-    """On CUDA `out` has the query's dtype, and the CPU's kernels write only fp32."""
-    wide = out.float()
-    result = kernel(layer, requests, query, keys, values, wide, *args, **kwargs)
-    out.copy_(wide)
-    return result
+def _interpret(kernel, grid, **arguments):
+    """The scorers' kernels have no CPU path, so Triton's interpreter runs them."""
+    kernel[grid](**arguments)

@@ -240,7 +240,10 @@ def test_pages_that_are_bound_again_free_the_old_and_keep_what_a_graph_points_at
             held = model.pages.engine
             return [
                 each.data_ptr()
-                for each in (*held.rings.first_rows.values(), *(layer.segments for layer in held.layers))
+                for each in (
+                    *held._scoring._rings.first_rows.values(),
+                    *(layer.segments for layer in held.layers),
+                )
             ]
 
         before, old = addresses(), weakref.ref(model.pages.kv_cache[0])

@@ -33,6 +33,10 @@ class Attention(NamedTuple):
     def period(self) -> int:
         return self.rope.period if self.rope else NO_PERIOD
 
+    def up_to(self, position: int) -> "Attention":
+        """Return it for queries at no later `position`. Before the period is over, they need no rotation."""
+        return self._replace(rope=None) if position < self.period else self
+
     def products(self, queries: Tensor, query_positions: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
         """Multiply queries `[..., m, D]` by keys `[..., n, D]`, as `Rope.products` does: fp32 `[..., m, n]`."""
         if self.rope is None:

@@ -1,4 +1,4 @@
-"""The paged kernels on CPU: hands tensors to the compiled code."""
+"""The paged kernels on CPU: hands tensors to the compiled code, which computes and writes fp32."""
 
 import functools
 
@@ -12,7 +12,7 @@ from kvpop.kernels.paged import cpu_chunk, cpu_step
 from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer
 from kvpop.kernels.paged.cpu_pages import PagedCall
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer
-from kvpop.kernels.paged.quantizer import hadamard, hadamard_order
+from kvpop.kernels.paged.quantizer import hadamard_order
 from kvpop.kernels.paged.requests import Requests
 
 # numba has no 16-bit floats, so it gets their bits, and `widen` tells the two apart by these types.
@@ -27,10 +27,12 @@ def paged_step(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> None:
     """The CPU path of `kvpop.kernels.paged_step`."""
-    call = _call(layer, requests, query, keys, values, out)
-    quantizer = _cpu_quantizer(layer)
-    logits = len(call.requests) * query.shape[1] * max(layer.slots.sizes)
-    share_tasks(cpu_step.step, call, quantizer, layer.eviction != "frozen", logits=logits)
+    wide = out.float()
+    call = _call(layer, requests, query, keys, values, wide)
+    unscored = np.zeros((keys.shape[1], len(keys)), call.like_priorities.dtype)
+    _step(layer, call, _cpu_quantizer(layer), unscored, 0)
+    if wide is not out:
+        out.copy_(wide)
 
 
 def paged_chunk(
@@ -44,9 +46,13 @@ def paged_chunk(
     delay: int,
 ) -> Tensor:
     """The CPU path of `kvpop.kernels.paged_chunk`."""
-    call = _call(layer, requests, query, keys, values, out)
+    wide = out.float()
+    call = _call(layer, requests.only_chunks(), query, keys, values, wide)
     quantizer = _cpu_quantizer(layer)
-    heads = priorities.shape[:2]
+    arriving = priorities.contiguous().numpy()
+    if requests.steps:
+        _step(layer, call._replace(requests=requests.only_steps().table.numpy()), quantizer, arriving, delay)
+    heads = (len(call.requests), keys.shape[1])
     largest = max(layer.slots.sizes)
     born, ends = np.zeros((2, *heads, largest + requests.longest), np.int32)
     leaving = (*heads, requests.longest if quantizer else 0)
@@ -58,12 +64,20 @@ def paged_chunk(
         scales=np.empty((*leaving, 2), quantizer.like_scales.dtype if quantizer else np.uint16),
     )
     logits = len(call.requests) * query.shape[1] * requests.longest * largest
-    share_tasks(
-        cpu_chunk.admit, call, quantizer, lives, priorities.contiguous().numpy(), delay, logits=logits
-    )
+    new_ends = np.zeros(arriving.shape, np.int32)
+    share_tasks(cpu_chunk.admit, call, quantizer, lives, arriving, delay, new_ends, logits=logits)
     share_tasks(cpu_chunk.attend, call, quantizer, lives, logits=logits)
-    share_tasks(cpu_chunk.commit, call, quantizer, logits=logits)
-    return torch.from_numpy(ends[..., largest:])
+    share_tasks(cpu_chunk.commit, call, quantizer, lives, logits=logits)
+    if wide is not out:
+        out.copy_(wide)
+    return torch.from_numpy(new_ends)
+
+
+def _step(
+    layer: PagedLayer, call: PagedCall, quantizer: CpuQuantizer | None, arriving: np.ndarray, delay: int
+) -> None:
+    logits = len(call.requests) * call.query.shape[1] * max(layer.slots.sizes)
+    share_tasks(cpu_step.step, call, quantizer, arriving, delay, layer.eviction != "frozen", logits=logits)
 
 
 def _call(
@@ -127,7 +141,6 @@ def _cpu_quantizer(layer: PagedLayer) -> CpuQuantizer | None:
         like_scales=_empty_array(slots.fields["scales"].dtype),
         key_bits=quantizer.key_bits,
         value_bits=quantizer.value_bits,
-        hadamard=hadamard(slots.head_dim, layer.pages.device).numpy(),
         order=hadamard_order(slots.head_dim),
         smoothing=smoothing.table.numpy() if smoothing else _NO_SMOOTHING,
         period=layer.attention.period,

@@ -8,7 +8,7 @@ from kvpop.kernels.cpu_compile import compiled, inlined
 from kvpop.kernels.draws import FIRST_MULTIPLIER, SECOND_MULTIPLIER
 from kvpop.kernels.paged.spec import EMPTY
 
-_EVICTED = -1
+EVICTED = -1
 _NEVER = 2**31 - 1
 
 
@@ -63,7 +63,7 @@ def admit_tokens(
     kept_priorities = priorities[window:stop]
     tournament = _new_tournament(rule, kept_priorities, kept)
     # The slot whose token goes out of sight at each query.
-    expiring = np.full(count, _EVICTED)
+    expiring = np.full(count, EVICTED)
     for slot in range(len(kept) if sliding_window < seen + count else 0):
         if kept[slot] != EMPTY and 0 <= kept[slot] + sliding_window - seen < count:
             expiring[kept[slot] + sliding_window - seen] = slot
@@ -71,20 +71,20 @@ def admit_tokens(
     for index in range(count):
         now = seen + index
         due = expiring[index]
-        if due != _EVICTED and kept[due] == now - sliding_window:
+        if due != EVICTED and kept[due] == now - sliding_window:
             _enter(tournament, rule, due, kept_priorities[due], kept[due], now)
         ring = now % window
         joiner = positions[ring]
         priority = priorities[ring]
         if joiner != EMPTY:
             slot = _contest(tournament, rule, kept, priority, joiner, now)
-            loser = joiner if slot == _EVICTED else kept[slot]
+            loser = joiner if slot == EVICTED else kept[slot]
             if loser >= seen:
                 new_ends[loser - seen] = min(new_ends[loser - seen], index)
             elif loser != EMPTY:
                 source = loser % window if loser >= seen - window else window + slot
                 old_ends[source] = min(old_ends[source], index)
-            if slot != _EVICTED:
+            if slot != EVICTED:
                 kept[slot] = joiner
                 kept_priorities[slot] = priority
                 _enter(tournament, rule, slot, priority, joiner, now)
@@ -96,20 +96,81 @@ def admit_tokens(
             priorities[(now - delay) % window] = arriving[index]
 
 
+@compiled
+def admit_token(
+    rule: Rule, priorities: np.ndarray, positions: np.ndarray, arriving: float, delay: int
+) -> int:
+    """Do as `admit_tokens` for one token, for which a tournament is not worth building.
+
+    Returns the slot that the token leaving the ring has won, or `EVICTED`.
+    """
+    now = rule.seen
+    window = rule.window
+    if now == 0:
+        positions[:] = EMPTY
+    ring = now % window
+    joiner = positions[ring]
+    stop = min(len(positions), now + 1)
+    slot = EVICTED
+    if joiner != EMPTY:
+        slot = _lone_contest(rule, priorities[window:stop], positions[window:stop], priorities[ring], joiner)
+    if slot != EVICTED:
+        slot += window
+        positions[slot] = joiner
+        priorities[slot] = priorities[ring]
+    positions[ring] = now
+    priorities[ring] = 0
+    if now >= delay:
+        priorities[(now - delay) % window] = arriving
+    return slot
+
+
+@inlined
+def _lone_contest(rule: Rule, priorities: np.ndarray, kept: np.ndarray, priority: float, joiner: int) -> int:
+    """Do as `_contest`, with one pass over the slots."""
+    safe = joiner < rule.protected
+    if len(kept) == 0 or (rule.gated and priority < 0 and not safe):
+        return EVICTED
+    oldest_visible = max(0, rule.seen - rule.sliding_window + 1)
+    worst = 0
+    lowest = np.inf
+    oldest = _NEVER
+    for slot in range(len(kept)):
+        position = kept[slot]
+        standing = (
+            -np.inf
+            if position < oldest_visible
+            else np.inf
+            if position < rule.protected
+            else priorities[slot]
+        )
+        if standing <= lowest:
+            age = EMPTY if rule.gated else position
+            if standing < lowest or age < oldest:
+                worst = slot
+                lowest = standing
+                oldest = age
+    if lowest == -np.inf:
+        return worst
+    if rule.stream >= 0:
+        return _lowest_draw(rule, kept, joiner, rule.seen)
+    return worst if safe or priority >= lowest else EVICTED
+
+
 @inlined
 def _contest(
     tournament: Tournament, rule: Rule, kept: np.ndarray, priority: float, joiner: int, now: int
 ) -> int:
-    """Return the slot that `joiner` wins, or `_EVICTED`."""
+    """Return the slot that `joiner` wins, or `EVICTED`."""
     safe = joiner < rule.protected
     worst: Any = np.int64(tournament.nodes[1])
     if len(kept) == 0 or (rule.gated and priority < 0 and not safe):
-        return _EVICTED
+        return EVICTED
     if tournament.standings[worst] == -np.inf:
         return worst
     if rule.stream >= 0:
         return _lowest_draw(rule, kept, joiner, now)
-    return worst if safe or priority >= tournament.standings[worst] else _EVICTED
+    return worst if safe or priority >= tournament.standings[worst] else EVICTED
 
 
 @compiled
@@ -166,7 +227,7 @@ def _lowest_draw(rule: Rule, kept: np.ndarray, joiner: int, now: int) -> int:
     for slot in range(len(kept)):
         lowest = min(lowest, _draw(round_key, kept[slot], rule.protected) << 30 | slot)
     slot = lowest & (2**30 - 1)
-    return _EVICTED if slot == len(kept) else slot
+    return EVICTED if slot == len(kept) else slot
 
 
 @inlined

@@ -7,7 +7,7 @@ import numpy as np
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
 from kvpop.kernels.cpu_rows import new_vectors, widen_row
-from kvpop.kernels.cpu_threads import next_task
+from kvpop.kernels.cpu_threads import borrowed, next_task
 from kvpop.kernels.cpu_tiles import (
     NO_PEAK,
     ROWS,
@@ -23,14 +23,16 @@ from kvpop.kernels.cpu_tiles import (
 )
 from kvpop.kernels.cpu_vectors import LANES, divide, load, store, where_less
 from kvpop.kernels.paged.cpu_admit import admit_tokens
+from kvpop.kernels.paged.cpu_hadamard import transform_lanes
 from kvpop.kernels.paged.cpu_pages import (
     PagedCall,
     PagedHead,
+    copy_numbers,
     full_precision_pair,
     head_of,
     quantized_slots,
     rule_of,
-    write_vectors,
+    write_slot,
 )
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, dequantize, quantize
 from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
@@ -82,12 +84,14 @@ def admit(
     lives: Lives,
     priorities: np.ndarray,
     delay: int,
+    new_ends: np.ndarray,
 ) -> None:
+    """Run the first pass. `priorities` and `new_ends` are `[H, T]`."""
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
-        head = head_of(call, request, number)
+        head = head_of(borrowed(call), request, number)
         largest = lives.largest
         if not head.tokens:
             continue
@@ -97,11 +101,13 @@ def admit(
             born[index] = (
                 head.positions[index] if index < len(head.positions) else head.seen + index - largest
             )
-        arriving = priorities[request, number][: head.tokens]
+        arriving = priorities[number][head.start : head.start + head.tokens]
         rule = rule_of(call, head)
         admit_tokens(rule, head.priorities, head.positions, arriving, delay, ends[:largest], ends[largest:])
+        for index in range(head.tokens):
+            new_ends[number, head.start + index] = ends[largest + index]
         if quantizer is not None:
-            _quantize_survivors(call, quantizer, head, lives, request)
+            _quantize_survivors(borrowed(call), borrowed(quantizer), head, borrowed(lives), request)
 
 
 @compiled
@@ -120,14 +126,36 @@ def _quantize_survivors(
 
 
 @compiled
-def commit(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None) -> None:
+def commit(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None, lives: Lives) -> None:
+    """Run the third pass."""
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
-        head = head_of(call, request, number)
+        head = head_of(borrowed(call), request, number)
         if head.tokens:
-            write_vectors(call, quantizer, head)
+            _write_survivors(borrowed(call), borrowed(quantizer), head, borrowed(lives), request)
+
+
+@compiled
+def _write_survivors(
+    call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead, lives: Lives, request: int
+) -> None:
+    """Bring keys and values in line with the positions, which the first pass has changed."""
+    filled = min(len(head.positions), head.seen + head.tokens)
+    left_the_ring = max(0, head.seen - call.window)
+    if quantizer is not None:
+        codes, scales = quantized_slots(quantizer, head)
+        for row in range(filled - len(head.keys)):
+            position = head.positions[len(head.keys) + row]
+            if position >= left_the_ring:
+                leaves_at = position + call.window - head.seen
+                copy_numbers(codes[row], lives.codes[request, head.number, leaves_at])
+                copy_numbers(scales[row], lives.scales[request, head.number, leaves_at])
+    # The ring comes last, since the other slots may copy from it.
+    for slot in range(min(filled, len(head.keys)) - 1, -1, -1):
+        if head.positions[slot] >= (left_the_ring if slot >= call.window else head.seen):
+            write_slot(call, quantizer, head, slot)
 
 
 @compiled
@@ -142,7 +170,8 @@ def attend(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None,
         # Late blocks are the longest, and the last task should be short.
         first = (blocks - 1 - from_last) * LANES
         if first < call.requests[request, COUNT]:
-            _attend_block(call, quantizer, head_of(call, request, number), lives, request, first)
+            head = head_of(borrowed(call), request, number)
+            _attend_block(borrowed(call), borrowed(quantizer), head, borrowed(lives), request, first)
 
 
 @compiled
@@ -182,11 +211,11 @@ def _attend_block(
             quantizer,
             head,
             block,
-            softmax,
+            borrowed(softmax),
             lives.codes[request, head.number],
             lives.scales[request, head.number],
         )
-    _attend_full_precision(call, head, block, softmax, largest)
+    _attend_full_precision(call, head, block, borrowed(softmax), largest)
     for member in range(group):
         scale_rows(softmax.sums[member], divide(1, load(softmax.totals, member)))
         out = call.out[head.start + first : head.start + stop, head.number * group + member]
@@ -309,9 +338,8 @@ def _block_queries(call: PagedCall, head: PagedHead, block: QueryBlock, kind: in
 @compiled
 def _hadamard_transform(quantizer: CpuQuantizer, tiles: np.ndarray) -> None:
     """Multiply each of `tiles` `[group, D, LANES]` by the Hadamard matrix, in place."""
-    zeros = new_tiles(1, len(quantizer.hadamard))[0]
     for member in range(len(tiles)):
-        add_products(tiles[member], zeros, quantizer.hadamard, tiles[member].copy())
+        transform_lanes(tiles[member], quantizer.order)
 
 
 @compiled

@@ -1,6 +1,6 @@
 """Compiled code's view of a call: one head of one request, in place in its page."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,17 +58,17 @@ class PagedHead(NamedTuple):
 @compiled
 def head_of(call: PagedCall, request: int, number: int) -> PagedHead:
     """Find the KV head `number` in the page of a `request`."""
-    row = call.requests[request].astype(np.int64)
-    page = call.pages[row[PAGE] * call.stride :]
+    row = call.requests[request]
+    page = call.pages[np.int64(row[PAGE]) * call.stride :]
     dim = call.keys.shape[2]
     all_slots = call.segments[number, ALL_SLOTS]
     full_precision = call.segments[number, FULL_PRECISION_SLOTS]
     return PagedHead(
-        number=np.int64(number),  # type: ignore[arg-type]
-        start=row[START],
-        tokens=row[COUNT],
-        seen=row[SEEN],
-        protected=row[PROTECTED],
+        number=_whole(number),
+        start=_whole(row[START]),
+        tokens=_whole(row[COUNT]),
+        seen=_whole(row[SEEN]),
+        protected=_whole(row[PROTECTED]),
         keys=_rows(page, call.keys_at, full_precision, call.keys, dim).reshape(-1, dim),
         values=_rows(page, call.values_at, full_precision, call.values, dim).reshape(-1, dim),
         priorities=_rows(page, call.priorities_at, all_slots, call.like_priorities, 1),
@@ -78,7 +78,13 @@ def head_of(call: PagedCall, request: int, number: int) -> PagedHead:
     )
 
 
-@compiled
+@inlined
+def _whole(number: int) -> Any:
+    """Widen it, so that all callers share one compiled form."""
+    return np.int64(number)
+
+
+@inlined
 def quantized_slots(quantizer: CpuQuantizer, head: PagedHead) -> tuple[np.ndarray, np.ndarray]:
     """Return the head's codes `[quantized slots, D]`, and the bits of its scales `[quantized slots, 2]`."""
     dim = head.keys.shape[1]
@@ -118,33 +124,21 @@ def rule_of(call: PagedCall, head: PagedHead) -> Rule:
 
 
 @compiled
-def write_vectors(call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead) -> None:
-    """Bring keys and values in line with the positions, which `admit_tokens` has changed."""
-    full_precision = len(head.keys)
-    left_the_ring = max(0, head.seen - call.window)
-    # The ring comes last, since the other slots may copy from it.
-    for slot in range(min(len(head.positions), head.seen + head.tokens) - 1, -1, -1):
-        position = head.positions[slot]
-        if position >= (left_the_ring if slot >= call.window else head.seen):
-            key, value = full_precision_pair(call, head, position)
-            if slot < full_precision:
-                _copy(head.keys[slot], key)
-                _copy(head.values[slot], value)
-            elif quantizer is not None:
-                codes, scales = quantized_slots(quantizer, head)
-                quantize(
-                    quantizer,
-                    head.number,
-                    np.int64(position),
-                    key,
-                    value,
-                    codes[slot - full_precision],
-                    scales[slot - full_precision],
-                )
+def write_slot(call: PagedCall, quantizer: CpuQuantizer | None, head: PagedHead, slot: int) -> None:
+    """Store the key and the value of the token that has just got this `slot`."""
+    position = _whole(head.positions[slot])
+    key, value = full_precision_pair(call, head, position)
+    row = slot - len(head.keys)
+    if row < 0:
+        copy_numbers(head.keys[slot], key)
+        copy_numbers(head.values[slot], value)
+    elif quantizer is not None:
+        codes, scales = quantized_slots(quantizer, head)
+        quantize(quantizer, head.number, position, key, value, codes[row], scales[row])
 
 
 @compiled
-def _copy(target: np.ndarray, source: np.ndarray) -> None:
+def copy_numbers(target: np.ndarray, source: np.ndarray) -> None:
     """Copy number by number, since a slice assignment takes seconds to compile."""
     for index in range(len(target)):
         target[index] = source[index]

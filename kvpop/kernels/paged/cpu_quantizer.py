@@ -1,13 +1,22 @@
 """`Quantizer` as compiled code."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvpop.kernels.cpu_compile import compiled, inlined
-from kvpop.kernels.cpu_rows import new_vectors, times_matrix
+from kvpop.kernels.cpu_rows import new_vectors
 from kvpop.kernels.cpu_tiles import pieces_of
-from kvpop.kernels.cpu_vectors import load_piece, multiply, store, subtract, widen
+from kvpop.kernels.cpu_vectors import (
+    load_piece,
+    multiply,
+    multiply_add,
+    store,
+    subtract,
+    sum_lanes,
+    widen,
+)
+from kvpop.kernels.paged.cpu_hadamard import transform_vectors
 from kvpop.kernels.paged.cpu_smoothing import smooth
 from kvpop.kernels.paged.quantizer import TINY
 
@@ -21,8 +30,7 @@ class CpuQuantizer(NamedTuple):
     like_scales: np.ndarray
     key_bits: int
     value_bits: int
-    hadamard: np.ndarray
-    order: int
+    order: int  # `hadamard_order`
     smoothing: np.ndarray  # `Smoothing.table`, or empty.
     period: int
 
@@ -38,35 +46,55 @@ def quantize(
     scales: np.ndarray,
 ) -> None:
     """Quantize a head's token at `position` into `codes` `[D]` and the bits of `scales` `[2]`."""
-    pair = new_vectors(2, len(key))
+    # The key, the value, and the middles of the levels that one of them is rounded to.
+    vectors = new_vectors(3, len(key))
     for dim in range(len(key)):
-        pair[0, dim] = widen(key[dim])
-        pair[1, dim] = widen(value[dim])
+        vectors[0, dim] = widen(key[dim])
+        vectors[1, dim] = widen(value[dim])
         codes[dim] = 0
     if len(quantizer.smoothing):
-        smooth(quantizer.smoothing[head], position % quantizer.period, pair[0])
-    transformed = times_matrix(pair, quantizer.hadamard)
+        smooth(quantizer.smoothing[head], position % quantizer.period, vectors[0])
+    transform_vectors(vectors[:2], quantizer.order)
+    middles = vectors[2]
     for which, (bits, shift) in enumerate(
         ((quantizer.key_bits, quantizer.value_bits), (quantizer.value_bits, 0))
     ):
-        vector = transformed[which]
+        vector = vectors[which]
         half = np.float32(1 << bits - 1)
-        peak = np.float32(TINY)
-        for dim in range(len(key)):
-            peak = max(peak, abs(vector[dim]))
-        step = peak / (half + np.float32(0.5))
-        squares = np.float32(0)
-        overlap = np.float32(0)
+        step = max(np.float32(TINY), _largest_magnitude(vector)) / (half + np.float32(0.5))
         for dim in range(len(key)):
             level = min(half - np.float32(1), max(-half, np.floor(vector[dim] / step)))
-            squares += vector[dim] * vector[dim]
-            overlap += vector[dim] * (level + np.float32(0.5))
-            codes[dim] |= np.int32(level + half) << shift
+            middles[dim] = level + np.float32(0.5)
+        for dim in range(len(key)):
+            codes[dim] |= np.int32(middles[dim] + half) << shift
+        squares = _dot(vectors, which, which)
+        overlap = _dot(vectors, which, 2)
         wide = np.int64(
             np.float32(squares / max(overlap, np.float32(TINY)) / quantizer.order).view(np.uint32)
         )
         # To the nearest bf16.
         scales[which] = (wide + 0x7FFF + (wide >> 16 & 1)) >> 16
+
+
+@inlined
+def _largest_magnitude(vector: np.ndarray) -> Any:
+    """A float's magnitude is ordered as its bits are, and a maximum of integers vectorises."""
+    bits = vector.view(np.int32)
+    largest = np.int32(0)
+    for dim in range(len(bits)):
+        largest = max(largest, np.int32(bits[dim] & 0x7FFFFFFF))
+    return np.int32(largest).view(np.float32)
+
+
+@inlined
+def _dot(vectors: np.ndarray, left: int, right: int) -> Any:
+    """Multiply two rows of `vectors`."""
+    total = multiply(0, 0)
+    for piece in range(pieces_of(vectors.shape[1])):
+        total = multiply_add(
+            load_piece(vectors, left, piece, None), load_piece(vectors, right, piece, None), total
+        )
+    return sum_lanes(total)
 
 
 @inlined

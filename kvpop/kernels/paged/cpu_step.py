@@ -7,8 +7,8 @@ import numpy as np
 
 from kvpop.kernels.arithmetic import LN_2
 from kvpop.kernels.cpu_compile import compiled
-from kvpop.kernels.cpu_rows import add_rows, dot_rows, new_vectors, times_matrix
-from kvpop.kernels.cpu_threads import next_task
+from kvpop.kernels.cpu_rows import add_rows, dot_rows, new_vectors
+from kvpop.kernels.cpu_threads import borrowed, next_task
 from kvpop.kernels.cpu_tiles import ROWS, capped, exp2, new_tiles, peak_of, pieces_of, scale_rows
 from kvpop.kernels.cpu_vectors import (
     LANES,
@@ -21,14 +21,16 @@ from kvpop.kernels.cpu_vectors import (
     sum_lanes,
     widen,
 )
-from kvpop.kernels.paged.cpu_admit import admit_tokens
+from kvpop.kernels.paged.cpu_admit import EVICTED, admit_token
+from kvpop.kernels.paged.cpu_hadamard import transform_vectors
 from kvpop.kernels.paged.cpu_pages import (
     PagedCall,
     PagedHead,
+    copy_numbers,
     head_of,
     quantized_slots,
     rule_of,
-    write_vectors,
+    write_slot,
 )
 from kvpop.kernels.paged.cpu_quantizer import CpuQuantizer, masks
 from kvpop.kernels.paged.cpu_rope import is_odd, rotate, stops_at
@@ -37,18 +39,37 @@ from kvpop.kernels.paged.rope import KINDS
 
 
 @compiled
-def step(counter: np.ndarray, call: PagedCall, quantizer: CpuQuantizer | None, writes: bool) -> None:
-    unscored = np.zeros(1, call.like_priorities.dtype)
+def step(
+    counter: np.ndarray,
+    call: PagedCall,
+    quantizer: CpuQuantizer | None,
+    priorities: np.ndarray,
+    delay: int,
+    writes: bool,
+) -> None:
+    _serve(counter, borrowed(call), borrowed(quantizer), borrowed(priorities), delay, writes)
+
+
+@compiled
+def _serve(
+    counter: np.ndarray,
+    call: PagedCall,
+    quantizer: CpuQuantizer | None,
+    priorities: np.ndarray,
+    delay: int,
+    writes: bool,
+) -> None:
     while True:
         request, number = divmod(next_task(counter), call.keys.shape[1])
         if request >= len(call.requests):
             return
         head = head_of(call, request, number)
         if head.tokens and writes:
-            ends = np.empty(len(head.positions) + 1, np.int32)
-            rule = rule_of(call, head)
-            admit_tokens(rule, head.priorities, head.positions, unscored, np.int64(0), ends[1:], ends[:1])
-            write_vectors(call, quantizer, head)
+            arriving = priorities[number, head.start]
+            slot = admit_token(rule_of(call, head), head.priorities, head.positions, arriving, delay)
+            if slot != EVICTED:
+                write_slot(call, quantizer, head, slot)
+            write_slot(call, quantizer, head, head.seen % call.window)
         if head.tokens:
             _attend(call, quantizer, head)
 
@@ -130,10 +151,12 @@ def _quantized_logits(
     """Fill in the `logits` of quantized `slots`, from column `at`. The codes' midpoint and scale come off the sums."""
     codes, scales = quantized_slots(quantizer, head)
     mask, value_mask = masks(quantizer)
-    smoothed = queries.copy()
+    transformed = new_vectors(len(queries), codes.shape[1])
+    for member in range(len(queries)):
+        copy_numbers(transformed[member], queries[member])
     if len(quantizer.smoothing):
-        divide_by_factors(quantizer.smoothing[head.number], smoothed)
-    transformed = times_matrix(smoothed, quantizer.hadamard)
+        divide_by_factors(quantizer.smoothing[head.number], transformed)
+    transform_vectors(transformed, quantizer.order)
     shrink = np.float32(1 / (value_mask + 1))
     dot_rows(logits, at, transformed, codes, slots, mask)
     factors = _scales(scales, np.uintp(0), slots)
@@ -191,7 +214,8 @@ def _quantized_sums(
         for index in range(sums.shape[1]):
             sums[member, index] = -midpoint
     add_rows(sums, weights, at, codes, slots, mask)
-    return times_matrix(sums, quantizer.hadamard)
+    transform_vectors(sums, quantizer.order)
+    return sums
 
 
 @compiled

@@ -1,7 +1,6 @@
 """Who takes which slot, in Triton.
 
-`ends` is `[R, H, largest + longest]`: for each slot's old token and then each new one, the first of the call's
-queries that no longer sees it. Triton orders no access to global memory, hence the barriers.
+`gpu_stage` has the arrays that a chunk works in. Triton orders no access to global memory, hence the barriers.
 """
 
 import triton
@@ -15,10 +14,12 @@ from kvpop.kernels.paged.gpu_pages import (
     PROTECTED,
     SEEN,
     SIZES,
+    START,
     column_of,
     field_of,
     segment_of,
 )
+from kvpop.kernels.paged.gpu_stage import recent_index
 
 _FIRST_MULTIPLIER = tl.constexpr(FIRST_MULTIPLIER)
 _SECOND_MULTIPLIER = tl.constexpr(SECOND_MULTIPLIER)
@@ -38,50 +39,51 @@ def walk_kernel(
     streams_ptr: tl.tensor,
     arriving_ptr: tl.tensor,
     ends_ptr: tl.tensor,
+    new_ends_at: tl.tensor,
+    free_ptr: tl.tensor,
     delay: tl.tensor,
     largest: tl.tensor,
-    longest: tl.tensor,
+    tokens: tl.tensor,
     PRIORITY: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program lets one head's tokens in, one at a time."""
+    """A program lets one head's tokens in: all at once while they fill empty slots, and then one at a time."""
     request = tl.program_id(0)
     head = tl.program_id(1)
     page = column_of(requests_ptr, request, PAGE)
+    start = column_of(requests_ptr, request, START)
     count = column_of(requests_ptr, request, COUNT)
     seen = column_of(requests_ptr, request, SEEN)
     protected = column_of(requests_ptr, request, PROTECTED)
     first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
     priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
     positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
-    row = request.to(tl.int64) * tl.num_programs(1) + head
+    old = (request.to(tl.int64) * tl.num_programs(1) + head) * largest
+    new = new_ends_at + head * tokens + start
+    arriving = arriving_ptr + head * tokens + start
     if count == 0:
         return
     blank(positions, seen, size, BLOCK)
-    ends = ends_ptr + row * (largest + longest)
-    for offset in range(0, largest + count, BLOCK):
-        index = offset + tl.arange(0, BLOCK)
-        position = tl.load(positions + index, mask=index < size, other=-1)
-        age = tl.where(index < largest, seen - position, largest - index).to(tl.int64)
-        end = tl.where(
-            (index < largest) & (position < 0), 0, tl.maximum(tl.minimum(sliding_window - age, count), 0)
-        )
-        tl.store(ends + index, end.to(tl.int32), mask=index < largest + count)
+    filling = count * 0 if GATED else tl.minimum(tl.maximum(size - seen, 0), count)
+    if filling > 0:
+        _place(
+            priorities, positions, arriving, ends_ptr, old, new, free_ptr + old, size, window, seen, filling, delay,
+            False, BLOCK,
+        )  # fmt: skip
 
-    for arrived in range(count):
+    for arrived in range(filling, count):
         tl.debug_barrier()
         now = seen + arrived
         slot, loser = admit(
             priorities, positions, streams_ptr, head, size, window, sliding_window, now, protected, GATED, BLOCK
         )  # fmt: skip
-        source = tl.where(loser >= seen - window, tl.maximum(loser, 0) % window, slot)
-        source = tl.where(loser >= seen, largest + loser - seen, source)
+        source = tl.where(loser >= seen - window, recent_index(loser, seen, window, old, new), old + slot)
         # One that is out of sight has its end already.
-        tl.store(ends + source, arrived, mask=(loser >= 0) & (now - loser < sliding_window))
+        tl.store(ends_ptr + source, arrived, mask=(loser >= 0) & (now - loser < sliding_window))
         tl.debug_barrier()
         judged = priorities + tl.maximum(now - delay, 0) % window
-        tl.store(judged, tl.load(arriving_ptr + row * longest + arrived), mask=now >= delay)
+        tl.store(judged, tl.load(arriving + arrived), mask=now >= delay)
 
 
 @triton.jit
@@ -180,63 +182,6 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=SIZES)
-def rank_kernel(
-    pages_ptr: tl.tensor,
-    stride: tl.tensor,
-    priorities_at: tl.tensor,
-    positions_at: tl.tensor,
-    segments_ptr: tl.tensor,
-    requests_ptr: tl.tensor,
-    window: tl.tensor,
-    arriving_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
-    delay: tl.tensor,
-    largest: tl.tensor,
-    longest: tl.tensor,
-    PRIORITY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Find the ends without a walk, where priorities last and nothing expires. A program finds a block of them.
-
-    A token is evicted once as many better ones have left the ring as the head has other slots.
-    """
-    request = tl.program_id(0)
-    head = tl.program_id(1)
-    page = column_of(requests_ptr, request, PAGE)
-    count = column_of(requests_ptr, request, COUNT)
-    seen = column_of(requests_ptr, request, SEEN)
-    protected = column_of(requests_ptr, request, PROTECTED)
-    first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
-    priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
-    positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
-    row = request.to(tl.int64) * tl.num_programs(1) + head
-    arriving = arriving_ptr + row * longest
-    kept = size - window
-    if (count == 0) | (tl.program_id(2) * BLOCK >= size + count):
-        return
-    own = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    priority, position = _contestants(priorities, positions, arriving, own, kept, window, seen, count, delay)
-    priority = tl.where(position < protected, float("inf"), priority)
-    outranked = tl.zeros([BLOCK], tl.int32)
-    end = tl.zeros([BLOCK], tl.int32) + count
-    for offset in range(0, tl.where(seen + count > size, kept + count, 0), BLOCK):
-        others = offset + tl.arange(0, BLOCK)
-        rival, born = _contestants(priorities, positions, arriving, others, kept, window, seen, count, delay)
-        rival = tl.where(born < protected, float("inf"), rival)[None, :]
-        newer = born[None, :] > position[:, None]
-        better = (born >= 0)[None, :] & ((rival > priority[:, None]) | ((rival == priority[:, None]) & newer))
-        before = outranked
-        outranked += tl.sum(better.to(tl.int32), 1)
-        # The running sum is dear, and a token needs it in only one tile.
-        if tl.max(((before < kept) & (outranked >= kept)).to(tl.int32), 0) > 0:
-            so_far = before[:, None] + tl.cumsum(better.to(tl.int32), 1)
-            end = tl.minimum(end, tl.min(tl.where(so_far >= kept, (others - kept)[None, :], count), 1))
-    end = tl.where(position < 0, 0, tl.minimum(tl.maximum(end, own - kept), count))
-    source = _source(own, kept, window, seen, largest)
-    tl.store(ends_ptr + row * (largest + longest) + source, end, mask=(position >= 0) & (own < size + count))
-
-
-@triton.jit(do_not_specialize=SIZES)
 def place_kernel(
     pages_ptr: tl.tensor,
     stride: tl.tensor,
@@ -247,89 +192,106 @@ def place_kernel(
     window: tl.tensor,
     arriving_ptr: tl.tensor,
     ends_ptr: tl.tensor,
+    new_ends_at: tl.tensor,
     free_ptr: tl.tensor,
     delay: tl.tensor,
     largest: tl.tensor,
-    longest: tl.tensor,
+    tokens: tl.tensor,
     PRIORITY: tl.constexpr,
+    EVICTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """After `rank_kernel`: a program gives one head's survivors the slots of the evicted, in order."""
+    """Once the ends are known, a program gives one head's tokens their slots."""
     request = tl.program_id(0)
     head = tl.program_id(1)
     page = column_of(requests_ptr, request, PAGE)
+    start = column_of(requests_ptr, request, START)
     count = column_of(requests_ptr, request, COUNT)
     seen = column_of(requests_ptr, request, SEEN)
     first_slot, size = segment_of(segments_ptr, head, ALL_TIER)
     priorities = field_of(pages_ptr, stride, page, priorities_at, PRIORITY) + first_slot
     positions = field_of(pages_ptr, stride, page, positions_at, tl.int32) + first_slot
-    row = request.to(tl.int64) * tl.num_programs(1) + head
-    arriving = arriving_ptr + row * longest
-    ends = ends_ptr + row * (largest + longest)
-    free = free_ptr + row * largest
-    kept = size - window
-    lanes = tl.arange(0, BLOCK)
+    old = (request.to(tl.int64) * tl.num_programs(1) + head) * largest
+    new = head * tokens + start
     if count == 0:
         return
     blank(positions, seen, size, BLOCK)
+    _place(
+        priorities, positions, arriving_ptr + new, ends_ptr, old, new_ends_at + new, free_ptr + old, size, window,
+        seen, count, delay, EVICTS, BLOCK,
+    )  # fmt: skip
+
+
+@triton.jit
+def _place(
+    priorities: tl.tensor,
+    positions: tl.tensor,
+    arriving: tl.tensor,
+    ends_ptr: tl.tensor,
+    old: tl.tensor,
+    new: tl.tensor,
+    free: tl.tensor,
+    size: tl.tensor,
+    window: tl.tensor,
+    seen: tl.tensor,
+    count: tl.tensor,
+    delay: tl.tensor,
+    EVICTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Let `count` tokens in. Those that leave the ring take the vacant slots, in order.
+
+    If it `EVICTS`, only survivors take one, and the others' are vacant too. Otherwise all take an empty one.
+    """
+    lanes = tl.arange(0, BLOCK)
     listed = count * 0
     for offset in range(window, size, BLOCK):
-        vacant = tl.load(ends + offset + lanes, mask=offset + lanes < size, other=count) < count
-        tl.store(free + listed + tl.cumsum(vacant.to(tl.int32), 0) - 1, offset + lanes, mask=vacant)
+        slots = offset + lanes
+        if EVICTS:
+            vacant = tl.load(ends_ptr + old + slots, mask=slots < size, other=count) < count
+        else:
+            vacant = tl.load(positions + slots, mask=slots < size, other=0) < 0
+        tl.store(free + listed + tl.cumsum(vacant.to(tl.int32), 0) - 1, slots, mask=vacant)
         listed += tl.sum(vacant.to(tl.int32), 0)
     tl.debug_barrier()
+
     taken = count * 0
-    for offset in range(kept, kept + count, BLOCK):
-        index = offset + lanes
-        priority, position = _contestants(
-            priorities, positions, arriving, index, kept, window, seen, count, delay
-        )
-        joined = (index < kept + count) & (position >= 0)
-        stays = tl.load(ends + _source(index, kept, window, seen, largest), mask=joined, other=0) == count
+    for offset in range(0, count, BLOCK):
+        position = tl.where(offset + lanes < count, seen - window + offset + lanes, -1)
+        stays = position >= 0
+        if EVICTS:
+            end = tl.load(ends_ptr + recent_index(position, seen, window, old, new), mask=stays, other=0)
+            stays = end == count
+        ring = tl.maximum(position, 0) % window
+        priority = priority_of(priorities, arriving, ring, position, seen, count, delay)
         slots = tl.load(free + taken + tl.cumsum(stays.to(tl.int32), 0) - 1, mask=stays, other=0)
         tl.store(priorities + slots, priority, mask=stays)
         tl.store(positions + slots, position, mask=stays)
         taken += tl.sum(stays.to(tl.int32), 0)
     tl.debug_barrier()
-    for offset in range(kept + count, size + count, BLOCK):
-        index = offset + lanes
-        priority, position = _contestants(
-            priorities, positions, arriving, index, kept, window, seen, count, delay
-        )
-        changed = (index < size + count) & (position >= 0) & (position + delay >= seen)
-        tl.store(priorities + tl.maximum(position, 0) % window, priority, mask=changed)
-        tl.store(positions + tl.maximum(position, 0) % window, position, mask=changed)
+
+    for offset in range(0, window, BLOCK):
+        position = tl.where(offset + lanes < window, seen + count - window + offset + lanes, -1)
+        ring = tl.maximum(position, 0) % window
+        priority = priority_of(priorities, arriving, ring, position, seen, count, delay)
+        changed = (position >= 0) & (position + delay >= seen)
+        tl.store(priorities + ring, priority, mask=changed)
+        tl.store(positions + ring, position, mask=changed)
 
 
 @triton.jit
-def _contestants(
+def priority_of(
     priorities: tl.tensor,
-    positions: tl.tensor,
     arriving: tl.tensor,
-    index: tl.tensor,
-    kept: tl.tensor,
-    window: tl.tensor,
+    slots: tl.tensor,
+    position: tl.tensor,
     seen: tl.tensor,
     count: tl.tensor,
     delay: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Load priorities and positions of a head's tokens in this order: the `kept`, the ring by age, the new."""
-    is_kept = index < kept
-    position = tl.load(positions + window + index, mask=is_kept & (window + index < seen), other=-1)
-    position = tl.where(is_kept, position, tl.maximum(seen - window + index - kept, -1))
-    arrival = position + delay - seen
-    slot = tl.where(is_kept, window + index, tl.maximum(position, 0) % window)
-    stored = tl.load(priorities + slot, mask=(position >= 0) & (arrival < 0), other=0.0)
-    arrived = tl.load(arriving + arrival, mask=(arrival >= 0) & (arrival < count), other=0.0)
-    return tl.where(arrival < 0, stored, arrived), position
-
-
-@triton.jit
-def _source(
-    index: tl.tensor, kept: tl.tensor, window: tl.tensor, seen: tl.tensor, largest: tl.tensor
 ) -> tl.tensor:
-    """Return where `ends` has each of `_contestants`."""
-    position = tl.maximum(seen - window + index - kept, 0)
-    return tl.where(
-        index < kept, window + index, tl.where(position < seen, position % window, largest + position - seen)
-    )
+    """Load tokens' priorities, from their `slots` or from those that arrive. It is 0 for one that is not judged yet."""
+    arrival = position + delay - seen
+    exists = position >= 0
+    stored = tl.load(priorities + slots, mask=exists & (arrival < 0), other=0.0)
+    arrived = tl.load(arriving + arrival, mask=exists & (arrival >= 0) & (arrival < count), other=0.0)
+    return tl.where(arrival < 0, stored, arrived)

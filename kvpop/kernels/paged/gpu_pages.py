@@ -21,14 +21,40 @@ _FIRST_ROW = tl.constexpr(spec.FIRST_ROW)
 _ROW_COUNT = tl.constexpr(spec.ROW_COUNT)
 
 # These change from call to call or layer to layer, and must not cause a recompilation.
-SIZES = ["window", "sliding_window", "delay", "largest", "longest", "heads", "group"]
-SIZES += ["priorities_at", "positions_at", "scales_at", "share", "splits"]
+SIZES = ["window", "sliding_window", "delay", "largest", "slot_count", "heads", "group", "share", "splits"]
+SIZES += ["priorities_at", "positions_at", "scales_at", "new_ends_at", "new_rows_at", "request_count"]
+SIZES += ["tokens", "width", "query_pitch", "keys_pitch", "values_pitch"]
+# A table's slice may begin at any address.
+SIZES += ["requests_ptr"]
+_SEARCHED = tl.constexpr(32)
 
 
 @triton.jit
 def column_of(requests_ptr: tl.tensor, request: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     """Load one number of a request's row in `Requests.table`."""
     return tl.load(requests_ptr + request * _COLUMNS + COLUMN)
+
+
+@triton.jit
+def block_of(
+    requests_ptr: tl.tensor, request_count: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the request of the program's block of tokens, or -1 for none, and the block's first token in it.
+
+    A request's blocks are numbered from `start // BLOCK + request`. So the grid follows the call's tokens, however
+    unevenly the requests share them.
+    """
+    request = request_count * 0 - 1
+    first = request_count * 0
+    for offset in range(0, request_count, _SEARCHED):
+        rows = offset + tl.arange(0, _SEARCHED)
+        start = tl.load(requests_ptr + rows * _COLUMNS + START, mask=rows < request_count, other=0)
+        count = tl.load(requests_ptr + rows * _COLUMNS + COUNT, mask=rows < request_count, other=0)
+        token = (tl.program_id(0) - start // BLOCK - rows) * BLOCK
+        owns = (token >= 0) & (token < count)
+        request = tl.maximum(request, tl.max(tl.where(owns, rows, -1), 0))
+        first += tl.sum(tl.where(owns, token, 0), 0)
+    return request, first
 
 
 @triton.jit

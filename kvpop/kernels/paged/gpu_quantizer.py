@@ -35,35 +35,81 @@ def store_quantized(
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    key_codes, key_scales = _rounded(hadamard_transform(keys, hadamard_ptr, DIM, BLOCK_D), BITS + 1, DIM)
-    value_codes, value_scales = _rounded(
-        hadamard_transform(values, hadamard_ptr, DIM, BLOCK_D), BITS - 1, DIM
-    )
-    store_rows(codes_ptr, rows, wanted, (key_codes << (BITS - 1)) | value_codes, DIM, BLOCK_D)
+    codes, key_scales, value_scales = quantized(keys, values, hadamard_ptr, BITS, DIM, BLOCK_D)
+    store_rows(codes_ptr, rows, wanted, codes, DIM, BLOCK_D)
     tl.store(scales_ptr + 2 * rows.to(tl.int64), key_scales, mask=wanted)
     tl.store(scales_ptr + 2 * rows.to(tl.int64) + 1, value_scales, mask=wanted)
 
 
 @triton.jit
-def load_quantized(
+def quantized(
+    keys: tl.tensor,
+    values: tl.tensor,
+    hadamard_ptr: tl.tensor,
+    BITS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the codes, int32 `[n, BLOCK_D]`, and the bits of the keys' and the values' scales, int16 `[n]`."""
+    key_codes, key_scales = _rounded(hadamard_transform(keys, hadamard_ptr, DIM, BLOCK_D), BITS + 1, DIM)
+    value_codes, value_scales = _rounded(
+        hadamard_transform(values, hadamard_ptr, DIM, BLOCK_D), BITS - 1, DIM
+    )
+    return (key_codes << (BITS - 1)) | value_codes, key_scales, value_scales
+
+
+@triton.jit
+def load_codes(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rows: tl.tensor,
     wanted: tl.tensor,
-    DTYPE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Load what `quantized` returned; zero where not `wanted`."""
+    codes = load_rows(codes_ptr, rows, wanted, DIM, BLOCK_D).to(tl.int32)
+    scales = scales_ptr + 2 * rows.to(tl.int64)
+    return codes, tl.load(scales, mask=wanted, other=0), tl.load(scales + 1, mask=wanted, other=0)
+
+
+@triton.jit
+def decoded(
+    codes: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, DTYPE: tl.constexpr, BITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return keys and values that still lack the Hadamard transform."""
+    UNIT: tl.constexpr = 2 ** (BITS - 1)
+    key_scale = _widened(key_scales)[:, None]
+    value_scale = _widened(value_scales)[:, None]
+    # As `_levels` times the scales, in one multiply-add for each number.
+    keys = _as_float(codes & (4**BITS - UNIT)) * (key_scale / UNIT) - (2**BITS - 0.5) * key_scale
+    values = _as_float(codes & (UNIT - 1)) * value_scale - (UNIT / 2 - 0.5) * value_scale
+    return keys.to(DTYPE), values.to(DTYPE)
+
+
+@triton.jit
+def restored(
+    codes: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    hadamard_ptr: tl.tensor,
     BITS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load keys and values that still lack the Hadamard transform; zero where not `wanted`."""
-    codes = load_rows(codes_ptr, rows, wanted, DIM, BLOCK_D).to(tl.int32)
-    scales = scales_ptr + 2 * rows.to(tl.int64)
-    key_scales = _widened(tl.load(scales, mask=wanted, other=0))[:, None]
-    value_scales = _widened(tl.load(scales + 1, mask=wanted, other=0))[:, None]
+    """Compute `Quantizer.dequantize`. The scales come last, since a 16-bit float holds a level better."""
+    key_levels, value_levels = _levels(codes, BITS)
+    keys = hadamard_transform(key_levels, hadamard_ptr, DIM, BLOCK_D) * _widened(key_scales)[:, None]
+    values = hadamard_transform(value_levels, hadamard_ptr, DIM, BLOCK_D) * _widened(value_scales)[:, None]
+    return keys, values
+
+
+@triton.jit
+def _levels(codes: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the keys' and the values' levels, counted from the middle."""
     UNIT: tl.constexpr = 2 ** (BITS - 1)
-    keys = _as_float(codes & (4**BITS - UNIT)) * (key_scales / UNIT) - (2**BITS - 0.5) * key_scales
-    values = _as_float(codes & (UNIT - 1)) * value_scales - (UNIT / 2 - 0.5) * value_scales
-    return keys.to(DTYPE), values.to(DTYPE)
+    keys = _as_float(codes & (4**BITS - UNIT)) * (1 / UNIT) - (2**BITS - 0.5)
+    return keys, _as_float(codes & (UNIT - 1)) - (UNIT / 2 - 0.5)
 
 
 @triton.jit

@@ -5,38 +5,34 @@ import math
 import triton
 import triton.language as tl
 
-from kvpop.kernels.paged.gpu_pages import COUNT, SEEN, SIZES, START, column_of, store_rows
+from kvpop.kernels.paged.gpu_pages import store_rows
 from kvpop.kernels.paged.rope import KINDS
 
 _TURN = tl.constexpr(2 * math.pi)
 KIND_COUNT = tl.constexpr(KINDS)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def rotate_kernel(
-    requests_ptr: tl.tensor,
-    query_ptr: tl.tensor,
+@triton.jit
+def store_rotated(
     rotated_ptr: tl.tensor,
+    rows: tl.tensor,
+    query_ptr: tl.tensor,
+    query_rows: tl.tensor,
+    wanted: tl.tensor,
+    query_positions: tl.tensor,
     frequencies_ptr: tl.tensor,
     PERIOD: tl.constexpr,
     PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """Fill in `rotated` `[T, Hq, KINDS - 1, D]` for a chunk past the period. Attention has no registers to spare."""
-    request = tl.program_id(2)
-    query_index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    start = column_of(requests_ptr, request, START)
-    count = column_of(requests_ptr, request, COUNT)
-    seen = column_of(requests_ptr, request, SEEN)
-    rows = (start + query_index) * tl.num_programs(1) + tl.program_id(1)
-    for kind in range(1, tl.where(seen + count > PERIOD, KIND_COUNT, 1)):
+    """Fill in `rows` of `rotated` `[T * Hq, KINDS - 1, D]`. A chunk's attention has no registers to spare for it."""
+    for kind in range(1, KIND_COUNT):
         query = load_rotated(
-            query_ptr, rows, query_index < count, seen + query_index, kind + 0 * rows, True, frequencies_ptr,
-            PERIOD, PAIRS, DIM, BLOCK_D,
+            query_ptr, query_rows, wanted, query_positions, kind + 0 * rows, True, frequencies_ptr, PERIOD, PAIRS,
+            DIM, BLOCK_D,
         )  # fmt: skip
-        store_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, query_index < count, query, DIM, BLOCK_D)
+        store_rows(rotated_ptr, rows * (KIND_COUNT - 1) + kind - 1, wanted, query, DIM, BLOCK_D)
 
 
 @triton.jit

@@ -34,6 +34,23 @@ def smoothed_keys(
 
 
 @triton.jit
+def unsmoothed_keys(
+    keys: tl.tensor,
+    positions: tl.tensor,
+    smoothing_ptr: tl.tensor,
+    head: tl.tensor,
+    PERIOD: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """Undo `smoothed_keys`, in fp32."""
+    if smoothing_ptr is not None:
+        centres = centres_at(positions, smoothing_ptr, head, PERIOD, DIM, BLOCK_D)
+        keys = keys / _row(smoothing_ptr, head, _FACTOR, DIM, BLOCK_D) + centres
+    return keys
+
+
+@triton.jit
 def smoothed_query(
     query: tl.tensor, smoothing_ptr: tl.tensor, head: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tl.tensor:
@@ -71,5 +88,5 @@ def _row(
     """`[1, BLOCK_D]`. Past DIM a factor is 1, and all else is 0."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     return tl.load(
-        smoothing_ptr + (head * 4 + ROW) * DIM + dims, mask=dims < DIM, other=float(ROW == _FACTOR)
+        smoothing_ptr + (head * 4 + ROW) * DIM + dims, mask=dims < DIM, other=1.0 if ROW == _FACTOR else 0.0
     )

@@ -13,7 +13,7 @@ def paged_step(
     layer: PagedLayer, requests: Requests, query: Tensor, keys: Tensor, values: Tensor, out: Tensor
 ) -> None:
     """The twin of `kvpop.kernels.paged_step`."""
-    unscored = torch.zeros(len(requests.table), keys.shape[1], 1)
+    unscored = torch.zeros(keys.shape[1], len(keys))
     paged_chunk(layer, requests, query, keys, values, out, unscored, 0)
 
 
@@ -58,17 +58,17 @@ def paged_chunk(
                     fields["priorities"][ring] = 0
                     positions[ring] = now
                     if now >= delay:
-                        fields["priorities"][(now - delay) % window] = priorities[row, head, index]
+                        fields["priorities"][(now - delay) % window] = priorities[head, token]
 
                 visible = (positions != EMPTY) & (positions > now - sliding_window)
                 cached_keys, cached_values = _vectors(layer, attention, fields)
                 query_positions = torch.tensor([now], device=query.device)
-                products = attention.products(
+                products = attention.up_to(now).products(
                     query[token, query_heads, None], query_positions, cached_keys[visible], positions[visible]
                 )
                 weights = attention.weights(products, visible[visible])
                 out[token, query_heads] = (weights[:, 0] @ cached_values[visible]).to(out.dtype)
-                ends[row, head, positions[visible & (positions >= seen)] - seen] = index + 1
+                ends[head, start + positions[visible & (positions >= seen)] - seen] = index + 1
     return ends
 
 

@@ -20,6 +20,8 @@ class Requests(NamedTuple):
     """int32 `[R, COLUMNS]`: one tensor, so that it reaches a device in one copy and has one address in a graph."""
     longest: int
     """No request has more tokens."""
+    steps: int = 0
+    """So many of the last rows have at most one token. The rows before them are in the order of their tokens."""
 
     @classmethod
     def of(
@@ -41,7 +43,7 @@ class Requests(NamedTuple):
 
     @property
     def start(self) -> Tensor:
-        """The index of its first token in the call."""
+        """The index of its first token in the call. With no tokens, that of any token."""
         return self.table[:, START]
 
     @property
@@ -60,4 +62,10 @@ class Requests(NamedTuple):
         return self.table[:, PROTECTED]
 
     def to(self, device: torch.device) -> "Requests":
-        return Requests(self.table.to(device), self.longest)
+        return Requests(self.table.to(device), self.longest, self.steps)
+
+    def only_chunks(self) -> "Requests":
+        return Requests(self.table[: len(self.table) - self.steps], self.longest)
+
+    def only_steps(self) -> "Requests":
+        return Requests(self.table[len(self.table) - self.steps :], 1)

@@ -46,9 +46,8 @@ class Rope(NamedTuple):
     def products(self, queries: Tensor, query_positions: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
         """Multiply `queries` `[..., m, D]` by `keys` `[..., n, D]`, each at its positions: fp32 `[..., m, n]`."""
         products = queries.float() @ keys.float().mT
-        if (query_positions >= self.period).any():
-            kinds = self.kinds(query_positions[..., None], positions[..., None, :])
-            for kind in range(1, KINDS):
-                rotated = self.rotated(queries, self.shifts(query_positions, kind))
-                products = products.where(kinds != kind, rotated @ keys.float().mT)
+        kinds = self.kinds(query_positions[..., None], positions[..., None, :])
+        for kind in range(1, KINDS):
+            rotated = self.rotated(queries, self.shifts(query_positions, kind))
+            products = products.where(kinds != kind, rotated @ keys.float().mT)
         return products

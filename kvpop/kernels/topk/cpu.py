@@ -5,18 +5,21 @@ import torch
 from torch import Tensor
 
 from kvpop.kernels.cpu_compile import compiled
-from kvpop.kernels.topk.ranking import TopK, rank_tokens
+from kvpop.kernels.topk.ranking import TopK, each_head, rank_tokens
 from kvpop.kernels.topk.unevicted import ends_without_eviction
 
 
-def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:
+def running_topk(
+    priorities: Tensor, slots: int | tuple[int, ...], window: int, expiry: Tensor | None = None
+) -> TopK:
     """The CPU path of `kvpop.kernels.running_topk`."""
     order, ranks = rank_tokens(priorities)
     ends = ends_without_eviction(priorities, expiry)
     cutoffs = torch.full_like(ends, -1)
     arrays = [tensor.numpy() for tensor in (order, ranks, ends.flatten(0, 1), cutoffs.flatten(0, 1))]
-    for row_order, row_ranks, row_ends, row_cutoffs in zip(*arrays, strict=True):
-        _walk(row_order, row_ranks, row_ends, row_cutoffs, slots - window, window)
+    row_slots = each_head(slots, priorities) * len(priorities)
+    for row_order, row_ranks, row_ends, row_cutoffs, own in zip(*arrays, row_slots, strict=True):
+        _walk(row_order, row_ranks, row_ends, row_cutoffs, own - window, window)
     return TopK(ends, cutoffs)
 
 

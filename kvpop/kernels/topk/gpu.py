@@ -6,55 +6,59 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.topk.ranking import TopK, rank_tokens
+from kvpop.kernels.topk.ranking import TopK, each_head, rank_tokens
 from kvpop.kernels.topk.unevicted import ends_without_eviction
 
 _MOST_SEGMENTS = 32
 _SHORTEST_SEGMENT = 16
 
 
-def running_topk(priorities: Tensor, slots: int, window: int, expiry: Tensor | None = None) -> TopK:
+def running_topk(
+    priorities: Tensor, slots: int | tuple[int, ...], window: int, expiry: Tensor | None = None
+) -> TopK:
     """The CUDA path of `kvpop.kernels.running_topk`."""
     ends = ends_without_eviction(priorities, expiry)
     cutoffs = torch.full_like(ends, -1)
     length = ends.shape[-1]
-    if length < slots:
+    head_slots = each_head(slots, priorities)
+    if length < min(head_slots):
         return TopK(ends, cutoffs)
 
     order, ranks = rank_tokens(priorities)
     steps = length - window
-    capacity = slots - window
+    capacities = torch.tensor(head_slots * len(priorities), dtype=torch.int32) - window
+    capacities = capacities.to(order.device, non_blocking=True)
     depth = (length - 1).bit_length()
     # With expiry, what is held depends on the whole walk so far, and not on the ranks alone.
     span = max(_SHORTEST_SEGMENT, triton.cdiv(steps, _MOST_SEGMENTS)) if expiry is None else steps
-    trees = _starting_trees(order, torch.arange(0, steps, span, device=order.device), capacity, depth)
+    trees = _starting_trees(order, torch.arange(0, steps, span, device=order.device), capacities, depth)
     with torch.cuda.device_of(ends):
         _walk_kernel[trees.shape[:2]](
-            *(order, ranks, trees, ends, cutoffs),
-            *(length, capacity, window, span, depth),
+            *(order, ranks, trees, ends, cutoffs, capacities),
+            *(length, window, span, depth),
             EXPIRES=expiry is not None,
             num_warps=1,
         )
     return TopK(ends, cutoffs)
 
 
-def _starting_trees(order: Tensor, joined: Tensor, capacity: int, depth: int) -> Tensor:
-    """Trees of the best `capacity` among the first `joined` tokens: `[rows, segments, 2**depth + 1]`."""
+def _starting_trees(order: Tensor, joined: Tensor, capacities: Tensor, depth: int) -> Tensor:
+    """Trees of each row's `capacities` best among the first `joined` tokens: `[rows, segments, 2**depth + 1]`."""
     present = F.pad(order[:, None] < joined[:, None], (1, 2**depth - order.shape[1]))
-    prefix = present.cumsum(-1, dtype=torch.int32).clamp_(max=capacity)
+    prefix = present.cumsum(-1, dtype=torch.int32).clamp_(max=capacities[:, None, None])
     nodes = torch.arange(2**depth + 1, device=order.device)
     return (prefix - prefix[..., nodes - (nodes & -nodes)]).contiguous()
 
 
-@triton.jit(do_not_specialize=["length", "capacity", "window", "span", "depth"])
+@triton.jit(do_not_specialize=["length", "window", "span", "depth"])
 def _walk_kernel(
     order_ptr: tl.tensor,
     ranks_ptr: tl.tensor,
     trees_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     cutoffs_ptr: tl.tensor,
+    capacities_ptr: tl.tensor,
     length: tl.tensor,
-    capacity: tl.tensor,
     window: tl.tensor,
     span: tl.tensor,
     depth: tl.tensor,
@@ -68,6 +72,7 @@ def _walk_kernel(
     cutoffs = cutoffs_ptr + row * length
     tree = trees_ptr + (row * tl.num_programs(1) + segment) * ((1 << depth) + 1)
 
+    capacity = tl.load(capacities_ptr + row)
     first = segment * span
     held = tl.minimum(first, capacity)
     worst = _select(tree, capacity, depth)

@@ -18,6 +18,11 @@ class TopK(NamedTuple):
     cutoffs: Tensor
 
 
+def each_head(slots: int | tuple[int, ...], priorities: Tensor) -> tuple[int, ...]:
+    """Return the slots of each head of `priorities` `[b, H, N]`."""
+    return slots if isinstance(slots, tuple) else (slots,) * priorities.shape[1]
+
+
 def rank_tokens(priorities: Tensor) -> tuple[Tensor, Tensor]:
     """The token at each rank and the rank of each token, int32 `[b * H, N]`. Rank 0 is the best."""
     length = priorities.shape[-1]
