@@ -32,19 +32,23 @@ from kvpop.errors import KvpopError
 from kvpop.hf.cache import default_chunk_size
 from kvpop.hf.models import load_model
 from kvpop.hf.wrappers import twin_of
+from kvpop.kernels import FULL_PRECISION
 
 LENGTH = 8_000
 MEMORY_LENGTHS = (1_000, 3_000, 8_000)
 TIME_LENGTHS = (10_000, 100_000)
+_ROUNDED = f"{SCORERS}, 4 bits"
 _TINY_MODEL = "tiny:llama"
 
 
 def beside_dense(model: PreTrainedModel, workload: Workload) -> Result:
-    times = _time_prefills({name: (model, name) for name in ("dense", SCORERS, NO_ATTENTION)}, workload)
-    lead = Ratio.of(times["dense"], times[SCORERS], RatioTarget("at least", 2.5, "cpu"))
+    rivals = {name: (model, name) for name in ("dense", SCORERS, _ROUNDED, NO_ATTENTION)}
+    times = _time_prefills(rivals, workload)
+    target = RatioTarget("at least", 2.5, "cpu")
+    leads = [Ratio.of(times["dense"], times[name], target) for name in (SCORERS, _ROUNDED)]
     return Result(
         f"Prefill of {workload.length(LENGTH):,} tokens against transformers' dense one",
-        [lead, Ratio.of(times["dense"], times[NO_ATTENTION])],
+        [*leads, Ratio.of(times["dense"], times[NO_ATTENTION])],
     )
 
 
@@ -65,7 +69,7 @@ def _time_prefills(rivals: dict[str, tuple[PreTrainedModel, str]], workload: Wor
         for name, (model, kind) in rivals.items():
             prefill = stack.enter_context(_prefill(model, kind, workload))
             calls[name] = partial(prefill, random_tokens(model, length))
-            if kind != NO_ATTENTION:
+            if kind not in (NO_ATTENTION, _ROUNDED):
                 budget = None if kind == "dense" else budget_of(model, kind, workload)
                 costs[name] = forward_cost(model, length, budget)
         return interleaved(calls, model.device, rounds=workload.repeats, calls=1, warm_up=0, costs=costs)
@@ -118,7 +122,8 @@ def _prefill(model: PreTrainedModel, name: str, workload: Workload) -> Iterator[
             in_chunks(warm_up)
             yield in_chunks
         return
-    with attached(twin_of(model), name, workload) as cache:
+    policy, bits = (SCORERS, 4) if name == _ROUNDED else (name, FULL_PRECISION)
+    with attached(twin_of(model), policy, workload, bits) as cache:
 
         def prefill(tokens: Tensor, chunk_size: int | None = None) -> None:
             cache.prefill(tokens, chunk_size=chunk_size)

@@ -32,7 +32,10 @@ _PROMPT = 128
 # The memory holds so many whole dense requests, and two of vLLM's largest blocks, of which it reserves one.
 _DENSE_REQUESTS = {"cpu": 1, "cuda": 16}
 _SPARE_TOKENS = 256
-_LEAD = 4
+# Ample memory for every request that kvpop holds would not fit the machine.
+_AMPLE_REQUESTS = {"cpu": 15, "cuda": 64}
+_BITS = 4
+_LEAD = 8
 _OURS = "kvpop"
 _DENSE = "dense"
 _AMPLE = "dense with ample memory"
@@ -79,11 +82,15 @@ def beside_stock(model: PreTrainedModel, workload: Workload) -> Result:
                 return process.submit(_serve, folder, settings, options, load).result()
 
         runs = {_OURS: run(settings, memory, load)}
-        # By then the target is decided. Tokens of unfinished requests count, so the cut favours dense.
-        runs[_DENSE] = run(None, memory, load._replace(deadline=_LEAD * runs[_OURS].seconds))
-        runs[_AMPLE] = run(None, dense_request * load.requests, load)
+        # Tokens of unfinished requests count, and early ones come fastest, so the cut favours dense.
+        runs[_DENSE] = run(None, memory, load._replace(deadline=runs[_OURS].seconds))
+        fitting = min(load.requests, _AMPLE_REQUESTS[model.device.type])
+        runs[_AMPLE] = run(None, dense_request * fitting, load._replace(requests=fitting))
     title = f"{load.requests} requests of {length:,} tokens in vLLM, with {memory / 1e6:,.0f} MB for keys and values"
-    return Result(f"{title} and {workload.budget.slots} slots", _ratios(runs))
+    return Result(
+        f"{title} and {workload.budget.slots} slots of {_BITS} bits; ample is for {fitting} requests",
+        _ratios(runs),
+    )
 
 
 def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
@@ -95,7 +102,7 @@ def _ratios(runs: dict[str, ServingRun]) -> list[Ratio]:
     full = figures("in flight at full length", "requests", lambda run: [run.at_full_length])
     mean = figures("in flight on average", "requests", lambda run: [fmean(run.in_flight)])
     return [
-        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", 8)),
+        Ratio("tokens a second, kvpop / dense", token[_DENSE], token[_OURS], RatioTarget("at least", _LEAD)),
         Ratio("tokens a second, kvpop / ample", token[_AMPLE], token[_OURS]),
         Ratio(
             "in flight at full length, kvpop / dense", full[_OURS], full[_DENSE], RatioTarget("at least", 12)
@@ -115,7 +122,11 @@ def _settings(model: PreTrainedModel, workload: Workload, folder: Path) -> Serve
         write_export(Export(config, policy.scorer), folder)
     window = max(budget.window, policy.delay + 1)
     return ServerConfig(
-        policy=workload.scorers or str(folder), budget=budget.slots, window=window, protect_prompt=False
+        policy=workload.scorers or str(folder),
+        budget=budget.slots,
+        bits=_BITS,
+        window=window,
+        protect_prompt=False,
     )
 
 

@@ -20,7 +20,7 @@ HIGHEST_SCORE = 20.0
 
 # A GPU's kernels hold a scorer's hidden layer and memory in registers.
 WIDEST_IN_KERNELS = 128
-WIDEST_MEMORY_IN_KERNELS = 64
+WIDEST_MEMORY_IN_KERNELS = 32
 
 
 @dataclass(frozen=True)

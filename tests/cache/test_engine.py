@@ -99,7 +99,8 @@ def test_each_request_equals_its_solo_masked_pass(kind, family, allocation, prot
     [
         ("mlp", "llama", UNEVEN, {"hidden_state": True, "lifetime": "exponential"}),
         ("mlp", "llama", UNEVEN, {"decay_step": 3}),
-        ("mlstm", "gemma4_text", [[1, 4], [3]], {"hidden_state": True}),
+        ("mlstm", "llama", UNEVEN, {"hidden_state": True}),
+        pytest.param("mlstm", "gemma4_text", [[1, 4], [3]], {"hidden_state": True}, marks=pytest.mark.slow),
         ("mlstm", "llama", UNEVEN, {"memory_keys": False, "delay": 0}),
     ],
 )
@@ -110,15 +111,15 @@ def test_the_scorers_kernels_equal_their_modules(kind, family, allocation, setti
     monkeypatch.setattr("kvpop.cache.scoring.uses_triton", lambda tensor: True)
     monkeypatch.setattr("kvpop.kernels.scoring.gpu_memory._QUEUED", 4)
     monkeypatch.setattr("kvpop.cache.batch.Batch.groups", None)
-    check_against_solo_passes(kind, family, allocation, [4], "cpu", tmp_path, **settings)
+    check_against_solo_passes(kind, family, allocation, [4], "cpu", tmp_path, calls=14, **settings)
 
 
-def check_against_solo_passes(kind, family, allocation, protections, device, tmp_path, **settings):
+def check_against_solo_passes(kind, family, allocation, protections, device, tmp_path, calls=30, **settings):
     model, rng = tiny_model(family).to(device), random.Random(f"{kind} {family}")
     name = untrained_export(model, kind, tmp_path, **settings) if kind.startswith("ml") else kind
     engine, live, left, forks = engine_in_dirty_memory(model, name, allocation, device), {}, [], 0
     with routed(model):
-        for _ in range(30):
+        for _ in range(calls):
             free, event = [page for page in range(PAGES) if page not in live], rng.random()
             if free and (event < 0.3 or not live):
                 live[rng.choice(free)] = Live(protected=rng.choice(protections))

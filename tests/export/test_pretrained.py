@@ -1,3 +1,4 @@
+import zlib
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,9 @@ def test_the_others_come_from_the_command_with_no_data(name):
 
 
 def test_they_leave_the_wheel_under_45_megabytes():
-    assert sum(file.stat().st_size for file in ROOT.rglob("*")) < 43_000_000
+    """A wheel deflates each file. The rest of the package takes under a megabyte."""
+    files = [file for file in ROOT.rglob("*") if file.is_file()]
+    assert sum(len(zlib.compress(file.read_bytes())) for file in files) < 43_000_000
 
 
 def test_the_released_scorers_stay_for_the_caches_that_they_filled():

@@ -118,7 +118,8 @@ def launch_paged(dim, dtype):
 
 def launch_scorers(dtype):
     requests = requests_of([0], [2], [0], 0, "cpu")
-    for width, size in ((64, 32), (WIDEST_IN_KERNELS, WIDEST_MEMORY_IN_KERNELS)):
+    size = WIDEST_MEMORY_IN_KERNELS
+    for width in (64, WIDEST_IN_KERNELS):
         hidden = torch.zeros(2, 2560, dtype=dtype)
         scores = hidden_scores(hidden, torch.zeros(2560, width), torch.zeros(width), torch.zeros(width, 8))
         matrix = torch.zeros(1, 8, size, size + 1)

@@ -41,7 +41,7 @@ def configure(tmp_path, monkeypatch):
     def configure(settings, card="H100", memory=CARD, entrance="OPENAI_API_SERVER", **arguments):
         monkeypatch.setattr(platform, "get_device_name", classmethod(lambda *_: f"NVIDIA {card}"))
         monkeypatch.setattr(platform, "get_device_total_memory", classmethod(lambda *_: memory))
-        overrides = ServerConfig(policy="streaming", **settings).overrides()
+        overrides = ServerConfig(**{"policy": "streaming", **settings}).overrides()
         engine = EngineArgs(
             str(tmp_path), dtype="bfloat16", skip_tokenizer_init=True, hf_overrides=overrides, **arguments
         )
@@ -55,8 +55,8 @@ def page_bytes(config):
     return Service.of(config.model_config).layout().nbytes
 
 
-def check_as_vllm_does(config):
-    """What vLLM checks after loading the model, once it has counted the pages. Returns that count."""
+def graphs_and_pages(config, support="UNIFORM_SINGLE_TOKEN_DECODE"):
+    """What vLLM decides after loading the model, once it has counted the pages: its graphs, and that count."""
     from vllm.config import CompilationConfig, CompilationMode, CUDAGraphMode
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MambaSpec
@@ -70,13 +70,18 @@ def check_as_vllm_does(config):
         splitting_ops=config.compilation_config.splitting_ops,
     )
     mode = on_a_gpu.resolve_cudagraph_mode_and_sizes(
-        AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE,
+        AttentionCGSupport[support],
         "KVPOP",
         kv_cache_config=pages,
         max_num_reqs=config.scheduler_config.max_num_seqs,
     )
+    return mode, pages.num_blocks
+
+
+def check_as_vllm_does(config):
+    mode, pages = graphs_and_pages(config)
     assert mode.has_full_cudagraphs()
-    return pages.num_blocks
+    return pages
 
 
 def test_weights_are_counted_from_the_configuration():
@@ -153,3 +158,9 @@ def test_the_log_has_the_new_limit(configure, caplog, monkeypatch):
 def test_a_page_that_does_not_fit_is_refused(configure, arguments, fix):
     with pytest.raises(KvpopError, match=f"Not even one request fits.*Lower --budget.*{fix}"):
         configure({"budget": 4096}, **arguments)
+
+
+@needs_vllm
+def test_a_baseline_with_an_interval_has_graphs_between_its_attention_layers(configure):
+    mode, _ = graphs_and_pages(configure({"policy": "snapkv", "budget": 256}), support="NEVER")
+    assert mode.name == "PIECEWISE"
