@@ -93,11 +93,11 @@ class Engine:
         dtype = self.layers[index].slots.dtype
         borrowers = self.rules[index].borrowers
         replays: list[Replay] | None = [] if borrowers and batch.requests.longest > 1 else None
-        call = LayerCall(query.to(dtype), keys.to(dtype), values.to(dtype), hidden, out, replays)
+        call = LayerCall(query.to(dtype), keys.to(dtype), values.to(dtype), hidden, _as_written(out), replays)
         self._advance(index, batch.to(query.device), call)
         if replays is not None:
             self._loans[index] = [replays] * borrowers
-        return out
+        return out if call.out is out else out.copy_(call.out)
 
     def attend_borrowed(self, lender: int, query: Tensor, batch: Batch, out: Tensor | None = None) -> Tensor:
         """Attend to the tokens that the layer `lender` saw at each query, and change no page.
@@ -109,16 +109,17 @@ class Engine:
         layer = self.layers[index]
         cast_query = query.to(layer.pages.device, layer.slots.dtype)
         out = cast_query.new_zeros(query.shape) if out is None else out
+        written = _as_written(out)
         requests = batch.to(out.device).requests
         if requests.longest > 1:
             for replay in self._loans[index].pop():
-                replay.attend(cast_query, out)
+                replay.attend(cast_query, written)
             requests = requests.only_steps()
         if len(requests.table):
             # After a step, the page holds just what its query saw.
             unused = cast_query.new_empty(len(query), len(layer.slots.sizes), layer.slots.head_dim)
-            paged_step(layer._replace(eviction="frozen"), requests, cast_query, unused, unused, out)
-        return out.to(query)
+            paged_step(layer._replace(eviction="frozen"), requests, cast_query, unused, unused, written)
+        return (out if written is out else out.copy_(written)).to(query)
 
     def _paged_layer(self, index: int) -> PagedLayer:
         device = self.pool.pages.device
@@ -168,6 +169,11 @@ class Engine:
         ends = paged_chunk(layer, requests, call.query, call.keys, call.values, call.out, priorities, delay)
         if self.observer is not None:
             self.observer(self.first_layer + index, *_evictions(requests.only_chunks(), ends))
+
+
+def _as_written(out: Tensor) -> Tensor:
+    """The CPU's kernels write fp32. A call may run them many times, and should convert only once."""
+    return out if out.is_cuda else out.float()
 
 
 def _evictions(requests: Requests, ends: Tensor) -> tuple[Tensor, Tensor]:

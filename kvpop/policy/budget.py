@@ -45,6 +45,9 @@ class Budget:
                 raise KvpopError(f"{name} must be a whole number of tokens, at least {least}; got {value!r}.")
         if not isinstance(self.bits, Integral) or self.bits not in (FULL_PRECISION, 8, 4):
             raise KvpopError(f"bits must be 16 (the model's own dtype), 8 or 4; got {self.bits!r}.")
+        for name in ("slots", "sinks", "window", "bits"):
+            # Triton takes none of NumPy's integers.
+            object.__setattr__(self, name, int(getattr(self, name)))
         if self.slots > MOST_SLOTS:
             raise KvpopError(f"No memory could hold a budget of {self.slots} slots. Lower it.")
         is_count = isinstance(self.protect_prompt, Integral) and int(self.protect_prompt) >= 0

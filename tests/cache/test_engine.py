@@ -4,6 +4,7 @@ import os
 import random
 from dataclasses import dataclass, field, replace
 
+import numpy
 import pytest
 import torch
 from support import BUDGET, WINDOW, assert_close, budget_of, reference, tokens, untrained_export
@@ -14,6 +15,7 @@ from kvpop.hf.routing import routed, routing_arguments
 from kvpop.hf.tiny import tiny_model
 from kvpop.kernels import Attention, Requests
 from kvpop.loading import load_policy
+from kvpop.policy import Budget
 
 PAGES, UNEVEN = 5, [[1, 4], [3, 2]]
 
@@ -136,3 +138,8 @@ def check_against_solo_passes(kind, family, allocation, protections, device, tmp
         text = torch.tensor([request.text], device=device)
         expected = reference(model, name, text, allocation=allocation, sinks=request.protected)
         assert_close(torch.stack(request.logits), expected[0])
+
+
+def test_a_budget_holds_pythons_own_integers_which_triton_needs():
+    budget = Budget(*numpy.array([64, 4, 8]), bits=numpy.int32(4))
+    assert {type(number) for number in (budget.slots, budget.sinks, budget.window, budget.bits)} == {int}

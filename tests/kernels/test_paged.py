@@ -179,7 +179,7 @@ def test_quantized_vectors_of_several_hadamard_blocks(path, dim):
 def test_requests_that_take_turns_at_the_scratch_match_the_twin(path, monkeypatch):
     if path.name == "cpu":
         pytest.skip("The CPU's kernels copy nothing out")
-    monkeypatch.setattr("kvpop.kernels.paged.gpu._MOST_STAGED_BYTES", 1)
+    monkeypatch.setattr("kvpop.kernels.paged.gpu._MOST_SCRATCH_BYTES", 1)
     check(path, [(9, 14), (5, 2)], quantizer=Quantizer(4, 2))
 
 

@@ -103,7 +103,7 @@ def _call(
         keys=_as_array(keys),
         values=_as_array(values),
         out=out.numpy(),
-        window=int(slots.window),
+        window=slots.window,
         sliding_window=min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
         streams=_NO_STREAMS if layer.streams is None else layer.streams.numpy(),
         gated=layer.eviction == "gated",

@@ -30,8 +30,9 @@ _MOST_SPLITS = 32
 _SCANNED = 512
 _JOINERS = 64
 _WRITTEN = 16
-# A chunk copies a layer's slots, so very many requests take turns.
-_MOST_STAGED_BYTES = 1 << 28
+# Each request's slots are copied and sorted, so very many requests take turns.
+_MOST_SCRATCH_BYTES = 1 << 28
+_BYTES_TO_SORT = 32
 # Left to itself, the assembler spills a few values to make room for one more program.
 _ALL_REGISTERS = {"maxnreg": 255}
 _DTYPES = {torch.uint8: tl.uint8, torch.int16: tl.int16, torch.float32: tl.float32, torch.float64: tl.float64}
@@ -59,7 +60,8 @@ def paged_chunk(
     call = _Call(layer, query, keys, values, out, priorities.contiguous(), delay)
     chunks = requests.only_chunks()
     staged_bytes = 2 * sum(layer.slots.sizes) * keys.shape[2] * keys.element_size()
-    at_once = min(len(chunks.table), max(1, _MOST_STAGED_BYTES // staged_bytes))
+    sorted_bytes = _BYTES_TO_SORT * call.heads * (call.largest + chunks.longest)
+    at_once = min(len(chunks.table), max(1, _MOST_SCRATCH_BYTES // (staged_bytes + sorted_bytes)))
     ends = _make_scratch(call, at_once)
     with torch.cuda.device_of(query):
         if requests.steps:
@@ -107,7 +109,7 @@ class _Call:
             "arriving_ptr": priorities,
             "delay": delay,
             "tokens": len(query),
-            "window": int(layer.slots.window),
+            "window": layer.slots.window,
             "sliding_window": min(attention.sliding_window or NO_SLIDING_WINDOW, NO_SLIDING_WINDOW),
             "scale": float(attention.scale),
             "group": query.shape[1] // keys.shape[1],

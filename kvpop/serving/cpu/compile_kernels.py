@@ -27,6 +27,8 @@ ABSENT = re.compile(r"dnn|&\w*(int8_quant|fp8_quant|4bit_int_moe|wna16|mla_)")
 CONVOLUTION = re.compile(r'"causal_conv1d_(weight_pack|fwd_cpu|update_cpu)\b')
 CONVOLUTION_FLAGS = ["-mavx512bf16", "-mavx512vnni", "-mamx-bf16", "-mamx-tile"]
 STATEMENT = re.compile(r"^  ops\.(?:def|impl)\(.*?\);$", re.DOTALL | re.MULTILINE)
+# A function on one line among the declarations. Only one file may have it.
+DEFINITION = re.compile(r"^void \w+\(\) \{.*\}$", re.MULTILINE)
 DEFINES = ["VLLM_CPU_EXTENSION", "VLLM_STANDALONE_CPU_MRV2", "TORCH_EXTENSION_NAME=_C", "Py_LIMITED_API=3"]
 INSTRUCTIONS = {"AVX512": ["f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq"], "AVX2": ["f16c", "avx2"]}
 
@@ -68,7 +70,7 @@ def _write_bindings(folder: Path) -> None:
     complete = (folder / "torch_bindings.cpp").read_text()
     present = STATEMENT.sub(lambda each: "" if ABSENT.search(each[0]) else each[0], complete)
     (folder / "bindings.cpp").write_text(present)
-    declarations = complete.partition("TORCH_LIBRARY_EXPAND(")[0]
+    declarations = DEFINITION.sub("", complete.partition("TORCH_LIBRARY_EXPAND(")[0])
     statements = "\n".join(filter(CONVOLUTION.search, STATEMENT.findall(complete)))
     fragment = f"TORCH_LIBRARY_FRAGMENT(_C, ops) {{\n{statements}\n}}\n"
     (folder / "convolution_bindings.cpp").write_text(declarations + fragment)
