@@ -28,7 +28,7 @@ def test_each_model_finds_the_scorers_that_its_config_trained(path):
     assert bundled_export(config.backbone.shape) == ROOT / path.stem
 
 
-@pytest.mark.parametrize("name", ["smollm2-135m-instruct", "granite-4.0-350m"])
+@pytest.mark.parametrize("name", ["smollm2-135m-instruct", "granite-4.0-350m", "smollm3-3b"])
 def test_the_others_come_from_the_command_with_no_data(name):
     config = read_export(ROOT / name).config
     assert config.training["config"]["data"]["train"] == [OWN_TEXT]
