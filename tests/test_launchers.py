@@ -98,6 +98,7 @@ def test_the_one_node_launcher_resumes():
         assert read_checkpoint(fit(arguments).checkpoint)["global_step"] == steps
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_equal_one_process_with_twice_the_batch():
     flags = [*QUIET, "--trainer.max_steps=3"]
     cluster = {"NODES": 2, "DEVICES": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kvpop.errors import KvpopError
 from kvpop.files import atomic_path, check_format
+from kvpop.kernels import Rope
 from kvpop.migrations.records import upgraded_calibration
-from kvpop.policy import Budget, CachedTokens, ModelIdentity, ModelShape, RoundPolicy
+from kvpop.policy import CachedTokens, ModelIdentity, RoundPolicy
 from kvpop.tensor_files import read_tensors, write_tensors
 
 FORMAT = "kvpop-calibration"
@@ -70,6 +71,8 @@ class TriAttention(RoundPolicy):
     def __init__(self, calibration: Path, interval: int | None = None) -> None:
         super().__init__(interval)
         self.calibration = QueryStatistics.load(calibration)
+        # A check makes the host wait for the device, so a layer's frequencies have only one.
+        self._checked: dict[int, Rope | None] = {}
 
     def describe(self) -> dict[str, Any]:
         statistics = {
@@ -77,11 +80,6 @@ class TriAttention(RoundPolicy):
             "magnitude": self.calibration.magnitude,
         }
         return super().describe() | statistics
-
-    def bind(self, shape: ModelShape, budget: Budget, seed: int, device: torch.device) -> None:
-        super().bind(shape, budget, seed, device)
-        # A check makes the host wait for the device, so each layer has only one.
-        self._checked: set[int] = set()
 
     def check_model(self, model: ModelIdentity) -> None:
         self.calibration.check(model)
@@ -92,9 +90,10 @@ class TriAttention(RoundPolicy):
         heads = held.keys.shape[1]
         own = slice(held.keys.shape[-1] // 2)
         frequencies = self.calibration.frequencies[layer, own]
-        if layer not in self._checked:
-            self._check_frequencies(frequencies, held)
-            self._checked.add(layer)
+        rope = held.layer_attention.rope
+        if self._checked.get(layer) is not rope:
+            self._check_frequencies(frequencies, rope)
+            self._checked[layer] = rope
         mean = self.calibration.mean[layer, :, own].to(device, non_blocking=True).unflatten(0, (heads, -1))
         magnitude = (
             self.calibration.magnitude[layer, :, own].to(device, non_blocking=True).unflatten(0, (heads, -1))
@@ -107,9 +106,8 @@ class TriAttention(RoundPolicy):
         spread, centre = torch.std_mean(scores, dim=-1, keepdim=True)
         return ((scores - centre) / spread.clamp(min=1e-6)).amax(2)
 
-    def _check_frequencies(self, ours: Tensor, held: CachedTokens) -> None:
+    def _check_frequencies(self, ours: Tensor, rope: Rope | None) -> None:
         """The scores are worked out for these, so not even allow_other_weights excuses others."""
-        rope = held.layer_attention.rope
         if rope and not (
             ours.shape == rope.frequencies.shape and ours.allclose(rope.frequencies.cpu(), 0.01, 1e-7)
         ):

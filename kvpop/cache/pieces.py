@@ -14,7 +14,7 @@ from kvpop.policy import LayerRule, RoundPolicy
 _QUERIES_AT_ONCE = 128
 
 
-class Piece(NamedTuple):
+class CallPiece(NamedTuple):
     """The requests' next tokens, up to their next round. Its tensors are on the device."""
 
     group: Group
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 def pieces_of(
     requests: Requests, rule: LayerRule, policy: RoundPolicy, device: torch.device
-) -> Iterator[Piece]:
+) -> Iterator[CallPiece]:
     """`requests` are on the host."""
     page = requests.page
     protected = requests.protected
@@ -55,7 +55,7 @@ def pieces_of(
             longest=int(count.max()),
         )
         is_due = (remaining > 0) & (since_full >= 0) & (since_full % freed == 0)
-        yield Piece(
+        yield CallPiece(
             group=Group.of(piece._replace(table=sent(piece.table))),
             due=piece._replace(table=sent(piece.table[is_due])) if is_due.any() else None,
             freed=sent(freed[is_due]),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvpop.cache.batch import Batch
 from kvpop.cache.engine import Engine, LayerCall
-from kvpop.cache.pieces import Piece, pieces_of
+from kvpop.cache.pieces import CallPiece, pieces_of
 from kvpop.kernels import EMPTY, Requests
 from kvpop.policy import CachedTokens, LayerRule, RoundPolicy
 
@@ -29,7 +29,7 @@ class RoundsEngine(Engine):
             self._run(index, piece.group.requests, call)
             self._note_queries(index, piece, call.query)
 
-    def _pieces(self, batch: Batch, rule: LayerRule) -> list[Piece]:
+    def _pieces(self, batch: Batch, rule: LayerRule) -> list[CallPiece]:
         on_host = batch.to(torch.device("cpu")).requests
         # Apart, so that a step's row is not filled up to a chunk's length.
         parts = (on_host.only_chunks(), on_host.only_steps())
@@ -37,7 +37,7 @@ class RoundsEngine(Engine):
             piece for part in parts for piece in pieces_of(part, rule, self.policy, self.pool.pages.device)
         ]
 
-    def _round(self, index: int, requests: Requests, piece: Piece) -> None:
+    def _round(self, index: int, requests: Requests, piece: CallPiece) -> None:
         """Empty the slots that the policy rates lowest, in each head of the `requests` that are due."""
         page = requests.page[:, None, None]
         rows = self._rows(index)
@@ -67,7 +67,7 @@ class RoundsEngine(Engine):
         """Return a view `[pages, Hq, m, D]`. The policy's state has room for the widest heads of any layer."""
         return self.pool.view("queries")[:, index, ..., : self.layers[index].slots.head_dim]
 
-    def _note_queries(self, index: int, piece: Piece, query: Tensor) -> None:
+    def _note_queries(self, index: int, piece: CallPiece, query: Tensor) -> None:
         """Enter a piece of `query` `[T, Hq, D]` in the policy's ring of them, or add to the attention received."""
         if self.policy.queries:
             token, page, place = piece.stored
@@ -94,7 +94,7 @@ class RoundsEngine(Engine):
         rows: Tensor,
         queries: Tensor,
         query_positions: Tensor,
-        piece: Piece,
+        piece: CallPiece,
     ) -> CachedTokens:
         """Copy the tokens in `rows` `[R or none, H, n]` out of the pages, for the policy to rate."""
         page = requests.page[:, None, None]

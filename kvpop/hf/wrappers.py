@@ -54,9 +54,20 @@ def check_call(arguments: Mapping[str, Any]) -> None:
 
 def twin_of(model: PreTrainedModel) -> PreTrainedModel:
     """The same memory under modules, parameters and a config of its own, which may be hooked, frozen or moved."""
-    # Also makes bitsandbytes undo an order of its codes through which no gradient passes.
-    model.state_dict()
-    return copy.deepcopy(model, {id(weight): _sharing(weight) for weight in model.parameters()})
+    twin = copy.deepcopy(model, {id(weight): _sharing(weight) for weight in model.parameters()})
+    _restore_order_of_codes(twin)
+    return twin
+
+
+def _restore_order_of_codes(twin: PreTrainedModel) -> None:
+    """On a CPU with bf16 instructions, bitsandbytes puts 4-bit weights in an order through which no gradient passes."""
+    for module in twin.modules():
+        state = getattr(module._parameters.get("weight"), "quant_state", None)
+        if state is not None and getattr(state, "packing_format_for_cpu", False):
+            # This undoes it, but leaves plain scales transposed. So it must never be called on the user's model.
+            module.state_dict()
+            if state.absmax.ndim == 2:
+                state.absmax = state.absmax.T.flatten().float()
 
 
 def _sharing(weight: Any) -> Any:

@@ -113,7 +113,7 @@ def test_the_scorers_kernels_equal_their_modules(kind, family, allocation, setti
     monkeypatch.setattr("kvpop.cache.scoring.uses_triton", lambda tensor: True)
     monkeypatch.setattr("kvpop.kernels.scoring.gpu_memory._QUEUED", 4)
     monkeypatch.setattr("kvpop.cache.batch.Batch.groups", None)
-    check_against_solo_passes(kind, family, allocation, [4], "cpu", tmp_path, calls=14, **settings)
+    check_against_solo_passes(kind, family, allocation, [4], "cpu", tmp_path, calls=18, **settings)
 
 
 def check_against_solo_passes(kind, family, allocation, protections, device, tmp_path, calls=30, **settings):

@@ -248,9 +248,8 @@ def test_dms_runs_as_trained_beside_a_memory(kvpop):
     "path", sorted((DOCS.parent / "configs/ablations").glob("*.yaml")), ids=lambda path: path.stem
 )
 def test_every_shipped_grid_passes_its_checks(refused, path, monkeypatch):
-    Path("grid.yaml").write_text(
-        path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny:llama").replace("12MB", "140kB")
-    )
+    tiny = path.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny:llama")
+    Path("grid.yaml").write_text(tiny.replace("12MB", "140kB").replace("6MB", "70kB"))
     Path("text.txt").write_text("A short text, over and over. " * 80)
     monkeypatch.setattr(
         "kvpop.workflows.ablate.subprocess",

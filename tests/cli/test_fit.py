@@ -269,7 +269,7 @@ def test_a_released_checkpoint_exports_what_its_release_did(kvpop):
     kvpop("export", released / "last.ckpt", "scorers")
     now = read_export(Path("scorers"))
     then = read_export(released / "scorers")
-    assert now.config == then.config
+    assert now.config == then.config.model_copy(update={"format_version": now.config.format_version})
     torch.testing.assert_close(now.scorer.state_dict(), then.scorer.state_dict(), atol=0, rtol=0)
 
 

@@ -66,7 +66,7 @@ def test_a_protected_prompt_must_fit_the_smallest_head(uneven):
         ({"policy": "streaming", "buget": 64}, "no setting .buget"),
         ({"policy": "streaming", "budget": True}, "budget must be a whole number"),
         ({"policy": "streaming"}, "no budget"),
-        ({"policy": "pretrained"}, "has scorers for HuggingFaceTB"),
+        ({"policy": "pretrained"}, "has scorers for .*HuggingFaceTB"),
         ({"policy": "oracle", "budget": 64}, "Unknown policy"),
         ({"policy": str(Path(__file__).parents[1] / "fixtures/cache-v1/dms")}, "no fixed size"),
         ({"policy": "streaming", "budget": 64, "longest_prompt": 9}, "protect_prompt"),

@@ -113,6 +113,7 @@ def test_six_steps_equal_three_a_kill_and_three(tmp_path, layout, model):
     assert logged(tmp_path / "alone") == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_rank_saves_and_one_device_can_go_on(tmp_path):
     root, options = tmp_path / "run", "--model.backbone lora --trainer.precision bf16-mixed"
     code, output = launch(root, f"{LAYOUTS['fsdp2']} {options}", stop=(int(signal.SIGTERM), 1, 2))

@@ -87,6 +87,7 @@ def test_four_bit_weights_train_scorers_for_themselves_and_their_base(backbone):
             assert cache.prefill(tokens(50)).isfinite().all()
     with torch.no_grad():
         assert_close(model(tokens(9)).logits, before)
+        torch.testing.assert_close(twin_of(model)(tokens(9)).logits, before, atol=0.05, rtol=0)
     twin_of(model).model.layers[0].mlp.up_proj.weight.to("meta")
     assert not model.model.layers[0].mlp.up_proj.weight.quant_state.absmax.is_meta
     with pytest.raises(KvpopError, match="Quantized weights cannot be trained"):
