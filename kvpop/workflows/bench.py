@@ -48,9 +48,10 @@ def bench(
     Args:
         model: A Hub id or a folder; or, with no download, random:qwen3-4b, random:qwen3-8b or tiny:llama.
         scorers: An export for it. The default model has pretrained; for others, random weights stand in.
-        only: Some of target, sparse, sparse-backward, throughput, lifetimes, decode-kernel, training, prefill,
-            dense, backbone, bits, step-dtype, prefill-dtype, policies, position, prefill-memory, prefill-time,
-            kvpress, serving and agents. The last two need vLLM, take longer than all the others, and run only if named.
+        only: Some of target, sparse, sparse-backward, prefill-kernel, decode-kernel, throughput, lifetimes, launches,
+            tiles, training, prefill, dense, backbone, bits, step-dtype, prefill-dtype, policies, position,
+            prefill-memory, prefill-time, kvpress, serving and agents. The last two need vLLM, take longer than all
+            the others, and run only if named.
         kvpress: The Python of an environment that has kvpress, to compare decoding with.
         budget: Tokens for each head: 512 unless shrunk. serving gets half of that, kvpress twice, and the kernels
             and throughput four times. Targets are judged only at 512.

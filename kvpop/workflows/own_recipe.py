@@ -21,7 +21,7 @@ from kvpop.eval.verdict import SAVINGS, judge
 from kvpop.export.card import OWN_TEXT
 from kvpop.export.format import check_export_folder
 from kvpop.hf.configs import rope_limit, trained_length
-from kvpop.hf.models import usual_dtype
+from kvpop.hf.models import load_model, usual_dtype
 from kvpop.hf.source import ModelLike, ModelSource
 from kvpop.randomness import own_random_numbers
 from kvpop.train import run
@@ -102,9 +102,21 @@ def fit_with_own_recipe(
     # They take gigabytes, and only a stopped run needs them.
     shutil.rmtree(scorers.with_name(_FEATURES_FOLDER), ignore_errors=True)
     with own_random_numbers():
-        verdict = judge(finished.model, source.tokenizer, scorers, length, effort.verdict)
+        verdict = judge(
+            _as_trained(finished, source, config, device), source.tokenizer, scorers, length, effort.verdict
+        )
     print(verdict)
     return replace(finished, verdict=verdict)
+
+
+def _as_trained(
+    finished: run.Run, source: ModelSource, config: TrainConfig, device: torch.device
+) -> PreTrainedModel:
+    """Return the model for the trial. On a CPU it would load in fp32, even where bf16 is far faster."""
+    precision = config.trainer["precision"] or (config.resumes and config.resumes.precision)
+    if source.loaded is None and precision == "bf16-mixed":
+        return load_model(source.name, torch.bfloat16, device)
+    return finished.model
 
 
 def _effort(outline: PreTrainedModel, device: torch.device) -> Effort:

@@ -87,3 +87,11 @@ def test_the_verdict_names_the_smallest_size_that_keeps_enough(shares, memory, w
     ]
     verdict = Verdict("my model", Path("runs/x"), 4096, 4, sizes, helps=True, dtype="float32")
     assert verdict.memory == memory and words in str(verdict) and "serve 'my model'" in str(verdict)
+
+
+@pytest.mark.parametrize(("has_units", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_a_cpu_with_bf16_units_trains_and_judges_in_bf16(has_units, dtype, monkeypatch):
+    monkeypatch.setattr("kvpop.workflows.own_recipe._has_bf16_units", lambda device: has_units)
+    verdict = kvpop.fit("tiny:llama", accelerator="cpu", **SHORT).verdict
+    precision = read_export(verdict.scorers).config.training["config"]["trainer"]["precision"]
+    assert (precision == "bf16-mixed", verdict.dtype) == (has_units, dtype)
