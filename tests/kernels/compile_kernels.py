@@ -133,6 +133,7 @@ if __name__ == "__main__":
     card = int(sys.argv[1])
     JITFunction.run = functools.partialmethod(compile_launch, capability=card)
     sparse._is_hopper = lambda device: card == 90
+    paged._before_hopper = lambda device: card < 90
     launch_eviction()
     gpu_tiles.before_ampere = lambda device: card < 80
     if card < 80:

@@ -22,6 +22,8 @@ from kvpop.kernels.paged.requests import Requests
 from kvpop.kernels.paged.rope import KINDS
 
 CHUNK_TILINGS = Tilings(Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), Tiling(32, 32, 8, 1))
+# Earlier cards hold the queries in registers, and 32 keys beside them would spill.
+_CHUNK_TILINGS_BEFORE_HOPPER = CHUNK_TILINGS._replace(up_to_128=Tiling(128, 16, 8, 3))
 _STEP_TILINGS = Tilings(Tiling(16, 64, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 _QUANTIZED_STEP_TILINGS = Tilings(Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 2), Tiling(16, 32, 4, 1))
 # Several programs share a head's slots in a step, so that a small batch or one large head still fills the card.
@@ -249,8 +251,13 @@ def _rank(call: _Call, requests: Requests, born: Tensor) -> None:
     )
 
 
+def _before_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
 def _attend(call: _Call) -> None:
-    options = CHUNK_TILINGS.options(call.query)
+    tilings = _CHUNK_TILINGS_BEFORE_HOPPER if _before_hopper(call.query.device) else CHUNK_TILINGS
+    options = tilings.options(call.query)
     block = options["BLOCK_Q"]
     blocks = call.blocks(block)
     # As `gpu_chunk.list_of` lays them out.
