@@ -18,6 +18,11 @@ def before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
+def padded_size(size: int) -> int:
+    """Return the least side of a tile that holds `size` and can be multiplied."""
+    return max(16, triton.next_power_of_2(size))
+
+
 class Tiling(NamedTuple):
     """A launch configuration: queries and keys in a tile, warps, and pipeline stages."""
 
@@ -38,7 +43,7 @@ class Tilings(NamedTuple):
     def options(self, query: Tensor) -> dict[str, int]:
         """The launch keywords for a query `[..., D]`."""
         dim = query.shape[-1]
-        padded = max(16, triton.next_power_of_2(dim))
+        padded = padded_size(dim)
         if query.element_size() * padded > 512 or before_ampere(query.device):
             # Only the smallest tile fits the shared memory: of any card for such vectors, and of a T4 for any.
             tiling = self.larger._replace(queries=16, keys=16)

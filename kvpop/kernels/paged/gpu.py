@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.gpu_tiles import Tiling, Tilings, padded_size
 from kvpop.kernels.launching import launch
 from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer
 from kvpop.kernels.paged.gpu_admit import place_kernel, walk_kernel
@@ -128,7 +128,7 @@ class _Call:
             "GATED": layer.eviction == "gated",
             "SOFTCAP": attention.softcap,
             "DIM": query.shape[2],
-            "BLOCK_D": max(16, triton.next_power_of_2(query.shape[2])),
+            "BLOCK_D": padded_size(query.shape[2]),
         }
 
     def serve(self, requests: Requests) -> int:

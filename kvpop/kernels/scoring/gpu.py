@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvpop.kernels.gpu_tiles import padded_size
 from kvpop.kernels.launching import launch
 from kvpop.kernels.paged.arguments import PagedLayer
 from kvpop.kernels.paged.gpu import by_token
@@ -23,11 +24,6 @@ _TOKENS = 32
 _COLUMNS = 32
 _NORMED_TOKENS = 16
 _PRIORITIES = 512
-
-
-def padded_size(size: int) -> int:
-    """Return the least side of a tile that holds `size` and can be multiplied."""
-    return max(16, triton.next_power_of_2(size))
 
 
 def hidden_scores(hidden: Tensor, up: Tensor, bias: Tensor, down: Tensor) -> Tensor:

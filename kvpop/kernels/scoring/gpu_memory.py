@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvpop.kernels.gpu_tiles import padded_size
 from kvpop.kernels.launching import launch
 from kvpop.kernels.paged.gpu_pages import COUNT, PAGE, SEEN, SIZES, START, column_of, store_rows
 from kvpop.kernels.paged.requests import Requests
-from kvpop.kernels.scoring.gpu import fine_dot, padded_size
+from kvpop.kernels.scoring.gpu import fine_dot
 
 _TOKENS = 16
 _QUEUED = 512
