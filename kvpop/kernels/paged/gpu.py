@@ -248,6 +248,7 @@ def _rank(call: _Call, requests: Requests, born: Tensor) -> None:
         BLOCK=_JOINERS,
         SCANNED=_SCANNED,
         num_warps=8,
+        **_ALL_REGISTERS,
     )
 
 
