@@ -12,10 +12,15 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 # A running maximum starts here and not at -inf, whose difference from a masked logit would be NaN.
 LOWEST_PEAK = tl.constexpr(-1e30)
+# Left to itself, the assembler spills a few values to make room for one more program.
+ALL_REGISTERS = 255
+AMPERE = 8
+HOPPER = 9
 
 
-def before_ampere(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+def capability(device: torch.device) -> int:
+    """Return a card's major compute capability. The interpreter, on a CPU, takes Hopper's tiles."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else HOPPER
 
 
 def padded_size(size: int) -> int:
@@ -44,7 +49,7 @@ class Tilings(NamedTuple):
         """The launch keywords for a query `[..., D]`."""
         dim = query.shape[-1]
         padded = padded_size(dim)
-        if query.element_size() * padded > 512 or before_ampere(query.device):
+        if query.element_size() * padded > 512 or capability(query.device) < AMPERE:
             # Only the smallest tile fits the shared memory: of any card for such vectors, and of a T4 for any.
             tiling = self.larger._replace(queries=16, keys=16)
         elif query.element_size() > 2 or padded > 128:

@@ -132,10 +132,9 @@ def launch_scorers(dtype):
 if __name__ == "__main__":
     card = int(sys.argv[1])
     JITFunction.run = functools.partialmethod(compile_launch, capability=card)
-    sparse._is_hopper = lambda device: card == 90
-    paged._before_hopper = lambda device: card < 90
+    for module in (gpu_tiles, paged, sparse):
+        module.capability = lambda device: card // 10
     launch_eviction()
-    gpu_tiles.before_ampere = lambda device: card < 80
     if card < 80:
         # Such a card trains in fp32, and generates in fp16.
         launch_attention(128, torch.float32)

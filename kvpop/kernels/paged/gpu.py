@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import Tiling, Tilings, padded_size
+from kvpop.kernels.gpu_tiles import ALL_REGISTERS, HOPPER, Tiling, Tilings, capability, padded_size
 from kvpop.kernels.launching import launch
 from kvpop.kernels.paged.arguments import NO_SLIDING_WINDOW, PagedLayer
 from kvpop.kernels.paged.gpu_admit import place_kernel, walk_kernel
@@ -35,8 +35,6 @@ _WRITTEN = 16
 # Each request's slots are copied and sorted, so very many requests take turns.
 _MOST_SCRATCH_BYTES = 1 << 28
 _BYTES_TO_SORT = 32
-# Left to itself, the assembler spills a few values to make room for one more program.
-_ALL_REGISTERS = {"maxnreg": 255}
 _DTYPES = {torch.uint8: tl.uint8, torch.int16: tl.int16, torch.float32: tl.float32, torch.float64: tl.float64}
 
 
@@ -142,7 +140,7 @@ class _Call:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **more: Any) -> None:
         shared = {name: self.arguments[name] for name in kernel.arg_names if name not in more}
-        launch(kernel, grid, **shared, **more)
+        launch(kernel, grid, **shared, **more, maxnreg=ALL_REGISTERS)
 
 
 def by_token(name: str, vectors: Tensor) -> dict[str, Any]:
@@ -160,9 +158,8 @@ def _step(call: _Call, requests: Requests) -> None:
     rows = call.serve(requests)
     query = call.query
     slots = call.layer.slots
-    registers = _ALL_REGISTERS if slots.quantizer else {}
     if call.layer.eviction != "frozen":
-        call.launch(enter_kernel, (rows, call.heads), BLOCK=_SCANNED, **registers)
+        call.launch(enter_kernel, (rows, call.heads), BLOCK=_SCANNED)
     options = (_QUANTIZED_STEP_TILINGS if slots.quantizer else _STEP_TILINGS).options(query)
     options["BLOCK_Q"] = max(16, KINDS * triton.next_power_of_2(query.shape[1] // call.heads))
     share = _share(rows, slots.sizes, options["BLOCK_K"])
@@ -170,7 +167,7 @@ def _step(call: _Call, requests: Requests) -> None:
     parts = query.new_empty(rows, query.shape[1], splits, query.shape[2], dtype=torch.float32)
     shared = {"parts_ptr": parts, "lse_ptr": parts.new_empty(parts.shape[:3]), "share": share}
     stages = options["num_stages"]
-    call.launch(split_kernel, (rows, call.heads, splits), **shared, **options, STAGES=stages, **registers)
+    call.launch(split_kernel, (rows, call.heads, splits), **shared, **options, STAGES=stages)
     call.launch(join_kernel, (rows, query.shape[1]), **shared, splits=splits, BLOCK_S=_MOST_SPLITS)
 
 
@@ -204,7 +201,7 @@ def _chunk(call: _Call, requests: Requests) -> None:
     born = requests.table.new_empty(*heads, call.largest)
     call.arguments["born_ptr"] = born
     every_slot = (triton.cdiv(call.largest, _WRITTEN), *heads[::-1])
-    copying = {"BLOCK": _WRITTEN, "num_warps": 8, **_ALL_REGISTERS}
+    copying = {"BLOCK": _WRITTEN, "num_warps": 8}
     call.launch(stage_old_kernel, every_slot, **copying)
     call.launch(stage_new_kernel, (call.blocks(_WRITTEN), call.heads), **copying)
     _admit(call, requests, born)
@@ -248,16 +245,11 @@ def _rank(call: _Call, requests: Requests, born: Tensor) -> None:
         BLOCK=_JOINERS,
         SCANNED=_SCANNED,
         num_warps=8,
-        **_ALL_REGISTERS,
     )
 
 
-def _before_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
-
-
 def _attend(call: _Call) -> None:
-    tilings = _CHUNK_TILINGS_BEFORE_HOPPER if _before_hopper(call.query.device) else CHUNK_TILINGS
+    tilings = _CHUNK_TILINGS_BEFORE_HOPPER if capability(call.query.device) < HOPPER else CHUNK_TILINGS
     options = tilings.options(call.query)
     block = options["BLOCK_Q"]
     blocks = call.blocks(block)

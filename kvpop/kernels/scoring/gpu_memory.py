@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import padded_size
+from kvpop.kernels.gpu_tiles import ALL_REGISTERS, padded_size
 from kvpop.kernels.launching import launch
 from kvpop.kernels.paged.gpu_pages import COUNT, PAGE, SEEN, SIZES, START, column_of, store_rows
 from kvpop.kernels.paged.requests import Requests
@@ -44,7 +44,7 @@ def recall(requests: Requests, written: Tensor, queries: Tensor, matrix: Tensor,
         BLOCK_S=padded_size(size),
         BLOCK=_TOKENS,
         num_warps=8,
-        maxnreg=255,
+        maxnreg=ALL_REGISTERS,
     )
     return recalled
 

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kvpop.kernels.gpu_tiles import Tiling, Tilings
+from kvpop.kernels.gpu_tiles import HOPPER, Tiling, Tilings, capability
 from kvpop.kernels.sparse import gpu_flash as flash
 from kvpop.kernels.sparse.autograd import Gradients, Inputs, WantedGradients
 from kvpop.kernels.sparse.gpu_blocks import alive_keys, is_dense
@@ -108,8 +108,4 @@ def _shared_arguments(inputs: Inputs, dense: bool) -> dict[str, Any]:
 
 
 def _options(kernel: str, query: Tensor) -> dict[str, int]:
-    return (_HOPPER_TILINGS if _is_hopper(query.device) else _TILINGS)[kernel].options(query)
-
-
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return (_HOPPER_TILINGS if capability(query.device) == HOPPER else _TILINGS)[kernel].options(query)
