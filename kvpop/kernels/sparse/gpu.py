@@ -15,7 +15,7 @@ from kvpop.kernels.sparse.gpu_kernels import SPAN, forward_kernel, key_grad_kern
 # Chosen so that none spills registers in half precision at head dims 64 and 128.
 _SMALL = Tiling(32, 32, 8, 1)
 _TILINGS = {
-    "forward": Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 3), _SMALL),
+    "forward": Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2), _SMALL),
     "query_grad": Tilings(Tiling(128, 32, 8, 3), Tiling(128, 16, 8, 2), _SMALL),
     "key_grad": Tilings(Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2), _SMALL),
 }
