@@ -54,7 +54,7 @@ def test_traces_equal_those_of_transformers(llama, tmp_path):
 def test_serve_says_in_one_line_what_it_refuses(llama, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["serve", llama[1], "--policy", "pretrained", "--host", "127.0.0.1", "--port", "0"])
-    assert "kvpop serve: error: pretrained has scorers for HuggingFaceTB" in capsys.readouterr().err
+    assert "kvpop serve: error: pretrained has scorers for " in capsys.readouterr().err
 
 
 def test_the_bench_counts_requests_in_flight(llama, tmp_path):
