@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 
 from kvpop.errors import KvpopError, headline
 from kvpop.hf.completion import Completion, Sampling, decode
+from kvpop.hf.overflow import check_finite
 from kvpop.serving import check_plugin, opt_out_of_usage_stats
 from kvpop.serving.settings import ServerConfig
 
@@ -66,12 +68,17 @@ def complete_all(
         # vLLM finds stop strings in the text.
         "detokenize": bool(own.stop_strings),
         "output_kind": RequestOutputKind.FINAL_ONLY,
+        # vLLM goes on sampling from logits that have overflowed, and only the tokens' log-probabilities show it.
+        "logprobs": 0,
+        "flat_logprobs": True,
     }
     for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         (rendered,) = engine.renderer.render_cmpl([TokensPrompt(prompt_token_ids=list(prompt))])
         engine.add_request(str(index), rendered, SamplingParams(seed=seed, **options))
     while engine.has_unfinished_requests():
         for output in engine.step():
-            tokens = list(output.outputs[0].token_ids)
-            truncated = output.outputs[0].finish_reason == "length"
+            reply = output.outputs[0]
+            check_finite(torch.tensor(reply.cumulative_logprob), engine.model_config.dtype)
+            tokens = list(reply.token_ids)
+            truncated = reply.finish_reason == "length"
             yield int(output.request_id), Completion(tokens, decode(tokenizer, tokens), truncated)

@@ -1,6 +1,7 @@
 """Our commands, generating through vLLM."""
 
 import json
+import math
 
 import pytest
 from serving.harness import SMALL, UNEVEN, needs_vllm
@@ -49,6 +50,18 @@ def test_traces_equal_those_of_transformers(llama, tmp_path):
         main(["traces", *options, "--output", str(output), *engine])
         traces.append(records(output, lambda record: record["id"], "messages", "truncated"))
     assert traces[0] == traces[1] and len(traces[0]) == 5
+
+
+def test_a_model_that_overflows_is_refused(llama, tmp_path, capsys):
+    model, folder = llama
+    model.model.layers[0].mlp.down_proj.weight.data.fill_(math.inf)
+    model.save_pretrained(folder)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(json.dumps({"prompt": "Count to 3."}))
+    options = ["--model", folder, "--prompts", str(prompts), "--max_new_tokens", "5"]
+    with pytest.raises(SystemExit, match="2"):
+        main(["traces", *options, "--output", str(tmp_path / "traces.jsonl"), *VLLM])
+    assert "overflows in float32" in capsys.readouterr().err
 
 
 def test_serve_says_in_one_line_what_it_refuses(llama, capsys):
