@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from tqdm import tqdm
 
 from kvpop.errors import KvpopError
 from kvpop.train.allocate import share_slots
@@ -54,7 +55,9 @@ def _calibrate(trainer: Trainer, distiller: Distiller, data: TextData) -> None:
     rank_zero_info(f"\nSharing the slots by {recipe.allocation}, from {len(documents)} documents.")
 
     damages = []
-    for batch, weight in OneByOne(documents, trainer):
+    is_hidden = not trainer.is_global_zero or trainer.progress_bar_callback is None
+    batches = tqdm(OneByOne(documents, trainer), "Sharing", unit="document", leave=False, disable=is_hidden)
+    for batch, weight in batches:
         with trainer.precision_plugin.forward_context():
             damages.append(weight * distiller.damage(trainer.strategy.batch_to_device(batch), grid))
     damage = trainer.strategy.reduce(torch.stack(damages).sum(0), reduce_op="sum")

@@ -126,7 +126,8 @@ class DensePass:
         query = document.query
         plain = not (document.rule.sliding_window or attention.softcap) and attention.sink_logits is None
         # On CUDA, SDPA serves grouped queries in fp32 only by building the whole matrix.
-        if not plain or (query.is_cuda and query.dtype == torch.float32):
+        # On an AMD CPU it takes over twice our kernel's time.
+        if not plain or not query.is_cuda or query.dtype == torch.float32:
             return document.attend_densely()[0]
         return functional.scaled_dot_product_attention(
             query,
