@@ -144,8 +144,8 @@ def test_a_slurm_job_saves_requeues_and_resumes(capfd):
     with slurm_job(*QUIET, f"--trainer.max_steps={step + 1}") as job:
         assert job.wait(TIMEOUT) == 0
     assert read_checkpoint(LAST)["global_step"] == step + 1
-    # A run that started afresh would have set the first checkpoint aside.
-    assert list(Path().rglob("*.ckpt")) == [LAST]
+    # A run that started afresh would have a second number.
+    assert sorted(Path().rglob("*.ckpt")) == [LAST, LAST.with_name("run-1.ckpt")]
     assert Path("requeued").read_text() == "requeue 77\n"
 
 
