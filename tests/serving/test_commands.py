@@ -67,7 +67,8 @@ def test_a_model_that_overflows_is_refused(llama, tmp_path, capsys):
 def test_serve_says_in_one_line_what_it_refuses(llama, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["serve", llama[1], "--policy", "pretrained", "--host", "127.0.0.1", "--port", "0"])
-    assert "kvpop serve: error: pretrained has scorers for " in capsys.readouterr().err
+    refusal = "kvpop serve: error: pretrained has scorers for ibm-granite/granite-4.0-350m, HuggingFaceTB"
+    assert refusal in capsys.readouterr().err
 
 
 def test_the_bench_counts_requests_in_flight(llama, tmp_path):
